@@ -1,0 +1,42 @@
+"""Calibrated confidence for classifiers, in JAX. Functions take logits and return log-probabilities."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from calib_jax import augment, calibrators, corruptions, ensembles, metrics, parallel, tta
+from calib_jax._checks import CalibrationWarning
+from calib_jax._scores import from_binary_logits, from_binary_probs, from_probs
+from calib_jax._storage import load, save
+
+if TYPE_CHECKING:
+    from calib_jax import data, models, training
+
+__all__ = [
+    "CalibrationWarning",
+    "augment",
+    "calibrators",
+    "corruptions",
+    "data",
+    "ensembles",
+    "from_binary_logits",
+    "from_binary_probs",
+    "from_probs",
+    "load",
+    "metrics",
+    "models",
+    "parallel",
+    "save",
+    "training",
+    "tta",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These pull in Flax, Pillow or matplotlib, so they load on first use.
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,58 @@
+"""How members are mapped on each backend, and how arrays move on and off a mesh."""
+
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+MEMBERS, BATCH = "members", "batch"
+Strategy = Literal["vmap", "loop"]
+
+
+def resolve_strategy(strategy: Strategy | None) -> Strategy:
+    if strategy is None:
+        # On CPU, vmap over convolution weights is several times slower than taking members in turn.
+        return "loop" if jax.default_backend() == "cpu" else "vmap"
+    if strategy not in ("vmap", "loop"):
+        raise ValueError(f"strategy must be 'vmap', 'loop' or None, got {strategy!r}.")
+    return strategy
+
+
+def resolve_mesh(mesh: Mesh | None) -> Mesh | None:
+    """The mesh with automatic axes (explicit ones break vmapped convolution gradients); None for one device."""
+    if mesh is None or mesh.size == 1:
+        return None
+    if set(mesh.axis_names) != {MEMBERS, BATCH}:
+        raise ValueError(
+            f"mesh must have the axes {MEMBERS!r} and {BATCH!r}, got {mesh.axis_names}. "
+            "calib_jax.parallel.make_mesh builds one."
+        )
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * 2)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def place(tree: Any, mesh: Mesh | None, *axes: Any) -> Any:
+    """Spread host arrays, which every process holds in full, over the mesh."""
+    if mesh is None:
+        return jax.device_put(tree)
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree
+    )
+
+
+def to_host(tree: Any) -> Any:
+    """Whole NumPy arrays in every process. With several hosts, all must call this together."""
+
+    def fetch(x: Any) -> np.ndarray:
+        if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            from jax.experimental import multihost_utils
+
+            return multihost_utils.process_allgather(x, tiled=True)
+        return np.asarray(x)
+
+    return jax.tree.map(fetch, tree)

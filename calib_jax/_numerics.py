@@ -1,0 +1,110 @@
+"""Array helpers that stay accurate in float32 and fast on every backend."""
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._checks import Array
+
+_BLOCK = 256
+
+
+def along_last(vector: Array, ndim: int) -> Array:
+    """Line a vector up with the last of `ndim` axes, without implicit rank promotion."""
+    return vector.reshape((1,) * (ndim - 1) + (-1,))
+
+
+def class_index(logits: Array) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+
+
+def below_top(logits: Array) -> Array:
+    return logits - jax.lax.stop_gradient(logits).max(axis=-1)[..., None]
+
+
+def at_label(values: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(values, labels[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def is_label(logits: Array, labels: Array) -> Array:
+    return class_index(logits) == labels[..., None]
+
+
+def top_class(logits: Array) -> Array:
+    """`argmax`, which XLA's CPU backend runs ten times slower than these two plain reductions."""
+    return jnp.where(below_top(logits) == 0, class_index(logits), logits.shape[-1] - 1).min(axis=-1)
+
+
+def confidence(logits: Array) -> Array:
+    return 1 / jnp.exp(below_top(logits)).sum(axis=-1)
+
+
+def rounding(dtype: jnp.dtype) -> float:
+    """How far a probability can move on its way through a logarithm and a softmax."""
+    return 4 * float(jnp.finfo(dtype).eps)
+
+
+def finite(x: Array) -> Array:
+    """Infinities as huge numbers, so that products with 0 and gradients stay defined."""
+    return jnp.clip(x, -1e30, 1e30)
+
+
+def log_odds(logits: Array) -> Array:
+    """log(p / (1 - p)) for every class. It still ranks rows where float32 probabilities have rounded to 1."""
+    gaps = finite(below_top(logits))
+    is_top = is_label(logits, top_class(logits))
+    rest = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=-1, keepdims=True)
+    others = 1 + jnp.maximum(jnp.exp(rest) - jnp.exp(jnp.where(is_top, -jnp.inf, gaps)), 0)
+    return jnp.where(is_top, gaps - rest, gaps - jnp.log(others))
+
+
+def top_log_odds(logits: Array) -> Array:
+    is_top = is_label(logits, top_class(logits))
+    return -jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, finite(below_top(logits))), axis=-1)
+
+
+def tie_width(odds: Array) -> Array:
+    """Log-odds closer than this differ only by rounding."""
+    return 2 * rounding(odds.dtype) * jnp.maximum(jnp.abs(odds), 1)
+
+
+def keep_top_class(log_probs: Array, logits: Array) -> Array:
+    """Undo ties that a monotone map, or its rounding, has made between the top class and others."""
+    was_top = below_top(logits) == 0
+    top = jnp.where(was_top, log_probs, -jnp.inf).max(axis=-1, keepdims=True)
+    return jnp.where(
+        was_top, log_probs, jnp.minimum(log_probs, top - rounding(top.dtype) * jnp.maximum(-top, 1))
+    )
+
+
+def weighted_mean(values: Array, weights: Array) -> Array:
+    return jnp.sum(weights * values) / jnp.sum(weights)
+
+
+def sample_size(weights: Array) -> Array:
+    """How many rows the weights stand for: their sum, unless they were scaled down below the row count."""
+    return jnp.maximum(weights.sum(), (weights > 0).sum())
+
+
+def bin_index(probabilities: Array, num_bins: int) -> Array:
+    """Equal-width bins (lo, hi], with 0 in the first."""
+    position = jnp.ceil((probabilities - rounding(probabilities.dtype)) * num_bins) - 1
+    return position.astype(jnp.int32).clip(0, num_bins - 1)
+
+
+def bin_sums(values: Array, bins: Array, num_bins: int) -> Array:
+    """Sum [N] values into bins, block by block: one long float32 scatter-add drifts by over 1%."""
+    count = len(bins)
+    num_blocks = min(-(-count // _BLOCK), max(4 * count // num_bins, 16))
+    slots = jnp.arange(count) // -(-count // num_blocks) * num_bins + bins
+    return (
+        jnp.zeros(num_blocks * num_bins, values.dtype)
+        .at[slots]
+        .add(values)
+        .reshape(num_blocks, -1)
+        .sum(axis=0)
+    )
+
+
+def ratio(numerator: Array, denominator: Array, empty: float = jnp.nan) -> Array:
+    """A quotient that is `empty`, with a clean gradient, where the denominator is 0."""
+    return jnp.where(denominator == 0, empty, numerator / jnp.where(denominator == 0, 1, denominator))

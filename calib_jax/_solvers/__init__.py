@@ -1,0 +1,1 @@
+"""Numerical solvers with static shapes, for use under jit and vmap."""

@@ -1,0 +1,57 @@
+"""Calibrators in sequence."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from calib_jax._checks import Array, ArrayLike
+from calib_jax._fitted import Fitted, fit_with, static, stored_as
+from calib_jax._numerics import keep_top_class
+from calib_jax.calibrators._isotonic import fit_isotonic
+from calib_jax.calibrators._temperature import fit_temperature
+
+Fit = Callable[..., Any]  # fit(logits, labels, *, weights) -> a callable pytree
+
+
+@stored_as("chain")
+class Chain(Fitted):
+    steps: tuple[Any, ...]
+    num_classes: int = static()
+
+    def _apply(self, logits: Array) -> Array:
+        for step in self.steps:
+            logits = step(logits)
+        return logits if self.steps else keep_top_class(jax.nn.log_softmax(logits), logits)
+
+
+def fit_chain(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    fits: Sequence[Fit] = (fit_temperature, fit_isotonic),
+) -> Chain:
+    """Fit each of `fits` on the output of the one before: by default TS, then IR. The result has `.steps`.
+
+    Example:
+        >>> fits = [cj.calibrators.fit_temperature, cj.calibrators.fit_multiclass_isotonic]
+        >>> len(cj.calibrators.fit_chain([[4.0, 0.0]] * 4, [0, 0, 0, 1], fits=fits).steps)
+        2
+    """
+    if callable(fits) or not all(map(callable, fits)):
+        raise TypeError(f"fits must be a sequence of fit functions, such as [fit_temperature], got {fits!r}.")
+    return fit_with(_fit, logits, labels, weights, fits=tuple(fits))
+
+
+def fit_identity(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Chain:
+    """Leave the model alone: a calibrator that only normalises, as the baseline in a comparison."""
+    return fit_chain(logits, labels, weights=weights, fits=())
+
+
+def _fit(logits: Array, labels: Array, weights: Array, *, fits: tuple[Fit, ...]) -> Chain:
+    steps = []
+    for fit in fits:
+        steps.append(fit(logits, labels, weights=weights))
+        logits = steps[-1](logits)
+    return Chain(tuple(steps), logits.shape[-1])

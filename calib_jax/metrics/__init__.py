@@ -1,0 +1,46 @@
+"""Metrics of logits [N, C] against integer labels [N].
+
+All take optional row `weights`, return fractions rather than percent, and work under `jax.jit` and
+`jax.vmap`. Where classes tie for the top, the first one is the prediction.
+"""
+
+from calib_jax.metrics._binned import (
+    classwise_ece,
+    debiased_ece,
+    ece,
+    equal_mass_ece,
+    mce,
+    reliability,
+)
+from calib_jax.metrics._ranking import aurc, auroc, retention, risk_coverage
+from calib_jax.metrics._scoring import (
+    accuracy,
+    balanced_accuracy,
+    brier,
+    deviation_from_calibration,
+    entropy,
+    nll,
+    signed_ece,
+)
+from calib_jax.metrics._streaming import Totals
+
+__all__ = [
+    "Totals",
+    "accuracy",
+    "aurc",
+    "auroc",
+    "balanced_accuracy",
+    "brier",
+    "classwise_ece",
+    "debiased_ece",
+    "deviation_from_calibration",
+    "ece",
+    "entropy",
+    "equal_mass_ece",
+    "mce",
+    "nll",
+    "reliability",
+    "retention",
+    "risk_coverage",
+    "signed_ece",
+]

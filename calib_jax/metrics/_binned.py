@@ -1,0 +1,159 @@
+"""Calibration errors from bins of confidence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._checks import Array, ArrayLike, as_logits, check_count
+from calib_jax._guard import on_labelled
+from calib_jax._numerics import bin_index, bin_sums, confidence, is_label, ratio, sample_size, top_log_odds
+from calib_jax.metrics._scoring import row_correct
+from calib_jax.metrics._ties import sum_by_level
+
+
+class Reliability(NamedTuple):
+    """For each bin: its rows' total weight, mean confidence and accuracy. Empty bins have count 0 and NaN."""
+
+    count: Array  # type: ignore[assignment]
+    confidence: Array
+    accuracy: Array
+
+
+class Bins(NamedTuple):
+    """Sums over each bin's rows. Confidence is summed as its distance from the bin's centre, for accuracy."""
+
+    weight: Array
+    off_centre: Array
+    hits: Array
+
+    @classmethod
+    def of(cls, probabilities: Array, outcomes: Array, weights: Array, num_bins: int) -> "Bins":
+        bins = bin_index(probabilities, num_bins)
+        off_centre = probabilities - (bins.astype(weights.dtype) + 0.5) / num_bins
+        return cls(*(bin_sums(weights * x, bins, num_bins) for x in (1, off_centre, outcomes)))
+
+    def reliability(self, empty: float = jnp.nan) -> Reliability:
+        centres = (jnp.arange(len(self.weight), dtype=self.weight.dtype) + 0.5) / len(self.weight)
+        return Reliability(
+            self.weight,
+            centres + ratio(self.off_centre, self.weight, empty),
+            ratio(self.hits, self.weight, empty),
+        )
+
+    def gaps(self) -> Array:
+        table = self.reliability(empty=0)
+        return jnp.where(self.weight == 0, 0, table.confidence - table.accuracy)
+
+    def ece(self) -> Array:
+        return jnp.sum(self.weight * jnp.abs(self.gaps())) / self.weight.sum()
+
+    def mce(self) -> Array:
+        return jnp.abs(self.gaps()).max()
+
+
+def reliability(
+    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+) -> Reliability:
+    """`.count`, `.confidence` and `.accuracy` of the top class, in equal-width bins (lo, hi] of confidence.
+
+    Each has length `num_bins`. An empty bin has count 0, and NaN for the other two.
+    """
+    check_count("num_bins", num_bins)
+    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="reliability")
+
+
+def ece(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    positive_class: int | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """Expected calibration error: the mean over rows of their bin's |confidence - accuracy| (Naeini et al., 2015).
+
+    Bins are of equal width, (lo, hi]. By default this concerns the top class. With `positive_class`, it
+    compares that class's probability with its frequency, which is the other common meaning for two classes.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.2, 0.2, 0.8, 0.8]), [1, 0, 1, 1]
+        >>> print(f"{cj.metrics.ece(logits, labels):.2f} {cj.metrics.ece(logits, labels, positive_class=1):.2f}")
+        0.05 0.25
+    """
+    check_count("num_bins", num_bins)
+    if positive_class is None:
+        return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="ece")
+    logits = as_logits(logits, "N, C")
+    check_count("positive_class", positive_class, least=0)
+    if positive_class >= logits.shape[1]:
+        raise ValueError(f"positive_class must lie in 0..{logits.shape[1] - 1}, got {positive_class}.")
+    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class)
+
+
+def mce(
+    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+) -> Array:
+    """Maximum calibration error: the largest |confidence - accuracy| of any bin that has rows."""
+    check_count("num_bins", num_bins)
+    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="mce")
+
+
+def classwise_ece(
+    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+) -> Array:
+    """The mean over classes of `ece(positive_class=c)` (Kull et al., 2019)."""
+    check_count("num_bins", num_bins)
+    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=None)
+
+
+def equal_mass_ece(
+    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+) -> Array:
+    """Top-class ECE in bins of equal weight. Rows of equal confidence that straddle an edge are shared out."""
+    check_count("num_bins", num_bins)
+    return on_labelled(_equal_mass, logits, labels, weights, num_bins=num_bins)
+
+
+def debiased_ece(
+    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+) -> Array:
+    """The root-mean-square calibration error, less the part that sampling noise explains (Kumar et al., 2019).
+
+    Each equal-width bin of n rows adds gap^2 - accuracy (1 - accuracy) / (n - 1), by weight. Bins of one row
+    add nothing, and a negative total gives 0. Being a root mean square, it can exceed `ece`.
+    """
+    check_count("num_bins", num_bins)
+    return on_labelled(_debiased, logits, labels, weights, num_bins=num_bins)
+
+
+def top_label_bins(logits: Array, labels: Array, weights: Array, num_bins: int) -> Bins:
+    return Bins.of(confidence(logits), row_correct(logits, labels), weights, num_bins)
+
+
+def _top_label(logits: Array, labels: Array, weights: Array, *, num_bins: int, summary: str) -> Array:
+    return getattr(top_label_bins(logits, labels, weights, num_bins), summary)()
+
+
+def _classwise(logits: Array, labels: Array, weights: Array, *, num_bins: int, only: int | None) -> Array:
+    classes = slice(None) if only is None else slice(only, only + 1)
+    probs, hits = jax.nn.softmax(logits)[:, classes], is_label(logits, labels)[:, classes]
+    return jax.vmap(lambda p, hit: Bins.of(p, hit, weights, num_bins).ece(), 1)(probs, hits).mean()
+
+
+def _equal_mass(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
+    _, mass, excess = sum_by_level(
+        top_log_odds(logits), weights, confidence(logits) - row_correct(logits, labels)
+    )
+    mass, excess = (jnp.concatenate([jnp.zeros(1, x.dtype), jnp.cumsum(x)]) for x in (mass, excess))
+    at_edges = jnp.interp(
+        jnp.linspace(0, 1, num_bins + 1, dtype=mass.dtype), mass / mass[-1], excess / mass[-1]
+    )
+    return jnp.abs(jnp.diff(at_edges)).sum()
+
+
+def _debiased(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
+    bins = top_label_bins(logits, labels, weights * (sample_size(weights) / weights.sum()), num_bins)
+    count, _, accuracy = bins.reliability(empty=0)
+    squares = jnp.where(count > 1.001, bins.gaps() ** 2 - ratio(accuracy * (1 - accuracy), count - 1, 0), 0)
+    return jnp.sqrt(jnp.maximum(jnp.sum(count * squares) / count.sum(), 0))

@@ -1,0 +1,108 @@
+"""Metrics of how well confidence orders the rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._checks import Array, ArrayLike, as_numbers, describe_row, is_concrete
+from calib_jax._guard import nan_unless, on_labelled
+from calib_jax._numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
+from calib_jax.metrics._scoring import row_correct
+from calib_jax.metrics._ties import sum_by_level
+
+
+class Retention(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    accuracy: Array
+
+
+class RiskCoverage(NamedTuple):
+    coverage: Array
+    risk: Array
+    confidence: Array
+
+
+def retention(
+    logits: ArrayLike, labels: ArrayLike, thresholds: ArrayLike, *, weights: ArrayLike | None = None
+) -> Retention:
+    """`.count` and `.accuracy` of the rows with confidence above each threshold (Hekler et al., Table 2).
+
+    Both have the shape of `thresholds`. Accuracy is NaN where no row is kept.
+
+    Example:
+        >>> kept = cj.metrics.retention(cj.from_binary_probs([0.6, 0.9]), [0, 1], [0.5, 0.6])
+        >>> kept.count.tolist(), kept.accuracy.tolist()
+        ([2.0, 1.0], [0.5, 1.0])
+    """
+    thresholds = as_numbers("thresholds", thresholds)
+    if is_concrete(thresholds) and not (valid := _is_threshold(np.asarray(thresholds))).all():
+        raise ValueError(f"thresholds must be fractions in [0, 1], but {describe_row(~valid)} is not.")
+    return on_labelled(_retention, logits, labels, weights, thresholds)
+
+
+def risk_coverage(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> RiskCoverage:
+    """The error rate (`.risk`) among the share of rows (`.coverage`) with at least each `.confidence`.
+
+    Each has length N, from the most confident row down. Rows of equal confidence make one point, and the
+    last point is repeated to fill the length.
+    """
+    return on_labelled(_risk_coverage, logits, labels, weights)
+
+
+def aurc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The area under `risk_coverage`: the mean over rows of the error rate among rows at least as confident."""
+    return on_labelled(_aurc, logits, labels, weights)
+
+
+def auroc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The area under the ROC curve, with ties counted as half.
+
+    With more than two classes it is the mean of each class against the rest, over the classes that occur.
+    It is NaN when all labels are the same.
+    """
+    return on_labelled(_auroc, logits, labels, weights)
+
+
+def _is_threshold(x: ArrayLike) -> ArrayLike:
+    return ((x >= 0) & (x <= 1)) | (x == np.inf)  # an uncertified referral's threshold is infinite
+
+
+def _retention(logits: Array, labels: Array, weights: Array, thresholds: Array) -> Retention:
+    level, correct = confidence(logits) - rounding(logits.dtype), row_correct(logits, labels)
+
+    def above(threshold: Array) -> Retention:
+        kept = jnp.where(level > threshold, weights, 0)
+        return nan_unless(
+            _is_threshold(threshold), Retention(kept.sum(), ratio(jnp.sum(kept * correct), kept.sum()))
+        )
+
+    return jax.tree.map(lambda x: x.reshape(thresholds.shape), jax.lax.map(above, thresholds.ravel()))
+
+
+def _risk_coverage(logits: Array, labels: Array, weights: Array) -> RiskCoverage:
+    odds, mass, errors = sum_by_level(top_log_odds(logits), weights, 1 - row_correct(logits, labels))
+    accepted = jnp.cumsum(mass)
+    lowest = jnp.where(mass > 0, odds, jnp.inf).min()
+    return RiskCoverage(
+        accepted / accepted[-1], jnp.cumsum(errors) / accepted, jax.nn.sigmoid(jnp.maximum(odds, lowest))
+    )
+
+
+def _aurc(logits: Array, labels: Array, weights: Array) -> Array:
+    _, mass, errors = sum_by_level(top_log_odds(logits), weights, 1 - row_correct(logits, labels))
+    return jnp.sum(mass * (jnp.cumsum(errors) / jnp.cumsum(mass))) / mass.sum()
+
+
+def _auroc(logits: Array, labels: Array, weights: Array) -> Array:
+    def one_class(column: tuple[Array, Array]) -> Array:
+        odds, hits = column
+        _, _, positives, negatives = sum_by_level(odds, weights, hits, ~hits)
+        true_positive_rate = (jnp.cumsum(positives) - positives / 2) / positives.sum()
+        return jnp.sum(negatives * true_positive_rate) / negatives.sum()
+
+    classes = slice(1, 2) if logits.shape[-1] == 2 else slice(None)
+    return jnp.nanmean(
+        jax.lax.map(one_class, (log_odds(logits).T[classes], is_label(logits, labels).T[classes]))
+    )

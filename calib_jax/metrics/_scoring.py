@@ -1,0 +1,110 @@
+"""Metrics that are means over rows."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._checks import Array, ArrayLike, as_logits
+from calib_jax._guard import on_labelled
+from calib_jax._numerics import (
+    at_label,
+    below_top,
+    bin_sums,
+    confidence,
+    finite,
+    is_label,
+    ratio,
+    top_class,
+    weighted_mean,
+)
+
+
+def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The share of rows whose top class is the label.
+
+    Example:
+        >>> float(cj.metrics.accuracy([[2.0, 0.0], [3.0, 0.0]], [0, 1]))
+        0.5
+    """
+    return on_labelled(_mean, logits, labels, weights, of=row_correct)
+
+
+def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The mean of each class's recall, over the classes that occur in `labels`."""
+    return on_labelled(_balanced_accuracy, logits, labels, weights)
+
+
+def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """Negative log-likelihood: the mean of -log p[label], in nats. It is infinite if any such p is 0."""
+    return on_labelled(_mean, logits, labels, weights, of=row_nll)
+
+
+def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two. From 0 to 2."""
+    return on_labelled(_mean, logits, labels, weights, of=row_brier)
+
+
+def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """Mean confidence minus accuracy: positive when over-confident (Rahaman and Thiery, eq. 5)."""
+    return on_labelled(_mean, logits, labels, weights, of=_row_overconfidence)
+
+
+def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: ArrayLike | None = None) -> Array:
+    """The mean of -sum(p log p), in nats. `labels` plays no part; it lets this stand in a list of metrics."""
+    logits = as_logits(logits, "N, C")
+    labels = np.zeros(len(logits), np.int32) if labels is None else labels
+    return on_labelled(_mean, logits, labels, weights, of=_row_entropy)
+
+
+def deviation_from_calibration(
+    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
+) -> Array:
+    """The mean of (y - p)^2 - p (1 - p): 0 if calibrated, negative if under-confident (Rahaman and Thiery, eq. 7).
+
+    The paper defines it for two classes. This is half the sum over all classes, which is the same there.
+    """
+    return on_labelled(_mean, logits, labels, weights, of=_row_deviation)
+
+
+def _mean(logits: Array, labels: Array, weights: Array, *, of: Callable[[Array, Array], Array]) -> Array:
+    return weighted_mean(of(logits, labels), weights)
+
+
+def row_correct(logits: Array, labels: Array) -> Array:
+    return (top_class(logits) == labels).astype(logits.dtype)
+
+
+def row_nll(logits: Array, labels: Array) -> Array:
+    gaps = below_top(logits)
+    return jnp.log(jnp.exp(gaps).sum(axis=-1)) - at_label(gaps, labels)
+
+
+def row_brier(logits: Array, labels: Array) -> Array:
+    return jnp.sum((jax.nn.softmax(logits) - is_label(logits, labels)) ** 2, axis=-1)
+
+
+def _row_overconfidence(logits: Array, labels: Array) -> Array:
+    return confidence(logits) - row_correct(logits, labels)
+
+
+def _row_entropy(logits: Array, _: Array) -> Array:
+    log_probs = finite(jax.nn.log_softmax(logits))
+    return -jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1)
+
+
+def _row_deviation(logits: Array, labels: Array) -> Array:
+    probs = jax.nn.softmax(logits)
+    return jnp.sum(probs**2, axis=-1) - at_label(probs, labels)
+
+
+def mean_recall(correct: Array, count: Array) -> Array:
+    return ratio(correct, count, 0).sum() / (count > 0).sum()
+
+
+def _balanced_accuracy(logits: Array, labels: Array, weights: Array) -> Array:
+    classes = logits.shape[-1]
+    return mean_recall(
+        bin_sums(weights * row_correct(logits, labels), labels, classes), bin_sums(weights, labels, classes)
+    )

@@ -1,0 +1,23 @@
+"""Rows in order of a score, with equal scores as one step, so that row order never matters."""
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._checks import Array
+from calib_jax._numerics import bin_sums, tie_width
+
+
+def sum_by_level(odds: Array, weights: Array, *values: Array) -> tuple[Array, ...]:
+    """From the highest log-odds down: each level's log-odds, weight, and weighted sum of each of `values`.
+
+    All have length N. Levels past the last one have weight 0.
+    """
+    count = len(odds)
+    negated, order = jax.lax.sort(
+        (jnp.where(weights > 0, -odds, jnp.inf), jnp.arange(count)), num_keys=1, is_stable=False
+    )
+    opens = (jnp.diff(negated) > tie_width(negated[:-1])).astype(jnp.int32)
+    level = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(opens)])
+    lowest = jnp.full(count, jnp.inf, odds.dtype).at[level].min(-negated)
+    sums = (bin_sums((weights * x)[order], level, count) for x in (1, *values))
+    return (jax.lax.cummin(lowest), *sums)
