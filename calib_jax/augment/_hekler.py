@@ -1,0 +1,120 @@
+"""The test-time policy of Hekler et al.: one homography, then lighting."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._checks import check_range
+from calib_jax._resample import as_image, bilinear, pixel_grid
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeklerPolicy:
+    """Flip, rotation, zoom, perspective warp, brightness and contrast, with the paper's settings.
+
+    The four geometric transforms form one homography, so an image is resampled once, with a mirrored
+    border. Each transform has a probability and a largest magnitude. With `flip_prob` and every
+    magnitude at 0, images pass unchanged.
+
+    Attributes:
+        rotation: degrees either way.
+        zoom: enlarges by 1 to 1 + zoom, with the window placed at random.
+        warp: how far the corners move, as a share of half the side, drawn for each axis.
+        brightness: adds logit(u) to logit(pixel), u uniform in 0.5 +- brightness.
+        contrast: multiplies logit(pixel) by a log-uniform factor from 1 - contrast to its inverse. It is
+            in the authors' code but not in their paper.
+
+    Example:
+        >>> augment = cj.augment.HeklerPolicy(flip_prob=0.0, rotation=5.0)
+        >>> augment(jax.random.key(0), jnp.ones((8, 8, 1))).shape
+        (8, 8, 1)
+    """
+
+    flip_prob: float = 0.5
+    rotation: float = 10.0
+    rotation_prob: float = 0.75
+    zoom: float = 0.1
+    zoom_prob: float = 0.75
+    warp: float = 0.2
+    warp_prob: float = 0.75
+    brightness: float = 0.1
+    brightness_prob: float = 0.75
+    contrast: float = 0.2
+    contrast_prob: float = 0.75
+
+    def __post_init__(self) -> None:
+        limits = {"rotation": 180, "zoom": 10, "warp": 0.3, "brightness": 0.49, "contrast": 0.99}
+        for name, value in vars(self).items():
+            check_range(name, value, 0, limits.get(name, 1))
+
+    def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:
+        return _augment(self, key, as_image(image))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _augment(policy: HeklerPolicy, key: jax.Array, image: jax.Array) -> jax.Array:
+    coins, draws = jax.random.uniform(key, (2, 9), jnp.float32)
+    signed = 2 * draws - 1
+    matrix = homography(
+        image.shape[:2],
+        flip=coins[0] < policy.flip_prob,
+        angle=(coins[1] < policy.rotation_prob) * signed[1] * jnp.deg2rad(policy.rotation),
+        zoom=1 + (coins[2] < policy.zoom_prob) * draws[2] * policy.zoom,
+        window=signed[3:5],
+        warp=(coins[5:7] < policy.warp_prob) * signed[5:7] * policy.warp,
+    )
+    shift = jax.scipy.special.logit(0.5 + (coins[7] < policy.brightness_prob) * signed[7] * policy.brightness)
+    factor = (1 - policy.contrast) ** ((coins[8] < policy.contrast_prob) * signed[8])
+    return relight(resample(image, matrix), shift, factor)
+
+
+def homography(
+    size: tuple[int, ...],
+    *,
+    flip: jax.Array,
+    angle: jax.Array,
+    zoom: jax.Array,
+    window: jax.Array,
+    warp: jax.Array,
+) -> jax.Array:
+    """The 3x3 map from output to source positions (x, y, 1), in pixels from the centre."""
+    half_height, half_width = size[0] / 2, size[1] / 2
+    cos, sin, slack, (a, b) = jnp.cos(angle), jnp.sin(angle), 1 - 1 / zoom, warp
+    mirror = jnp.where(flip, -1.0, 1.0)
+    turn = jnp.array([[mirror * cos, mirror * sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    crop = jnp.array(
+        [
+            [1 / zoom, 0, slack * window[0] * half_width],
+            [0, 1 / zoom, slack * window[1] * half_height],
+            [0, 0, 1],
+        ]
+    )
+    # The warp moves corner (x, y) of the square [-1, 1]^2 to (x - bxy, y - axy). This is its inverse.
+    both = a * a + b * b
+    unwarp = jnp.array(
+        [
+            [1 - both, 2 * a * b, -a * (1 - a * a + b * b) * half_width],
+            [2 * a * b, 1 - both, -b * (1 + a * a - b * b) * half_height],
+            [-a * (1 - a * a + b * b) / half_width, -b * (1 + a * a - b * b) / half_height, 1 - both],
+        ]
+    )
+    unwarp = unwarp.at[0, 1].multiply(half_width / half_height).at[1, 0].multiply(half_height / half_width)
+    product = functools.partial(jnp.matmul, precision="highest")
+    return product(product(turn, crop), unwarp)
+
+
+def resample(image: jax.Array, matrix: jax.Array) -> jax.Array:
+    height, width, _ = image.shape
+    rows, columns = pixel_grid(height, width)
+    middle_row, middle_column = (height - 1) / 2, (width - 1) / 2
+    x, y, scale = (m[0] * (columns - middle_column) + m[1] * (rows - middle_row) + m[2] for m in matrix)
+    return bilinear(image, y / scale + middle_row, x / scale + middle_column)
+
+
+def relight(image: jax.Array, shift: jax.Array, factor: jax.Array) -> jax.Array:
+    """sigmoid(factor * (logit(image) + shift)), exactly the image when there is nothing to do."""
+    inside = jnp.clip(image, 1e-7, 1 - 1e-7)
+    lit = jax.nn.sigmoid(factor * (jnp.log(inside / (1 - inside)) + shift))
+    return jnp.where((shift == 0) & (factor == 1), image, lit.astype(image.dtype))

@@ -1,0 +1,68 @@
+"""Layers with PyTorch's padding conventions, written the way each backend runs them fastest."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+# XLA's CPU convolution is up to 60 times slower than a matrix product on maps this small.
+_PATCHES_UP_TO = 8 * 8
+
+
+def windows(x: jax.Array, size: int, stride: int) -> list[jax.Array]:
+    """For each position in a size x size window, what it holds at every step across the map."""
+    rows, columns = ((side - size) // stride * stride + 1 for side in x.shape[1:3])
+    return [
+        jax.lax.slice(x, (0, i, j, 0), (len(x), i + rows, j + columns, x.shape[3]), (1, stride, stride, 1))
+        for i in range(size)
+        for j in range(size)
+    ]
+
+
+def _pad(x: jax.Array, padding: int, value: float = 0) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)), constant_values=value)
+
+
+class Conv(nn.Module):
+    features: int
+    size: int = 3
+    stride: int = 1
+    padded: bool = True
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.he_normal(), shape, jnp.float32).astype(x.dtype)
+        padding = self.size // 2 if self.padded else 0
+        small = x.shape[1] * x.shape[2] <= _PATCHES_UP_TO * self.stride**2
+        if jax.default_backend() == "cpu" and (small or self.size == 1):
+            patches = jnp.concatenate(windows(_pad(x, padding), self.size, self.stride), axis=-1)
+            x = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, self.features)
+            x = x.reshape(*patches.shape[:3], self.features)
+        else:
+            x = jax.lax.conv_general_dilated(
+                x,
+                kernel,
+                (self.stride,) * 2,
+                [(padding, padding)] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            )
+        if self.use_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+            x += bias.astype(x.dtype).reshape(1, 1, 1, -1)
+        return x
+
+
+def batch_norm(x: jax.Array, train: bool, name: str | None = None, **options: Any) -> jax.Array:
+    # Linen's default momentum of 0.99 is too slow for short runs.
+    return nn.BatchNorm(not train, momentum=0.9, dtype=x.dtype, name=name, **options)(x)
+
+
+def max_pool(x: jax.Array, size: int = 2, padding: int = 0) -> jax.Array:
+    """Max pooling with stride 2."""
+    if jax.default_backend() == "cpu":  # where the gradient of reduce_window is slow
+        return functools.reduce(jnp.maximum, windows(_pad(x, padding, -jnp.inf), size, 2))
+    return nn.max_pool(x, (size, size), (2, 2), [(padding, padding)] * 2)

@@ -1,0 +1,91 @@
+"""Running ensemble members on one device or many."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from calib_jax._mesh import BATCH, MEMBERS, Strategy, place, resolve_mesh, resolve_strategy, round_up
+
+__all__ = ["ensemble_predictor", "make_mesh"]
+
+
+def make_mesh(num_members: int = 1, *, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh with the axes "members" and "batch" over `devices`, by default all of every host.
+
+    Members never communicate, so they get as many devices as they can fill; the rest split batches.
+    """
+    if num_members < 1:
+        raise ValueError(f"num_members must be at least 1, got {num_members}.")
+    grid = np.array(jax.devices() if devices is None else devices)
+    rows = max(n for n in range(1, min(num_members, grid.size) + 1) if grid.size % n == 0)
+    return Mesh(grid.reshape(rows, -1), (MEMBERS, BATCH), axis_types=(AxisType.Auto,) * 2)
+
+
+def ensemble_predictor(
+    apply: Callable[[Any, jax.Array], jax.Array],
+    params: Any,
+    *,
+    strategy: Strategy | None = None,
+    mesh: Mesh | None = None,
+) -> Callable[[Any], jax.Array]:
+    """A compiled `predict(images) -> [K, N, C]` for K members stacked on the leading axis of `params`.
+
+    Args:
+        apply: `apply(params, images) -> [N, C]` for one member, such as a Linen module's `apply`.
+        params: a pytree whose every leaf has a leading axis of size K.
+        strategy: "vmap" runs members together and "loop" in turn, with equal results. The default is
+            "loop" on CPU and "vmap" on accelerators.
+        mesh: spreads members and images over devices. Neither count has to divide the mesh.
+
+    Example:
+        >>> predict = cj.parallel.ensemble_predictor(lambda w, x: x @ w, jnp.ones((3, 4, 2)))
+        >>> predict(jnp.ones((5, 4))).shape
+        (3, 5, 2)
+    """
+    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+    if len(sizes) != 1 or sizes <= {(), (0,)}:
+        raise ValueError(
+            f"params must stack members on the leading axis of every leaf, got leading sizes {sorted(sizes)}. "
+            "Use jax.tree.map(lambda *x: jnp.stack(x), *members)."
+        )
+    (num_members,) = sizes.pop()
+    mesh = resolve_mesh(mesh)
+    if mesh is not None:
+        params = jax.tree.map(lambda x: _pad(x, mesh.shape[MEMBERS]), params)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+        params = place(params, mesh, MEMBERS)
+    return functools.partial(_predict, apply, resolve_strategy(strategy), mesh, num_members, params)
+
+
+def _pad(x: Any, multiple: int) -> Any:
+    count = x.shape[0]
+    return x if count % multiple == 0 else x[np.minimum(np.arange(round_up(count, multiple)), count - 1)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _predict(
+    apply: Callable, strategy: Strategy, mesh: Mesh | None, num_members: int, params: Any, images: jax.Array
+) -> jax.Array:
+    def members(params: Any, images: jax.Array) -> jax.Array:
+        if jax.tree.leaves(params)[0].shape[0] == 1:
+            return apply(jax.tree.map(lambda x: jnp.squeeze(x, 0), params), images)[None]
+        if strategy == "vmap":
+            return jax.vmap(apply, (0, None))(params, images)
+        return jax.lax.map(lambda member: apply(member, images), params)
+
+    if mesh is None:
+        return members(params, images)
+    logits = jax.shard_map(
+        members,
+        mesh=mesh,
+        in_specs=(PartitionSpec(MEMBERS), PartitionSpec(BATCH)),
+        out_specs=PartitionSpec(MEMBERS, BATCH),
+        check_vma=False,
+    )(params, _pad(images, mesh.shape[BATCH]))
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.lax.with_sharding_constraint(logits[:num_members, : images.shape[0]], whole)

@@ -1,0 +1,188 @@
+"""The training loop: groups of members through epochs, with checkpoints and a check on the loss."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+
+from calib_jax._atomic import PathLike
+from calib_jax._batching import Images, progress_bar, read_ahead
+from calib_jax._mesh import MEMBERS, Strategy, resolve_mesh, resolve_strategy, round_up, to_host
+from calib_jax.training._checkpoints import Checkpoints, describe, digest
+from calib_jax.training._group import Group, stack
+from calib_jax.training._member import Loss, Member, State
+from calib_jax.training._recipe import Recipe
+
+_CHECKPOINTS_A_RUN = 10
+_IMAGES_FOR_STATISTICS = 2000
+_start = jax.jit(Member.start, static_argnums=0)
+
+
+def train(
+    key: jax.Array,
+    model: nn.Module,
+    images: Images,
+    labels: np.ndarray,
+    recipe: Recipe,
+    loss: Loss,
+    *,
+    num_members: int = 1,
+    initial: Any = None,
+    checkpoint_dir: PathLike | None = None,
+    strategy: Strategy | None = None,
+    members_at_once: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> Any:
+    """The stacked variables of members trained to minimise `loss`."""
+    images = np.asarray(images) if isinstance(images, jax.Array) else images
+    recipe = dataclasses.replace(recipe, batch_size=min(recipe.batch_size, len(labels)))
+    steps_an_epoch = len(labels) // recipe.batch_size
+    member = Member(model, recipe, loss, recipe.epochs * steps_an_epoch)
+    mesh = resolve_mesh(mesh)
+    lanes = 1 if mesh is None else mesh.shape[MEMBERS]
+    at_once = members_at_once or (num_members if resolve_strategy(strategy) == "vmap" else lanes)
+    group = Group(member, round_up(min(at_once, num_members), lanes), mesh)
+    checkpoints = None
+    if checkpoint_dir is not None:
+        checkpoints = Checkpoints(checkpoint_dir, _settings(key, member, images, labels, initial))
+    epochs_done = [checkpoints.epochs_done(i) if checkpoints else 0 for i in range(num_members)]
+    example = images[np.arange(1)]
+
+    def load(index: int) -> State:
+        arguments = (member, jax.random.fold_in(key, index), example, initial)
+        if checkpoints and epochs_done[index]:
+            return checkpoints.restore(index, _start.eval_shape(*arguments))
+        return to_host(_start(*arguments))
+
+    trained = {}
+    remaining = sum(recipe.epochs - done for done in epochs_done) * steps_an_epoch
+    with progress_bar("Training", remaining, progress) as bar:
+        for indices in _equally_advanced(epochs_done, group.size):
+            states = [load(index) for index in indices]
+            if epochs_done[indices[0]] < recipe.epochs:
+                states = _Run(group, indices, images, labels, checkpoints, bar)(
+                    states, epochs_done[indices[0]]
+                )
+            trained |= {index: state["variables"] for index, state in zip(indices, states, strict=True)}
+    return jax.device_put(stack([trained[index] for index in range(num_members)]))
+
+
+def _settings(
+    key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any
+) -> dict[str, str]:
+    sample = images[np.linspace(0, len(labels) - 1, 64).astype(int)]
+    fields = {name: getattr(member.model, name) for name in member.model.__dataclass_fields__}
+    return {
+        "key": digest(jax.random.key_data(key)),
+        "model": type(member.model).__name__,
+        **{
+            f"model.{name}": describe(value)
+            for name, value in fields.items()
+            if name not in ("parent", "name")
+        },
+        **{f"recipe.{name}": describe(value) for name, value in vars(member.recipe).items()},
+        "data set": digest((sample, labels)),
+        "set of initial weights": digest(initial),
+    }
+
+
+def _equally_advanced(epochs_done: list[int], size: int) -> Iterator[list[int]]:
+    by_progress = sorted(range(len(epochs_done)), key=lambda index: -epochs_done[index])
+    for _, peers in itertools.groupby(by_progress, epochs_done.__getitem__):
+        while indices := list(itertools.islice(peers, size)):
+            yield indices
+
+
+@dataclasses.dataclass
+class _Run:
+    """One group's way from some epoch to the end."""
+
+    group: Group
+    indices: list[int]
+    images: Images
+    labels: np.ndarray
+    checkpoints: Checkpoints | None
+    bar: Any
+
+    def __call__(self, states: list[State], first_epoch: int) -> list[State]:
+        epochs = self.group.member.recipe.epochs
+        states = states + states[-1:] * (self.group.size - len(states))  # spare places repeat a member
+        seeds = [state["key"].tolist() for state in states]
+        state = self.group.join(states)
+        for epoch in range(first_epoch, epochs):
+            state = self._epoch(state, seeds, epoch)
+            if (
+                self.checkpoints
+                and epoch + 1 < epochs
+                and (epoch + 1) % -(-epochs // _CHECKPOINTS_A_RUN) == 0
+            ):
+                self._keep(self.group.split(state), epoch + 1)
+        return self._keep(self._with_clean_statistics(state, seeds), epochs)
+
+    def _batches(self, seeds: list[list[int]], epoch: int) -> Iterator[tuple[Any, Any]]:
+        count, size = len(self.labels), self.group.member.recipe.batch_size
+        orders = np.stack([np.random.default_rng([*seed, epoch]).permutation(count) for seed in seeds])
+        return read_ahead(
+            lambda rows: self.group.join([(self.images[r], self.labels[r]) for r in rows]),
+            (orders[:, start : start + size] for start in range(0, count - size + 1, size)),
+        )
+
+    def _epoch(self, state: State, seeds: list[list[int]], epoch: int) -> State:
+        member = self.group.member
+        previous = np.zeros(1)
+        for number, batch in enumerate(
+            self._batches(seeds, epoch), epoch * (member.steps // member.recipe.epochs)
+        ):
+            state, loss = self.group.step(state, *batch, number)
+            self._check(previous, epoch)  # one step behind, so that the device never waits
+            previous = loss
+            self.bar.update(len(self.indices))
+        self._check(previous, epoch)
+        return state
+
+    def _check(self, loss: Any, epoch: int) -> None:
+        finite = np.isfinite(np.atleast_1d(loss))
+        if not finite.all():
+            raise FloatingPointError(
+                f"Member {self.indices[finite.argmin()]} diverged in epoch {epoch + 1}: its loss or weights turned "
+                f"NaN or infinite. Lower learning_rate (now {self.group.member.recipe.learning_rate}) "
+                "and check what the augmentation returns."
+            )
+
+    def _keep(self, states: list[State], epochs_done: int) -> list[State]:
+        states = states[: len(self.indices)]
+        self._check(
+            [sum(np.abs(x).max() for x in jax.tree.leaves(s["variables"])) for s in states], epochs_done - 1
+        )
+        if self.checkpoints:
+            for index, state in zip(self.indices, states, strict=True):
+                self.checkpoints.save(index, epochs_done, state)
+        return states
+
+    def _with_clean_statistics(self, state: State, seeds: list[list[int]]) -> list[State]:
+        """Replace BatchNorm's running averages, gathered on mixed images, by means over plain ones."""
+        if "batch_stats" not in state["variables"]:
+            return self.group.split(state)
+        member = self.group.member
+        limit = -(-_IMAGES_FOR_STATISTICS // member.recipe.batch_size)
+        from_zero = []
+        for images, _ in itertools.islice(self._batches(seeds, member.recipe.epochs), limit):
+            from_zero.append(self.group.split(self.group.statistics_from(state, images, 0.0)))
+        from_one = self.group.split(self.group.statistics_from(state, images, 1.0))
+        states = self.group.split(state)
+        for lane, result in enumerate(states):
+            old = flatten_dict(result["variables"]["batch_stats"], sep="/")
+            zero = flatten_dict(stack([batch[lane] for batch in from_zero]), sep="/")
+            for path, one in flatten_dict(from_one[lane], sep="/").items():
+                if not member.is_frozen(path):
+                    momentum = np.median(one - zero[path][-1])
+                    old[path] = zero[path].mean(axis=0) / (1 - momentum)
+            result["variables"]["batch_stats"] = unflatten_dict(old, sep="/")
+        return states

@@ -1,0 +1,115 @@
+"""Pure functions that train one network: its first state, one step, and its BatchNorm statistics."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from calib_jax._batching import as_float_images
+from calib_jax.training._recipe import Recipe, make_optimizer
+
+# {"variables": the Linen variables, "optimizer": optax's state, "key": raw key data}
+State = dict[str, Any]
+# loss(key, recipe, forward, images, labels), where forward(images) gives the network's outputs
+Loss = Callable[[jax.Array, Recipe, Callable[[jax.Array], jax.Array], jax.Array, jax.Array], jax.Array]
+
+
+def augment_batch(key: jax.Array, recipe: Recipe, images: jax.Array) -> jax.Array:
+    return jax.vmap(recipe.augment)(jax.random.split(key, len(images)), as_float_images(images))
+
+
+def _covers(prefix: str, path: str) -> bool:
+    return path == prefix or path.startswith((f"{prefix}/", f"{prefix}."))
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    model: nn.Module
+    recipe: Recipe
+    loss: Loss
+    steps: int
+
+    def start(self, key: jax.Array, example: jax.Array, initial: Any) -> State:
+        init_key, key = jax.random.split(key)
+        variables = initial
+        if initial is None:
+            variables = self.model.init(init_key, as_float_images(example), train=False)
+        paths = flatten_dict(variables["params"], sep="/")
+        for prefix in self.recipe.frozen:
+            if not any(_covers(prefix, path) for path in paths):
+                layers = sorted({"/".join(path.split("/")[:2]) for path in paths})
+                raise ValueError(
+                    f"frozen names no layer with {prefix!r}. The model has: {', '.join(layers)}."
+                )
+        optimizer = make_optimizer(self.recipe, self.steps).init(self._trainable(variables))
+        return {"variables": variables, "optimizer": optimizer, "key": jax.random.key_data(key)}
+
+    def step(
+        self, state: State, images: jax.Array, labels: jax.Array, number: jax.Array
+    ) -> tuple[State, jax.Array]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state["key"]), number)
+        loss_key, dropout_key = jax.random.split(key)
+
+        def objective(trainable: dict) -> tuple[jax.Array, dict]:
+            variables, statistics = self._with(state["variables"], trainable), {}
+
+            def forward(x: jax.Array) -> jax.Array:
+                outputs, changed = self._forward(variables, x, dropout_key)
+                statistics.update(changed)
+                return outputs
+
+            return self.loss(loss_key, self.recipe, forward, images, labels), statistics
+
+        trainable = self._trainable(state["variables"])
+        (loss, statistics), gradient = jax.value_and_grad(objective, has_aux=True)(trainable)
+        updates, optimizer = make_optimizer(self.recipe, self.steps).update(
+            gradient, state["optimizer"], trainable
+        )
+        variables = self._with({**state["variables"], **statistics}, optax.apply_updates(trainable, updates))
+        return {**state, "variables": variables, "optimizer": optimizer}, loss
+
+    def statistics_from(self, state: State, images: jax.Array, old_value: jax.Array) -> Any:
+        """The running statistics after one batch, had they all been `old_value` before it.
+
+        A layer returns m * old_value + (1 - m) * batch, so calls with 0 and 1 reveal its momentum m.
+        """
+        statistics = flatten_dict(state["variables"]["batch_stats"], sep="/")
+        reset = {
+            path: x if self.is_frozen(path) else jnp.full_like(x, old_value) for path, x in statistics.items()
+        }
+        variables = {**state["variables"], "batch_stats": unflatten_dict(reset, sep="/")}
+        key = jax.random.wrap_key_data(state["key"])
+        return self._forward(variables, as_float_images(images), key)[1]["batch_stats"]
+
+    def is_frozen(self, path: str) -> bool:
+        return any(_covers(prefix, path) for prefix in self.recipe.frozen)
+
+    def _trainable(self, variables: Any) -> dict[str, jax.Array]:
+        return {
+            path: x
+            for path, x in flatten_dict(variables["params"], sep="/").items()
+            if not self.is_frozen(path)
+        }
+
+    def _with(self, variables: Any, trainable: Any) -> dict[str, Any]:
+        params = flatten_dict(variables["params"], sep="/") | trainable
+        return {**variables, "params": unflatten_dict(params, sep="/")}
+
+    def _forward(self, variables: Any, images: jax.Array, key: jax.Array) -> Any:
+        def keep_frozen_statistics(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+            layer = context.module
+            if isinstance(layer, nn.BatchNorm) and context.method_name == "__call__":  # noqa: SIM102
+                if self.is_frozen("/".join(layer.path)):
+                    object.__setattr__(layer, "use_running_average", None)
+                    return call(args[0], use_running_average=True)
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(keep_frozen_statistics):
+            return self.model.apply(
+                variables, images, train=True, mutable=["batch_stats"], rngs={"dropout": key}
+            )

@@ -1,0 +1,130 @@
+"""Test-time augmentation (Hekler, Brinker and Buettner, 2023)."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from calib_jax._batching import Images, as_float_images, check_images, in_unit_range, progress_bar, read_ahead
+from calib_jax._checks import check_count
+from calib_jax._mesh import BATCH, MEMBERS, place, resolve_mesh, round_up, to_host
+from calib_jax.augment import HeklerPolicy
+from calib_jax.augment._compose import Augment
+
+__all__ = ["view_logits"]
+
+_DEFAULT_POLICY = HeklerPolicy()
+
+
+def view_logits(
+    key: jax.Array,
+    predict: Callable[[Any], Any],
+    images: Images,
+    *,
+    num_augmentations: int = 4,
+    augment: Augment = _DEFAULT_POLICY,
+    batch_size: int = 128,
+    first_index: int | jax.Array = 0,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> jax.Array:
+    """A model's logits on each image and on T augmented views of it, as [1 + T, N, C]. View 0 is clean.
+
+    Algorithm 1 of Hekler et al. is `calibrator(logit_pool(view_logits(...)))`. View t of image i is drawn
+    from `fold_in(fold_in(key, first_index + i), t)`, so it does not depend on batches or devices.
+
+    Args:
+        key: a JAX random key.
+        predict: `predict(images) -> [B, C]`, called as it is, so pass a compiled function. Outside `jit`
+            it may be any NumPy callable. An ensemble that returns [K, B, C] gives [1 + T, K, N, C].
+        images: [N, H, W, channels], floats in [0, 1] or uint8, or a data set's streamed `images`.
+            `predict` always receives floats in [0, 1].
+        num_augmentations: T. With 0 this is plain batched prediction.
+        augment: `augment(key, image) -> image`.
+        batch_size: images in each call of `predict`.
+        first_index: the index of `images[0]` in its data set, when you pass a data set in parts.
+        mesh: spreads each batch over devices.
+        progress: show a bar on long runs.
+
+    Example:
+        >>> predict = lambda images: images.mean(axis=(1, 2))
+        >>> cj.tta.view_logits(jax.random.key(0), predict, jnp.ones((6, 8, 8, 3))).shape
+        (5, 6, 3)
+    """
+    check_images(images)
+    check_count("num_augmentations", num_augmentations, least=0)
+    check_count("batch_size", batch_size)
+    mesh = resolve_mesh(mesh)
+    if not isinstance(augment, Hashable):
+        augment = functools.partial(augment)
+    count = images.shape[0]
+    batch_size = round_up(min(batch_size, count), 1 if mesh is None else mesh.size)
+    # The last batch repeats the last image, so that `predict` compiles for one shape.
+    batches = np.minimum(np.arange(round_up(count, batch_size)), count - 1).reshape(-1, batch_size)
+
+    def logits_of(batch: Any, rows: Any) -> list[Any]:
+        views = (
+            _view(augment, key, batch, first_index + rows, view) if view else _clean(batch)
+            for view in range(1 + num_augmentations)
+        )
+        return [_checked(predict(view), batch_size) for view in views]
+
+    if any(isinstance(x, jax.core.Tracer) for x in (key, images, first_index)):
+        return _traced(logits_of, jnp.asarray(images), batches, mesh)
+
+    def read(rows: np.ndarray) -> tuple[Any, np.ndarray]:
+        return images[rows], rows
+
+    parts = []
+    with progress_bar("Predicting", len(batches), progress) as bar:
+        for batch, rows in map(read, batches) if isinstance(images, jax.Array) else read_ahead(read, batches):
+            if mesh is not None and not isinstance(batch, jax.core.Tracer):
+                batch = place(batch, mesh, (MEMBERS, BATCH))
+            views = logits_of(batch, rows)
+            # Joining on the host avoids compiling a concatenation for each number of batches.
+            xp: Any = jnp if any(isinstance(view, jax.core.Tracer) for view in views) else np
+            parts.append(xp.stack(views if xp is jnp else to_host(views)))
+            bar.update()
+    return _promoted(xp.concatenate(parts, axis=-2)[..., :count, :])
+
+
+def _traced(logits_of: Callable, images: jax.Array, batches: np.ndarray, mesh: Mesh | None) -> jax.Array:
+    def one_batch(rows: jax.Array) -> jax.Array:
+        batch = images[rows]
+        if mesh is not None:
+            batch = jax.lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P((MEMBERS, BATCH))))
+        logits = jnp.stack(logits_of(batch, rows))
+        valid = in_unit_range(as_float_images(batch))
+        return jnp.where(valid.reshape((1,) * (logits.ndim - 2) + (-1, 1)), logits, jnp.nan)
+
+    logits = jnp.moveaxis(jax.lax.map(one_batch, batches), 0, -3)
+    return _promoted(logits.reshape(*logits.shape[:-3], -1, logits.shape[-1])[..., : len(images), :])
+
+
+_clean = jax.jit(as_float_images)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _view(augment: Augment, key: jax.Array, images: jax.Array, indices: jax.Array, view: int) -> jax.Array:
+    keys = jax.vmap(lambda index: jax.random.fold_in(jax.random.fold_in(key, index), view))(indices)
+    return jax.vmap(augment)(keys, as_float_images(images))
+
+
+def _checked(logits: Any, batch_size: int) -> Any:
+    shape = getattr(logits, "shape", None)
+    if shape is None or len(shape) < 2 or shape[-2] != batch_size:
+        raise ValueError(
+            f"predict must return logits [{batch_size}, C] for {batch_size} images, got "
+            f"{type(logits).__name__ if shape is None else tuple(shape)}. "
+            "Wrap a single binary logit in from_binary_logits."
+        )
+    return logits
+
+
+def _promoted(logits: Any) -> jax.Array:
+    logits = jnp.asarray(logits)
+    return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
