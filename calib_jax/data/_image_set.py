@@ -1,0 +1,143 @@
+"""The one interface to a labelled set of images."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from calib_jax._batching import Images, check_images, progress_bar, read_ahead
+from calib_jax._checks import as_labels, check_count, check_shape, raise_for_values
+from calib_jax._delimited import listed
+
+_PER_IMAGE = ("groups", "sites", "ids")
+
+
+class StreamedImages:
+    """Acts as a uint8 array [N, H, W, channels] whose images are decoded only when indexed."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, read: Callable[[Any], np.ndarray], sources: np.ndarray) -> None:
+        self.read, self.sources = read, sources
+        self.shape = (len(sources), *read(sources[0]).shape)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, indices: Any) -> np.ndarray:
+        if isinstance(indices, int | np.integer):
+            return self._one(self.sources[indices])
+        with ThreadPoolExecutor() as workers:  # Pillow releases the GIL while it decodes
+            return np.array(list(workers.map(self._one, self.sources[indices])), np.uint8)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def _one(self, source: Any) -> np.ndarray:
+        image = self.read(source)
+        if image.shape != self.shape[1:]:
+            raise ValueError(
+                f"Image {source} has shape {image.shape} but the first has {self.shape[1:]}. "
+                "Pass size to bring all images to one size."
+            )
+        return image
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ImageSet:
+    """Images with their labels. Methods return new sets.
+
+    Attributes:
+        images: [N, H, W, channels]. Sets read from image files or TFDS decode on indexing, so they need
+            not fit in memory; training and `tta.view_logits` take them as they are.
+        labels: [N] indices into `class_names`.
+        groups: the patient or lesion of each image, which `split` keeps on one side.
+        sites: where each image was taken.
+        ids: each image's name in its source.
+
+    Example:
+        >>> dataset = cj.data.ImageSet(np.zeros((4, 8, 8, 3), np.uint8), np.array([0, 1, 2, 2]), ("a", "b", "c"))
+        >>> dataset.relabel({"low": ["a"], "high": ["c"]}).labels.tolist()
+        [0, 1, 1]
+    """
+
+    images: Images
+    labels: np.ndarray
+    class_names: tuple[str, ...]
+    groups: np.ndarray | None = None
+    sites: np.ndarray | None = None
+    ids: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        check_images(self.images)
+        count = self.images.shape[0]
+        labels = np.asarray(as_labels(self.labels, count))
+        raise_for_values(np.zeros((1, len(self.class_names))), labels)
+        object.__setattr__(self, "labels", labels.astype(np.int32))
+        object.__setattr__(self, "class_names", tuple(map(str, self.class_names)))
+        for name in _PER_IMAGE:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, np.asarray(getattr(self, name)))
+                check_shape(name, getattr(self, name), (count,), f"[{count}], one entry an image")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        return f"ImageSet(images {tuple(self.images.shape)}, classes {listed(self.class_names)})"
+
+    def take(self, indices: Any) -> "ImageSet":
+        """The images at `indices`: positions, a mask or a slice."""
+        rows = np.arange(len(self))[indices]
+        if rows.size == 0:
+            raise ValueError("The selection leaves no images.")
+        images: Images
+        if isinstance(self.images, StreamedImages):
+            images = StreamedImages(self.images.read, self.images.sources[rows])
+        else:
+            images = self.images[rows]
+        extras = {name: getattr(self, name)[rows] for name in _PER_IMAGE if getattr(self, name) is not None}
+        return ImageSet(images, self.labels[rows], self.class_names, **extras)
+
+    def at_sites(self, *sites: str) -> "ImageSet":
+        """The images taken at any of `sites`."""
+        return self.take(select("site", self.sites, sites))
+
+    def relabel(self, classes: Mapping[str, Sequence[str]]) -> "ImageSet":
+        """Merge, rename and order classes: each new name lists its old ones. Other images are dropped."""
+        new_label = np.full(len(self.class_names), -1)
+        for label, old_names in enumerate(classes.values()):
+            new_label[select("class", np.array(self.class_names), old_names)] = label
+        kept = self.take(new_label[self.labels] >= 0)
+        return dataclasses.replace(kept, labels=new_label[kept.labels], class_names=tuple(classes))
+
+    def batches(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """(images, labels) in order, with the next batches decoded in the background."""
+        check_count("batch_size", batch_size)
+        rows = (slice(start, start + batch_size) for start in range(0, len(self), batch_size))
+        return read_ahead(lambda part: (np.asarray(self.images[part]), self.labels[part]), rows)
+
+    def in_memory(self) -> "ImageSet":
+        """The same set, decoded once. Worth it before training, when it fits."""
+        images = np.empty(self.images.shape, self.images.dtype)
+        with progress_bar("Decoding", len(self)) as bar:
+            for start, (batch, _) in zip(range(0, len(self), 256), self.batches(256), strict=True):
+                images[start : start + 256] = batch
+                bar.update(len(batch))
+        return dataclasses.replace(self, images=images)
+
+
+def select(kind: str, values: np.ndarray | None, wanted: Sequence[str]) -> np.ndarray:
+    """A mask of the `values` that are wanted. A wanted name that never occurs is an error."""
+    if values is None:
+        raise ValueError(
+            f"This set does not record the {kind} of its images. Select them by a list of ids instead."
+        )
+    chosen = {wanted} if isinstance(wanted, str) else set(wanted)
+    if missing := chosen - set(values.tolist()):
+        raise ValueError(
+            f"No image has the {kind} {listed(sorted(missing))}. There are: {listed(np.unique(values))}."
+        )
+    return np.array([value in chosen for value in values.tolist()])
