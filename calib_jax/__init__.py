@@ -3,13 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from calib_jax import augment, calibrators, corruptions, ensembles, metrics, parallel, tta
+from calib_jax import (
+    augment,
+    calibrators,
+    corruptions,
+    ensembles,
+    metrics,
+    parallel,
+    predictions,
+    referral,
+    selection,
+    tta,
+    uncertainty,
+)
 from calib_jax._checks import CalibrationWarning
 from calib_jax._scores import from_binary_logits, from_binary_probs, from_probs
 from calib_jax._storage import load, save
 
 if TYPE_CHECKING:
-    from calib_jax import data, models, training
+    from calib_jax import data, models, plots, report, training
 
 __all__ = [
     "CalibrationWarning",
@@ -25,9 +37,15 @@ __all__ = [
     "metrics",
     "models",
     "parallel",
+    "plots",
+    "predictions",
+    "referral",
+    "report",
     "save",
+    "selection",
     "training",
     "tta",
+    "uncertainty",
 ]
 
 

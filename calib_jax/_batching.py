@@ -49,7 +49,7 @@ def check_images(images: Images) -> None:
 
 def in_unit_range(images: Any) -> Any:
     """Whether each float image lies in [0, 1], give or take the rounding of a resize."""
-    return (images.min(axis=(1, 2, 3)) >= -1e-3) & (images.max(axis=(1, 2, 3)) <= 1 + 1e-3)
+    return ((images >= -1e-3) & (images <= 1 + 1e-3)).all(axis=(1, 2, 3))
 
 
 def as_float_images(images: Any) -> jax.Array:

@@ -111,9 +111,7 @@ def raise_for_values(logits: Any, labels: Any = None, weights: Any = None) -> No
     if weights is not None:
         weights = np.asarray(as_float(weights))
         if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-            raise ValueError(
-                f"weights must be finite and non-negative, but {describe_row(bad)} is {weights[bad][0]}."
-            )
+            raise ValueError(f"weights must be finite and non-negative, but {describe_row(bad)} is {weights[bad][0]}.")
         if not (used := weights > 0).any():
             raise ValueError("weights must leave at least one row, but all are 0.")
     top = np.asarray(as_float(logits)).max(axis=-1)
@@ -127,9 +125,7 @@ def raise_for_values(logits: Any, labels: Any = None, weights: Any = None) -> No
     if labels is not None:
         labels, classes = np.asarray(labels), logits.shape[-1]
         if (bad := ((labels < 0) | (labels >= classes)) & used).any():
-            raise ValueError(
-                f"labels must lie in 0..{classes - 1}, but {describe_row(bad)} is {labels[bad][0]}."
-            )
+            raise ValueError(f"labels must lie in 0..{classes - 1}, but {describe_row(bad)} is {labels[bad][0]}.")
 
 
 def warn_if_probabilities(logits: Any, weights: Any = None) -> None:

@@ -45,9 +45,7 @@ class Table:
         keys = [name_key(column) for column in self.header]
         for name in names:
             if keys.count(name_key(name)) > 1:
-                raise ValueError(
-                    f"{self.path} has more than one column named {name!r}. Rename or remove one."
-                )
+                raise ValueError(f"{self.path} has more than one column named {name!r}. Rename or remove one.")
             if name_key(name) in keys:
                 return keys.index(name_key(name))
         return None
@@ -61,9 +59,7 @@ class Table:
         position = self.require(name)
         cells = np.strings.strip(self.columns[position])
         if not allow_empty and (empty := cells == "").any():
-            raise ValueError(
-                f"{self.where(int(empty.argmax()), position)} is empty. Fill it in or remove the row."
-            )
+            raise ValueError(f"{self.where(int(empty.argmax()), position)} is empty. Fill it in or remove the row.")
         return cells
 
     def where(self, row: int, column: int) -> str:
@@ -71,9 +67,7 @@ class Table:
 
 
 def listed(names: Collection[object], most: int = 12) -> str:
-    return ", ".join(repr(str(name)) for name in itertools.islice(names, most)) + (
-        ", ..." if len(names) > most else ""
-    )
+    return ", ".join(repr(str(name)) for name in itertools.islice(names, most)) + (", ..." if len(names) > most else "")
 
 
 def read_table(path: PathLike, known_columns: Collection[str] = ()) -> Table:
@@ -130,9 +124,7 @@ def _delimiter(path: Path, lines: list[str]) -> str:
             widths = [len(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
         except csv.Error:
             return 0
-        return sum(width > 1 for width in widths) + max(
-            Counter(w for w in widths if w > 1).values(), default=0
-        )
+        return sum(width > 1 for width in widths) + max(Counter(w for w in widths if w > 1).values(), default=0)
 
     best = max(_DELIMITERS, key=agreeing_rows)
     if agreeing_rows(best) == 0:
@@ -155,16 +147,13 @@ def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[tuple[in
         for row in reader:
             if "".join(row).strip(" \t\xa0\x1a"):
                 if reader.line_num > line and any(
-                    cell.count("\n") and cell.count(delimiter) >= (len(row) - 1) * cell.count("\n") > 0
-                    for cell in row
+                    cell.count("\n") and cell.count(delimiter) >= (len(row) - 1) * cell.count("\n") > 0 for cell in row
                 ):
                     raise csv.Error("a quoted cell swallows the rows below it")
                 yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
-            f"{path}, row {line}: {error}. Look for a quotation mark that is not closed."
-        ) from error
+        raise ValueError(f"{path}, row {line}: {error}. Look for a quotation mark that is not closed.") from error
 
 
 def _header_position(rows: list[list[str]], known: set[str]) -> int:
@@ -183,9 +172,7 @@ def _lacks_row_name_column(header: list[str], rows: list[list[str]]) -> bool:
     return longer and len({row[0] for row in rows}) == len(rows)
 
 
-def _columns(
-    path: Path, rows: Iterator[tuple[int, list[str]]], width: int
-) -> tuple[np.ndarray, list[np.ndarray]]:
+def _columns(path: Path, rows: Iterator[tuple[int, list[str]]], width: int) -> tuple[np.ndarray, list[np.ndarray]]:
     lines: list[int] = []
     pieces: list[list[np.ndarray]] = [[] for _ in range(width)]
     while chunk := list(itertools.islice(rows, max(_CELLS_A_CHUNK // width, 1))):

@@ -59,11 +59,7 @@ def on_logits(
 
 
 def _is_wide(labels: Any) -> bool:
-    return (
-        isinstance(labels, np.ndarray)
-        and labels.itemsize == 8
-        and (labels.min() < 0 or labels.max() >= 2**31)
-    )
+    return isinstance(labels, np.ndarray) and labels.itemsize == 8 and (labels.min() < 0 or labels.max() >= 2**31)
 
 
 def _report(flags: Array, logits: Any, labels: Any = None, weights: Any = None) -> None:
@@ -72,9 +68,8 @@ def _report(flags: Array, logits: Any, labels: Any = None, weights: Any = None) 
     valid, within_unit_range = np.asarray(flags)
     if valid and not within_unit_range:
         return
-    logits, weights = (
-        jax.lax.stop_gradient((logits, weights)) if not is_concrete(logits, weights) else (logits, weights)
-    )
+    if not is_concrete(logits, weights):  # under an eager grad, the values are still there
+        logits, weights = jax.lax.stop_gradient((logits, weights))
     if not is_concrete(logits, weights):
         return
     if not valid:
@@ -82,9 +77,13 @@ def _report(flags: Array, logits: Any, labels: Any = None, weights: Any = None) 
     warn_if_probabilities(logits, weights)
 
 
-def row_top(logits: Array) -> Array:
-    """Each row's largest logit, which is not finite exactly when the row is bad."""
-    return jax.lax.stop_gradient(logits).max(axis=-1)
+def _top_and_validity(logits: Array, axis: int | None) -> tuple[Array, Array]:
+    """Each row's largest logit, and whether the values are legal: row by row (-1) or as a whole (None)."""
+    logits = jax.lax.stop_gradient(logits)
+    top = logits.max(axis=-1)
+    finite = jnp.isfinite(top).all() if axis is None else jnp.isfinite(top)
+    # XLA's vectorised CPU max can drop a NaN, but a sum keeps it.
+    return top, finite & ~jnp.isnan(logits.sum(axis))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -107,20 +106,18 @@ def _labelled(
         blank = jnp.eye(1, logits.shape[-1], dtype=logits.dtype).reshape((1,) * (logits.ndim - 1) + (-1,))
         logits = jnp.where(used.reshape((1,) * (logits.ndim - 2) + (-1, 1)), logits, blank)
         labels = jnp.where(used, labels, 0)
-    top = row_top(logits)
-    valid &= jnp.isfinite(top).all() & ((labels >= 0) & (labels < logits.shape[-1])).all()
+    top, legal = _top_and_validity(logits, None)
+    valid &= legal & ((labels >= 0) & (labels < logits.shape[-1])).all()
     result = kernel(logits, labels, weights, *arrays, **dict(options))
     within_unit_range = ((top > 0) & (top <= 1)).all() & (weights > 0).any()
     return nan_unless(valid, result), jnp.stack([valid, within_unit_range])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _rowwise(
-    kernel: Callable, options: tuple, pooled: bool, logits: Array, arrays: tuple
-) -> tuple[Array, Array]:
+def _rowwise(kernel: Callable, options: tuple, pooled: bool, logits: Array, arrays: tuple) -> tuple[Array, Array]:
     logits = as_float(logits)
-    top = row_top(logits)
-    valid = jnp.isfinite(top).all(axis=0) if pooled else jnp.isfinite(top)
+    top, legal = _top_and_validity(logits, -1)
+    valid = legal.all(axis=0) if pooled else legal
     result = kernel(logits, *arrays, **dict(options))
     result = nan_unless(valid.reshape(valid.shape + (1,) * (result.ndim - valid.ndim)), result)
     return result, jnp.stack([valid.all(), ((top > 0) & (top <= 1)).all()])

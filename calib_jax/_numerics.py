@@ -35,7 +35,7 @@ def top_class(logits: Array) -> Array:
 
 
 def confidence(logits: Array) -> Array:
-    return 1 / jnp.exp(below_top(logits)).sum(axis=-1)
+    return 1 / jnp.exp(logits - logits.max(axis=-1)[..., None]).sum(axis=-1)
 
 
 def rounding(dtype: jnp.dtype) -> float:
@@ -71,9 +71,7 @@ def keep_top_class(log_probs: Array, logits: Array) -> Array:
     """Undo ties that a monotone map, or its rounding, has made between the top class and others."""
     was_top = below_top(logits) == 0
     top = jnp.where(was_top, log_probs, -jnp.inf).max(axis=-1, keepdims=True)
-    return jnp.where(
-        was_top, log_probs, jnp.minimum(log_probs, top - rounding(top.dtype) * jnp.maximum(-top, 1))
-    )
+    return jnp.where(was_top, log_probs, jnp.minimum(log_probs, top - rounding(top.dtype) * jnp.maximum(-top, 1)))
 
 
 def weighted_mean(values: Array, weights: Array) -> Array:
@@ -96,13 +94,7 @@ def bin_sums(values: Array, bins: Array, num_bins: int) -> Array:
     count = len(bins)
     num_blocks = min(-(-count // _BLOCK), max(4 * count // num_bins, 16))
     slots = jnp.arange(count) // -(-count // num_blocks) * num_bins + bins
-    return (
-        jnp.zeros(num_blocks * num_bins, values.dtype)
-        .at[slots]
-        .add(values)
-        .reshape(num_blocks, -1)
-        .sum(axis=0)
-    )
+    return jnp.zeros(num_blocks * num_bins, values.dtype).at[slots].add(values).reshape(num_blocks, -1).sum(axis=0)
 
 
 def ratio(numerator: Array, denominator: Array, empty: float = jnp.nan) -> Array:

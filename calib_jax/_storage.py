@@ -31,18 +31,14 @@ def save(path: PathLike, fitted: Any) -> None:
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_describe(fitted, arrays))
     with atomic_write(path) as file:
-        np.savez_compressed(
-            file, allow_pickle=False, format_version=FORMAT_VERSION, structure=structure, **arrays
-        )
+        np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, structure=structure, **arrays)
 
 
 def load(path: PathLike) -> Any:
     """Read what `save` or `calib-jax fit` wrote, with this or any earlier release."""
     sizes = array_bytes(path)
     if not {"format_version", "structure"} <= set(sizes) or sum(sizes.values()) > _MAX_BYTES:
-        raise ValueError(
-            f"{path} is not a saved calib_jax model. Make one with calib_jax.save or calib-jax fit."
-        )
+        raise ValueError(f"{path} is not a saved calib_jax model. Make one with calib_jax.save or calib-jax fit.")
     arrays = read_npz(path)
     try:
         if (version := int(arrays["format_version"])) <= FORMAT_VERSION:

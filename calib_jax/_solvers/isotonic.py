@@ -39,9 +39,7 @@ def fit_blocks(scores: Array, labels: Array, weights: Array, shared: bool) -> Bl
     into the slot below it, and neighbouring slots are then pooled.
     """
     num_maps = 1 if shared else scores.shape[1]
-    maps = jnp.concatenate(
-        [jnp.arange(num_maps, dtype=jnp.int32), jnp.zeros_like(labels) if shared else labels]
-    )
+    maps = jnp.concatenate([jnp.arange(num_maps, dtype=jnp.int32), jnp.zeros_like(labels) if shared else labels])
     edges = jnp.concatenate([jnp.full(num_maps, -jnp.inf, scores.dtype), at_label(scores, labels)])
     maps, edges = jax.lax.sort((maps, edges), num_keys=2, is_stable=False)
     slots = last_at_or_below(edges, _offsets(maps, num_maps), scores + tie_width(scores))

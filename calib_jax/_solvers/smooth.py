@@ -13,15 +13,12 @@ def lbfgs(loss: Callable[[Any], Array], start: Any, max_steps: int = 500) -> tup
     """The minimiser by optax's L-BFGS, and whether it converged."""
     import optax
 
-    optimizer = optax.lbfgs(
-        linesearch=optax.scale_by_backtracking_linesearch(20, increase_factor=jnp.inf, store_grad=True)
-    )
-    value_and_grad = optax.value_and_grad_from_state(loss)
+    optimizer = optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(20, increase_factor=jnp.inf))
     precision = jnp.finfo(jax.tree.leaves(start)[0].dtype).eps
 
     def step(carry: tuple) -> tuple:
         params, state, count, stalled, _ = carry
-        value, gradient = value_and_grad(params, state=state)
+        value, gradient = jax.value_and_grad(loss)(params)
         updates, state = optimizer.update(gradient, state, params, value=value, grad=gradient, value_fn=loss)
         new_value = optax.tree.get(state, "value")
         improved = new_value <= value

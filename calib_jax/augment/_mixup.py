@@ -7,9 +7,7 @@ from calib_jax._batching import as_float_images
 from calib_jax._checks import as_float, as_numbers, check_range, check_shape
 
 
-def mixup(
-    key: jax.Array, images: jax.Array, targets: jax.Array, *, alpha: float
-) -> tuple[jax.Array, jax.Array]:
+def mixup(key: jax.Array, images: jax.Array, targets: jax.Array, *, alpha: float) -> tuple[jax.Array, jax.Array]:
     """Blend each example of a batch with a random partner: g x + (1 - g) x', and the same for targets.
 
     Each example draws its own g from Beta(alpha, alpha), as in eq. 1 of Rahaman and Thiery.

@@ -11,7 +11,7 @@ from calib_jax.calibrators._temperature import temperature_kernel
 
 _FLOOR = 30.0  # a zero probability counts as this many temperatures below the top
 # The spreads of the Gaussian priors that `regularisation=1` stands for.
-_SCALE_SPREAD, _BIAS_SPREAD, _MIXING_SPREAD = 0.1, 0.3, 0.2
+_SCALE_SPREAD, _BIAS_SPREAD, _MIXING_SPREAD = 0.05, 0.3, 0.1
 
 
 @stored_as("affine")
@@ -27,9 +27,7 @@ class AffineScaling(Fitted):
 
     def _apply(self, logits: Array) -> Array:
         self._check_single(self.floor)
-        return jax.nn.log_softmax(
-            _affine(_features(logits, self.floor, self.on_log_probs), self.scale, self.bias)
-        )
+        return jax.nn.log_softmax(_affine(_features(logits, self.floor, self.on_log_probs), self.scale, self.bias))
 
 
 def fit_vector(
@@ -97,17 +95,13 @@ def _fit(
     def change(params: dict[str, Array]) -> tuple[Array, Array]:
         diagonal, bias = _SCALE_SPREAD * params["diagonal"], _BIAS_SPREAD * params["bias"]
         return (
-            jnp.diag(diagonal) + _MIXING_SPREAD / classes * off_diagonal * params["mixing"]
-            if full
-            else diagonal
+            jnp.diag(diagonal) + _MIXING_SPREAD / classes * off_diagonal * params["mixing"] if full else diagonal
         ), bias
 
     def loss(params: dict[str, Array]) -> Array:
         log_probs = jax.nn.log_softmax(x + _affine(centred, *change(params)))
         penalty = sum(jnp.sum(p**2) for p in params.values()) / 2
-        return regularisation * penalty / sample_size(weights) - weighted_mean(
-            at_label(log_probs, labels), weights
-        )
+        return regularisation * penalty / sample_size(weights) - weighted_mean(at_label(log_probs, labels), weights)
 
     shapes = {"diagonal": (classes,), "bias": (classes,)} | ({"mixing": (classes, classes)} if full else {})
     params, converged = lbfgs(loss, {name: jnp.zeros(shape, x.dtype) for name, shape in shapes.items()})

@@ -21,9 +21,7 @@ class EnsembleTemperatureScaling(Fitted):
         uniform = jnp.full_like(logits, -jnp.log(self.num_classes))
         terms = (tempered(logits, self.temperature), jax.nn.log_softmax(logits), uniform)
         shares = jnp.where(self.mixture == 0, -1e30, jnp.log(jnp.where(self.mixture == 0, 1, self.mixture)))
-        mixed = jax.nn.logsumexp(
-            jnp.stack([finite(term) + w for term, w in zip(terms, shares, strict=True)]), axis=0
-        )
+        mixed = jax.nn.logsumexp(jnp.stack([finite(term) + w for term, w in zip(terms, shares, strict=True)]), axis=0)
         return keep_top_class(jnp.where(mixed < -1e29, -jnp.inf, mixed), logits)
 
 
@@ -70,9 +68,7 @@ def _least_on_simplex(uu: Array, uv: Array, vv: Array, ue: Array, ve: Array) -> 
     zero, determinant = jnp.zeros_like(uu), uu * vv - uv * uv
     far_edge = ratio(vv - uv + ve - ue, uu - 2 * uv + vv, 0).clip(0, 1)
     a = jnp.stack([ratio(-ue, uu, 0).clip(0, 1), zero, far_edge, ratio(uv * ve - vv * ue, determinant, -1)])
-    b = jnp.stack(
-        [zero, ratio(-ve, vv, 0).clip(0, 1), 1 - far_edge, ratio(uv * ue - uu * ve, determinant, -1)]
-    )
+    b = jnp.stack([zero, ratio(-ve, vv, 0).clip(0, 1), 1 - far_edge, ratio(uv * ue - uu * ve, determinant, -1)])
     change = a * a * uu + 2 * a * b * uv + b * b * vv + 2 * (a * ue + b * ve)
     best = jnp.where((a >= 0) & (b >= 0) & (b <= 1 - a), change, jnp.inf).argmin()
     return jnp.stack([1 - a[best] - b[best], a[best], b[best]]).clip(0)

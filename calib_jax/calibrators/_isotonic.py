@@ -39,9 +39,7 @@ class IsotonicRegression(Fitted):
         return value[block] + along * (value[following] - value[block])
 
 
-def fit_isotonic(
-    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
-) -> IsotonicRegression:
+def fit_isotonic(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> IsotonicRegression:
     """IR: one increasing map of probability for each class. It can change the predicted class.
 
     Maps interpolate linearly between steps and are flat beyond the ends. Rows are then normalised and mixed

@@ -25,9 +25,7 @@ class SigmoidScaling(Fitted):
         self._check_single(self.converged)
         a, b, c = (along_last(x, logits.ndim) for x in (self.a, self.b, self.c))
         odds = _bounded_odds(logits)
-        return jax.nn.log_softmax(
-            jax.nn.log_sigmoid(a * jax.nn.log_sigmoid(odds) - b * jax.nn.log_sigmoid(-odds) + c)
-        )
+        return jax.nn.log_softmax(jax.nn.log_sigmoid(a * jax.nn.log_sigmoid(odds) - b * jax.nn.log_sigmoid(-odds) + c))
 
 
 def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> SigmoidScaling:
@@ -58,9 +56,7 @@ def _fit(logits: Array, labels: Array, weights: Array, *, beta: bool) -> Sigmoid
         targets = jnp.where(hits, (positives + 1) / (positives + 2), 1 / (negatives + 2))
         if beta:
             return _fit_beta(odds, targets, weights)
-        coefficients, _, converged = logistic_regression(
-            jnp.stack([odds, jnp.ones_like(odds)]), targets, weights
-        )
+        coefficients, _, converged = logistic_regression(jnp.stack([odds, jnp.ones_like(odds)]), targets, weights)
         return coefficients[jnp.array([0, 0, 1])], converged
 
     coefficients, converged = jax.lax.map(one_class, (_bounded_odds(logits).T, is_label(logits, labels).T))

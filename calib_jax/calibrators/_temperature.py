@@ -27,9 +27,7 @@ class TemperatureScaling(Fitted):
         return keep_top_class(tempered(logits, self.temperature), logits)
 
 
-def fit_temperature(
-    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
-) -> TemperatureScaling:
+def fit_temperature(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> TemperatureScaling:
     """Temperature scaling (TS): softmax(z / T), with the T that minimises NLL. It keeps the predicted class.
 
     The result has `.temperature` and `.at_bound`. Two kinds of validation set have no best T, and set
@@ -88,9 +86,5 @@ def temperature_kernel(logits: Array, labels: Array, weights: Array) -> Temperat
     start = jnp.log(margin.clip(0.5, 8))
     root = increasing_root(lambda x: jax.lax.stop_gradient(mismatch_and_slope(x)), start, _SOFTEST, _SHARPEST)
     at_bound = flawless | (root < _SOFTEST + 1e-3) | (root > _SHARPEST - 1e-3)
-    temperature = margin * jnp.exp(
-        -with_implicit_gradient(lambda x: mismatch_and_slope(x)[0], root, at_bound)
-    )
-    return TemperatureScaling(
-        jnp.where(flawless, jnp.minimum(temperature, 1), temperature), at_bound, logits.shape[-1]
-    )
+    temperature = margin * jnp.exp(-with_implicit_gradient(lambda x: mismatch_and_slope(x)[0], root, at_bound))
+    return TemperatureScaling(jnp.where(flawless, jnp.minimum(temperature, 1), temperature), at_bound, logits.shape[-1])

@@ -35,9 +35,7 @@ def copy_neighbours(image: Array, offsets: Array, delta: int) -> Array:
     """
     height, width, channels = image.shape
     rows, columns = np.indices((height, width))
-    inner = (
-        (rows > delta) & (rows <= height - delta) & (columns > delta) & (columns <= width - delta)
-    ).ravel()
+    inner = ((rows > delta) & (rows <= height - delta) & (columns > delta) & (columns <= width - delta)).ravel()
     here = jnp.arange(height * width)
     source = jnp.where(inner, here + (offsets[0] * width + offsets[1]).ravel(), here)
     chain = jnp.where(source > here, source, here)

@@ -50,9 +50,7 @@ def elastic_transform(key: Array, image: Array, alpha: float, sigma: float, jitt
     affine_key, field_key = jax.random.split(key)
     height, width, _ = image.shape
     image = move_anchors(image, jax.random.uniform(affine_key, (3, 2), image.dtype, -jitter, jitter))
-    field = alpha * gaussian(
-        jax.random.uniform(field_key, (height, width, 2), image.dtype, -1, 1), sigma, "reflect", 3
-    )
+    field = alpha * gaussian(jax.random.uniform(field_key, (height, width, 2), image.dtype, -1, 1), sigma, "reflect", 3)
     rows, columns = pixel_grid(height, width)
     return bilinear(image, rows + field[..., 0], columns + field[..., 1], "reflect")
 

@@ -49,9 +49,7 @@ def correlate(image: Array, kernel: np.ndarray, border: Border = "mirror") -> Ar
     radius = len(kernel) // 2
     rows, columns = (fold(np.arange(-radius, size + radius), size, border) for size in image.shape[:2])
     planes = jnp.moveaxis(image[rows][:, columns], -1, 0)[:, None]
-    filtered = jax.lax.conv(
-        planes, jnp.asarray(kernel, image.dtype)[None, None], (1, 1), "VALID", precision="highest"
-    )
+    filtered = jax.lax.conv(planes, jnp.asarray(kernel, image.dtype)[None, None], (1, 1), "VALID", precision="highest")
     return jnp.moveaxis(filtered[:, 0], 0, -1)
 
 
@@ -59,9 +57,7 @@ def zoom_matrix(size: int, factor: float) -> np.ndarray:
     """Crop the middle 1 / factor, enlarge it bilinearly with the corners aligned, and trim to `size`."""
     crop = math.ceil(size / factor)
     enlarged = round(crop * factor)
-    positions = (np.arange(size) + (enlarged - size) // 2) * (crop - 1) / max(enlarged - 1, 1) + (
-        size - crop
-    ) // 2
+    positions = (np.arange(size) + (enlarged - size) // 2) * (crop - 1) / max(enlarged - 1, 1) + (size - crop) // 2
     return np.maximum(1 - np.abs(positions[:, None] - np.arange(size)), 0)
 
 

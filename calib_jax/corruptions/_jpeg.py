@@ -19,12 +19,8 @@ _LUMA = np.array(
         [72, 92, 95, 98, 112, 100, 103, 99],
     ]
 )
-_CHROMA = np.pad(
-    [[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]], (0, 4), constant_values=99
-)
-_DCT = (
-    np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) * np.sqrt([1 / 8] + [1 / 4] * 7)[:, None]
-)
+_CHROMA = np.pad([[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]], (0, 4), constant_values=99)
+_DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) * np.sqrt([1 / 8] + [1 / 4] * 7)[:, None]
 
 
 def jpeg_compression(_: Array, image: Array, quality: int) -> Array:
@@ -32,9 +28,7 @@ def jpeg_compression(_: Array, image: Array, quality: int) -> Array:
     levels = jnp.round(image * 255)
     luma = grey(levels)[..., 0]
     planes = ((levels[..., 2] - luma) / 1.772, (levels[..., 0] - luma) / 1.402)
-    blue, red = (
-        _doubled(_compressed(_halved(jnp.round(x)), _CHROMA, quality))[:height, :width] for x in planes
-    )
+    blue, red = (_doubled(_compressed(_halved(jnp.round(x)), _CHROMA, quality))[:height, :width] for x in planes)
     luma = _compressed(jnp.round(luma) - 128, _LUMA, quality) + 128
     rgb = [luma + 1.402 * red, luma - 0.344136 * blue - 0.714136 * red, luma + 1.772 * blue]
     return jnp.round(jnp.stack(rgb, axis=-1)) / 255
@@ -47,9 +41,7 @@ def _padded(plane: Array, multiple: int) -> Array:
 def _halved(plane: Array) -> Array:
     plane = _padded(plane, 2)
     total = plane.reshape(len(plane) // 2, 2, -1, 2).sum(axis=(1, 3))
-    return jnp.floor(
-        (total + 1 + jnp.arange(total.shape[1])[None] % 2) / 4
-    )  # libjpeg alternates its rounding
+    return jnp.floor((total + 1 + jnp.arange(total.shape[1])[None] % 2) / 4)  # libjpeg alternates its rounding
 
 
 def _doubled(plane: Array) -> Array:

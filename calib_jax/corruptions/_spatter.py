@@ -41,9 +41,7 @@ def _relief(levels: Array) -> Array:
 
 
 def _shifted(x: Array, down: int, right: int) -> Array:
-    return jnp.pad(x, ((1, 1), (1, 1), (0, 0)))[
-        1 + down : 1 + down + x.shape[0], 1 + right : 1 + right + x.shape[1]
-    ]
+    return jnp.pad(x, ((1, 1), (1, 1), (0, 0)))[1 + down : 1 + down + x.shape[0], 1 + right : 1 + right + x.shape[1]]
 
 
 def canny(levels: Array, low: float, high: float) -> Array:
@@ -56,14 +54,10 @@ def canny(levels: Array, low: float, high: float) -> Array:
         return (size > before) & (size > after if down and right else size >= after)
 
     flat, steep = (jnp.abs(a) < np.tan(np.pi / 8) * jnp.abs(b) for a, b in ((dy, dx), (dx, dy)))
-    weak = jnp.select([flat, steep, dx * dy > 0], [peak(0, 1), peak(1, 0), peak(1, 1)], peak(1, -1)) & (
-        size > low
-    )
+    weak = jnp.select([flat, steep, dx * dy > 0], [peak(0, 1), peak(1, 0), peak(1, 1)], peak(1, -1)) & (size > low)
 
     def grow(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        edges = weak & jnp.stack([_shifted(state[0], i, j) for i in (-1, 0, 1) for j in (-1, 0, 1)]).any(
-            axis=0
-        )
+        edges = weak & jnp.stack([_shifted(state[0], i, j) for i in (-1, 0, 1) for j in (-1, 0, 1)]).any(axis=0)
         return edges, (edges != state[0]).any()
 
     return jax.lax.while_loop(lambda state: state[1], grow, (weak & (size > high), jnp.array(True)))[0]
@@ -75,12 +69,8 @@ def distance_to(edges: Array) -> Array:
     for axis in (0, 1):
         size = squares.shape[axis]
 
-        def nearer(
-            offset: Array, best: Array, source: Array = squares, axis: int = axis, size: int = size
-        ) -> Array:
-            return jnp.minimum(
-                best, source.take((jnp.arange(size) + offset).clip(0, size - 1), axis) + offset**2
-            )
+        def nearer(offset: Array, best: Array, source: Array = squares, axis: int = axis, size: int = size) -> Array:
+            return jnp.minimum(best, source.take((jnp.arange(size) + offset).clip(0, size - 1), axis) + offset**2)
 
         squares = jax.lax.fori_loop(-_FARTHEST, _FARTHEST + 1, nearer, squares)
     return jnp.sqrt(squares)

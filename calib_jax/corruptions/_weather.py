@@ -25,9 +25,7 @@ def plasma(key: Array, side: int, decay: float) -> Array:
         centres = (below + jnp.roll(below, -1, 1)) / 4 + jitter[1::2, 1::2]
         tops = (beside + centres + jnp.roll(centres, 1, 0)) / 4 + jitter[::2, 1::2]
         lefts = (below + centres + jnp.roll(centres, 1, 1)) / 4 + jitter[1::2, ::2]
-        corners = (
-            jnp.array([[corners, tops], [lefts, centres]]).transpose(2, 0, 3, 1).reshape(2 * count, 2 * count)
-        )
+        corners = jnp.array([[corners, tops], [lefts, centres]]).transpose(2, 0, 3, 1).reshape(2 * count, 2 * count)
         amplitude /= decay
     return (corners - corners.min()) / (corners.max() - corners.min())
 
@@ -64,16 +62,10 @@ def _ice_texture(key: Array, shape: tuple[int, ...], small: bool) -> Array:
     seed_key, angle_key, haze_key = jax.random.split(key, 3)
     length, size = 2 if small else 8, (*shape[:2], 1)
     seeds = (jax.random.uniform(seed_key, (3, *size), jnp.float32) < 0.06 / length).astype(jnp.float32)
-    angles = jax.random.uniform(angle_key, (), jnp.float32, 0, 360) + jnp.array(
-        [0.0, 60.0, 120.0], jnp.float32
-    )
-    needles = jax.vmap(lambda seed, angle: smear(seed, 2 * length, 2 * length, angle))(seeds, angles).sum(
-        axis=0
-    )
+    angles = jax.random.uniform(angle_key, (), jnp.float32, 0, 360) + jnp.array([0.0, 60.0, 120.0], jnp.float32)
+    needles = jax.vmap(lambda seed, angle: smear(seed, 2 * length, 2 * length, angle))(seeds, angles).sum(axis=0)
     haze = gaussian(jax.random.normal(haze_key, size, jnp.float32), 2 * length, "reflect") * 7 * length
-    return (
-        (0.55 + 0.1 * haze + 0.8 * length * needles) * jnp.array([[[0.85, 0.95, 1.0]]], jnp.float32)
-    ).clip(0, 1)
+    return ((0.55 + 0.1 * haze + 0.8 * length * needles) * jnp.array([[[0.85, 0.95, 1.0]]], jnp.float32)).clip(0, 1)
 
 
 def snow(
@@ -91,6 +83,4 @@ def snow(
     flakes = centre_zoom(mean + std * jax.random.normal(flake_key, (*image.shape[:2], 1), image.dtype), zoom)
     flakes = truncate(jnp.where(flakes < threshold, 0, flakes))
     flakes = smear(flakes, radius, sigma, jax.random.uniform(angle_key, (), image.dtype, -135, -45))
-    return (
-        keep * image + (1 - keep) * jnp.maximum(image, 1.5 * grey(image) + 0.5) + flakes + flakes[::-1, ::-1]
-    )
+    return keep * image + (1 - keep) * jnp.maximum(image, 1.5 * grey(image) + 0.5) + flakes + flakes[::-1, ::-1]

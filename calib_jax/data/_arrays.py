@@ -25,27 +25,19 @@ def load_npz(path: PathLike) -> ImageSet:
     `class_names`, `group` and `site` are optional, and plural names work too. Images are uint8, uint16,
     or floats in [0, 1].
     """
-    stored = {
-        name.lower(): x for name, x in read_npz(path, [k for keys in _KEYS.values() for k in keys]).items()
-    }
+    stored = {name.lower(): x for name, x in read_npz(path, [k for keys in _KEYS.values() for k in keys]).items()}
     found = {field: stored[key] for field, keys in _KEYS.items() for key in keys if key in stored}
     if not {"images", "labels"} <= set(found):
-        raise ValueError(
-            f"{path} must hold the arrays 'image' and 'label', but has: {listed(array_bytes(path))}."
-        )
+        raise ValueError(f"{path} must hold the arrays 'image' and 'label', but has: {listed(array_bytes(path))}.")
     images, labels = found.pop("images"), found.pop("labels")
     images = images[..., None] if images.ndim == 3 else images
     if images.ndim == 4 and images.shape[-1] not in (1, 3):
-        raise ValueError(
-            f"{path}: images must have 1 or 3 channels on the last axis, got shape {images.shape}."
-        )
+        raise ValueError(f"{path}: images must have 1 or 3 channels on the last axis, got shape {images.shape}.")
     if images.dtype == np.uint16:
         images = np.round(images / 257).astype(np.uint8)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     try:
-        names = (
-            found.pop("class_names").astype(str) if "class_names" in found else range(int(labels.max()) + 1)
-        )
+        names = found.pop("class_names").astype(str) if "class_names" in found else range(int(labels.max()) + 1)
         return ImageSet(images, labels, tuple(map(str, names)), **found)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
@@ -66,9 +58,7 @@ def load_corrupted(folder: PathLike, name: str, severity: int) -> ImageSet:
     images, labels = read_npy(path), read_npy(path.with_name("labels.npy"))
     count = len(images) // 5
     if len(images) % 5 or len(labels) not in (count, len(images)):
-        raise ValueError(
-            f"{path} must stack five severities, but has {len(images)} images for {len(labels)} labels."
-        )
+        raise ValueError(f"{path} must stack five severities, but has {len(images)} images for {len(labels)} labels.")
     rows = slice((severity - 1) * count, severity * count)
     names = tuple(map(str, range(int(labels.max()) + 1)))
     return ImageSet(images[rows], labels if len(labels) == count else labels[rows], names)

@@ -132,12 +132,8 @@ class ImageSet:
 def select(kind: str, values: np.ndarray | None, wanted: Sequence[str]) -> np.ndarray:
     """A mask of the `values` that are wanted. A wanted name that never occurs is an error."""
     if values is None:
-        raise ValueError(
-            f"This set does not record the {kind} of its images. Select them by a list of ids instead."
-        )
+        raise ValueError(f"This set does not record the {kind} of its images. Select them by a list of ids instead.")
     chosen = {wanted} if isinstance(wanted, str) else set(wanted)
     if missing := chosen - set(values.tolist()):
-        raise ValueError(
-            f"No image has the {kind} {listed(sorted(missing))}. There are: {listed(np.unique(values))}."
-        )
+        raise ValueError(f"No image has the {kind} {listed(sorted(missing))}. There are: {listed(np.unique(values))}.")
     return np.array([value in chosen for value in values.tolist()])

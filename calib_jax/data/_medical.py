@@ -54,9 +54,7 @@ def load_skin_lesions(
     keep = np.isin(diagnoses, names) & ~np.isin(lesions.ids, np.array(lesions.duplicates, str))
     if biopsy_verified:
         if lesions.biopsied is None:
-            raise ValueError(
-                f"{table} does not say which lesions were biopsied. Pass their image ids as ids."
-            )
+            raise ValueError(f"{table} does not say which lesions were biopsied. Pass their image ids as ids.")
         keep &= lesions.biopsied
     if sites is not None:
         keep &= select("site", lesions.sites, sites)
@@ -81,34 +79,22 @@ def _recognise(table: Table) -> _Lesions:
 def _ham10000(table: Table) -> _Lesions:
     sites = None if table.find("dataset") is None else np.strings.lower(column(table, "dataset"))
     biopsied = np.strings.lower(column(table, "dx_type")) == "histo"
-    return _Lesions(
-        column(table, "image_id"), column(table, "dx"), column(table, "lesion_id"), sites, biopsied
-    )
+    return _Lesions(column(table, "image_id"), column(table, "dx"), column(table, "lesion_id"), sites, biopsied)
 
 
 def _isic_2019(table: Table) -> _Lesions:
     ids = column(table, "image")
-    marked = np.stack(
-        [np.isin(column(table, name), ["1", "1.0", "1,0"]) for name in _ISIC_2019_CLASSES], axis=1
-    )
+    marked = np.stack([np.isin(column(table, name), ["1", "1.0", "1,0"]) for name in _ISIC_2019_CLASSES], axis=1)
     if (unclear := marked.sum(axis=1) != 1).any():
-        raise ValueError(
-            f"{table.path}, row {table.lines[unclear.argmax()]} must mark exactly one diagnosis with 1."
-        )
+        raise ValueError(f"{table.path}, row {table.lines[unclear.argmax()]} must mark exactly one diagnosis with 1.")
     diagnoses = np.array(_ISIC_2019_CLASSES)[marked.argmax(axis=1)]
     path = table.path.with_name("ISIC_2019_Training_Metadata.csv")
     if not path.exists():
-        raise FileNotFoundError(
-            f"Put {path.name} beside {table.path}: it says which images show the same lesion."
-        )
+        raise FileNotFoundError(f"Put {path.name} beside {table.path}: it says which images show the same lesion.")
     metadata = read_table(path, ["image"])
-    lesion_of = dict(
-        zip(column(metadata, "image"), column(metadata, "lesion_id", allow_empty=True), strict=True)
-    )
+    lesion_of = dict(zip(column(metadata, "image"), column(metadata, "lesion_id", allow_empty=True), strict=True))
     groups = np.array([lesion_of.get(name, "") for name in ids])
-    return _Lesions(
-        ids, diagnoses, groups, np.array([_ISIC_2019_SITES.get(name[:3], "unknown") for name in groups])
-    )
+    return _Lesions(ids, diagnoses, groups, np.array([_ISIC_2019_SITES.get(name[:3], "unknown") for name in groups]))
 
 
 def _isic_2020(table: Table) -> _Lesions:
@@ -132,10 +118,6 @@ def load_retinopathy(
     rows = read_table(table, ["image", "level"])
     ids, levels, grades = column(rows, "image"), column(rows, "level"), list("01234")
     if (bad := ~np.isin(levels, grades)).any():
-        raise ValueError(
-            f"{rows.where(int(bad.argmax()), rows.require('level'))} must be a grade from 0 to 4."
-        )
-    dataset = from_rows(
-        rows, images, size, ids, levels, grades, np.array([name.split("_")[0] for name in ids])
-    )
+        raise ValueError(f"{rows.where(int(bad.argmax()), rows.require('level'))} must be a grade from 0 to 4.")
+    dataset = from_rows(rows, images, size, ids, levels, grades, np.array([name.split("_")[0] for name in ids]))
     return dataset.relabel({"not referable": grades[:2], "referable": grades[2:]}) if binary else dataset

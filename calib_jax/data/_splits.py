@@ -56,9 +56,5 @@ def split(dataset: ImageSet, shares: Sequence[float], *, seed: int = 0) -> tuple
         part_of[group] = np.argmax(fractions * (filled.sum() + sizes[group]) - filled)
         filled[part_of[group]] += sizes[group]
     if not filled.all():
-        raise ValueError(
-            f"{len(sizes)} groups of images are too few to fill every part of the split {shares}."
-        )
-    return tuple(
-        dataset.take(rng.permutation(np.flatnonzero(part_of[group_of] == i))) for i in range(len(filled))
-    )
+        raise ValueError(f"{len(sizes)} groups of images are too few to fill every part of the split {shares}.")
+    return tuple(dataset.take(rng.permutation(np.flatnonzero(part_of[group_of] == i))) for i in range(len(filled)))

@@ -59,9 +59,7 @@ def from_rows(
 ) -> ImageSet:
     unique, counts = np.unique(ids, return_counts=True)
     if (counts > 1).any():
-        raise ValueError(
-            f"{table.path} lists {listed(unique[counts > 1], 3)} more than once. Keep one row an image."
-        )
+        raise ValueError(f"{table.path} lists {listed(unique[counts > 1], 3)} more than once. Keep one row an image.")
     label_of = {name: label for label, name in enumerate(class_names)}
     return ImageSet(
         streamed_files(_locate(ids, Path(folder or table.path.parent)), size),
@@ -81,13 +79,9 @@ def _locate(ids: np.ndarray, folder: Path) -> list[Path]:
             by_name[name.casefold()].append(path)
     matches = [by_name[name.replace("\\", "/").removeprefix("./").casefold()] for name in ids]
     if missing := [name for name, found in zip(ids, matches, strict=True) if not found]:
-        raise FileNotFoundError(
-            f"{len(missing)} of the table's images are not under {folder}: {listed(missing, 5)}."
-        )
+        raise FileNotFoundError(f"{len(missing)} of the table's images are not under {folder}: {listed(missing, 5)}.")
     for name, found in zip(ids, matches, strict=True):
         # Some published archives hold every image twice.
         if len(found) > 1 and len({path.read_bytes() for path in found}) > 1:
-            raise ValueError(
-                f"Different files match the image {str(name)!r}: {listed(found)}. Pass a narrower folder."
-            )
+            raise ValueError(f"Different files match the image {str(name)!r}: {listed(found)}. Pass a narrower folder.")
     return [found[0] for found in matches]

@@ -1,5 +1,6 @@
 """Sets from TensorFlow Datasets, read without TensorFlow."""
 
+import contextlib
 import importlib.util
 import io
 from typing import Any
@@ -39,12 +40,10 @@ def load_tfds(
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise ImportError("load_tfds needs TensorFlow Datasets: pip install tensorflow-datasets") from error
+        raise ImportError('load_tfds needs TensorFlow Datasets. In a clone, run: pip install ".[tfds]"') from error
     features = _prepared(tfds, name, data_dir).info.features
-    if image_key not in features or not isinstance(features.get(label_key), tfds.features.ClassLabel):
-        raise ValueError(
-            f"{name} has the features {list(features.keys())}. Set image_key and label_key from them."
-        )
+    if not (image_key in features and label_key in features and hasattr(features[label_key], "names")):
+        raise ValueError(f"{name} has the features {list(features.keys())}. Set image_key and label_key from them.")
     encoded = isinstance(features[image_key], tfds.features.Image)
     source = tfds.data_source(
         name,
@@ -71,9 +70,7 @@ def load_tfds(
     if min(labels) < 0:
         raise ValueError(f"The split {split!r} of {name} has no labels. Choose another.")
     images = StreamedImages(read, np.arange(len(source)))
-    return ImageSet(
-        images, np.array(labels), features[label_key].names, np.array(patients) if patients else None
-    )
+    return ImageSet(images, np.array(labels), features[label_key].names, np.array(patients) if patients else None)
 
 
 def _prepared(tfds: Any, name: str, data_dir: PathLike | None) -> Any:
@@ -90,7 +87,7 @@ def _prepared(tfds: Any, name: str, data_dir: PathLike | None) -> Any:
             return builder
         builder.download_and_prepare(file_format="array_record")
     except ImportError as error:
-        if has_tensorflow:
+        if has_tensorflow or "tensorflow" not in str(error).lower():
             raise
         raise missing from error
     return builder
@@ -99,10 +96,6 @@ def _prepared(tfds: Any, name: str, data_dir: PathLike | None) -> Any:
 def _keep_tensorflow_off_the_gpu() -> None:
     import tensorflow as tf
 
-    # If the caller has already started TensorFlow, its devices are theirs to choose.
-    if not tf.config.get_visible_devices("GPU"):
-        return
-    try:
+    # It refuses once the caller has started TensorFlow, whose devices are then theirs to choose.
+    with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
-    except RuntimeError:
-        return

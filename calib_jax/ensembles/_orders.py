@@ -66,9 +66,7 @@ def fit_calibrate_then_pool(
 
     The result maps [K, N, C] to [N, C]. Its `.calibrators` are the members' fits, stacked.
     """
-    return fit_with(
-        _calibrate_then_pool, logits, labels, weights, layout="K, N, C", pool=by_value(pool), fit=fit
-    )
+    return fit_with(_calibrate_then_pool, logits, labels, weights, layout="K, N, C", pool=by_value(pool), fit=fit)
 
 
 def fit_joint(
@@ -100,22 +98,16 @@ def fit_pool_then_calibrate(
         >>> print(jnp.exp(fitted(members))[0].round(2))
         [0.75 0.25]
     """
-    return fit_with(
-        _pool_then_calibrate, logits, labels, weights, layout="K, N, C", pool=by_value(pool), fit=fit
-    )
+    return fit_with(_pool_then_calibrate, logits, labels, weights, layout="K, N, C", pool=by_value(pool), fit=fit)
 
 
-def _calibrate_then_pool(
-    logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit
-) -> CalibrateThenPool:
+def _calibrate_then_pool(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> CalibrateThenPool:
     jax.eval_shape(pool, logits)  # a pool that cannot take these members should fail now, not when applied
     calibrators = jax.vmap(lambda member: fit(member, labels, weights=weights))(logits)
     return CalibrateThenPool(calibrators, pool, len(logits), logits.shape[-1])
 
 
-def _pool_then_calibrate(
-    logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit
-) -> PoolThenCalibrate:
+def _pool_then_calibrate(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> PoolThenCalibrate:
     return PoolThenCalibrate(fit(pool(logits), labels, weights=weights), pool, logits.shape[-1])
 
 

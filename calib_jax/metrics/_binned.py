@@ -91,9 +91,7 @@ def ece(
     return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class)
 
 
-def mce(
-    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
-) -> Array:
+def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None) -> Array:
     """Maximum calibration error: the largest |confidence - accuracy| of any bin that has rows."""
     check_count("num_bins", num_bins)
     return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="mce")
@@ -142,13 +140,9 @@ def _classwise(logits: Array, labels: Array, weights: Array, *, num_bins: int, o
 
 
 def _equal_mass(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
-    _, mass, excess = sum_by_level(
-        top_log_odds(logits), weights, confidence(logits) - row_correct(logits, labels)
-    )
+    _, mass, excess = sum_by_level(top_log_odds(logits), weights, confidence(logits) - row_correct(logits, labels))
     mass, excess = (jnp.concatenate([jnp.zeros(1, x.dtype), jnp.cumsum(x)]) for x in (mass, excess))
-    at_edges = jnp.interp(
-        jnp.linspace(0, 1, num_bins + 1, dtype=mass.dtype), mass / mass[-1], excess / mass[-1]
-    )
+    at_edges = jnp.interp(jnp.linspace(0, 1, num_bins + 1, dtype=mass.dtype), mass / mass[-1], excess / mass[-1])
     return jnp.abs(jnp.diff(at_edges)).sum()
 
 

@@ -74,9 +74,7 @@ def _retention(logits: Array, labels: Array, weights: Array, thresholds: Array) 
 
     def above(threshold: Array) -> Retention:
         kept = jnp.where(level > threshold, weights, 0)
-        return nan_unless(
-            _is_threshold(threshold), Retention(kept.sum(), ratio(jnp.sum(kept * correct), kept.sum()))
-        )
+        return nan_unless(_is_threshold(threshold), Retention(kept.sum(), ratio(jnp.sum(kept * correct), kept.sum())))
 
     return jax.tree.map(lambda x: x.reshape(thresholds.shape), jax.lax.map(above, thresholds.ravel()))
 
@@ -103,6 +101,4 @@ def _auroc(logits: Array, labels: Array, weights: Array) -> Array:
         return jnp.sum(negatives * true_positive_rate) / negatives.sum()
 
     classes = slice(1, 2) if logits.shape[-1] == 2 else slice(None)
-    return jnp.nanmean(
-        jax.lax.map(one_class, (log_odds(logits).T[classes], is_label(logits, labels).T[classes]))
-    )
+    return jnp.nanmean(jax.lax.map(one_class, (log_odds(logits).T[classes], is_label(logits, labels).T[classes])))

@@ -58,9 +58,7 @@ def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: Arra
     return on_labelled(_mean, logits, labels, weights, of=_row_entropy)
 
 
-def deviation_from_calibration(
-    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
-) -> Array:
+def deviation_from_calibration(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean of (y - p)^2 - p (1 - p): 0 if calibrated, negative if under-confident (Rahaman and Thiery, eq. 7).
 
     The paper defines it for two classes. This is half the sum over all classes, which is the same there.

@@ -128,7 +128,5 @@ def _merge(first: Totals, second: Totals) -> Totals:
     rounded, remainder = {}, {}
     for name in first.rounded:
         total, lost = _two_sum(first.rounded[name], second.rounded[name])
-        rounded[name], remainder[name] = _two_sum(
-            total, lost + first.remainder[name] + second.remainder[name]
-        )
+        rounded[name], remainder[name] = _two_sum(total, lost + first.remainder[name] + second.remainder[name])
     return Totals(rounded, remainder, first.num_classes, first.num_bins)

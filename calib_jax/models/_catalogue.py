@@ -49,9 +49,7 @@ class Classifier(nn.Module):
         if self.resize is not None:
             x = jax.image.resize(x, (len(x), self.resize, self.resize, x.shape[-1]), "bilinear")
         if self.architecture != "small_cnn" and not self.small_stem and min(x.shape[1:3]) < 32:
-            raise ValueError(
-                f"{self.architecture} needs images of 32 px or more, got {x.shape}. Pass resize=32."
-            )
+            raise ValueError(f"{self.architecture} needs images of 32 px or more, got {x.shape}. Pass resize=32.")
         x = (x - jnp.array([[[_IMAGENET_MEAN]]])) / jnp.array([[[_IMAGENET_STD]]])
         options = {"small_stem": True} if self.small_stem else {}
         features = _BACKBONES[self.architecture](name="backbone", **options)(x.astype(self.dtype), train)

@@ -27,9 +27,7 @@ _TIMM_NAMES = {
 }
 
 
-def load_pretrained(
-    model: nn.Module, source: PathLike | None = None, *, keep_head: bool = False
-) -> dict[str, Any]:
+def load_pretrained(model: nn.Module, source: PathLike | None = None, *, keep_head: bool = False) -> dict[str, Any]:
     """Variables for `model` with pretrained weights in the backbone and a new head of zeros.
 
     Args:

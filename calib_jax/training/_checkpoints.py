@@ -43,9 +43,7 @@ class Checkpoints:
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{record} is damaged or not ours. Choose another checkpoint_dir.") from error
         if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{self.folder} has checkpoint format {version}. Upgrade calib_jax to resume it."
-            )
+            raise ValueError(f"{self.folder} has checkpoint format {version}. Upgrade calib_jax to resume it.")
         # Only stored settings count, so that options added later do not shut out an older run.
         for name, value in old.items():
             if settings.get(name) != value:

@@ -48,9 +48,7 @@ class Group:
 
     # Steps are called from Python: on CPU, convolution gradients inside `scan` are ten times slower.
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def step(
-        self, state: State, images: jax.Array, labels: jax.Array, number: int
-    ) -> tuple[State, jax.Array]:
+    def step(self, state: State, images: jax.Array, labels: jax.Array, number: int) -> tuple[State, jax.Array]:
         images = self._shard(images, MEMBERS, BATCH)
         state, loss = self._mapped(self.member.step, (0, 0, 0, None))(state, images, labels, number)
         return self._shard(state, MEMBERS), self._shard(loss)

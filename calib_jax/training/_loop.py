@@ -67,26 +67,18 @@ def train(
         for indices in _equally_advanced(epochs_done, group.size):
             states = [load(index) for index in indices]
             if epochs_done[indices[0]] < recipe.epochs:
-                states = _Run(group, indices, images, labels, checkpoints, bar)(
-                    states, epochs_done[indices[0]]
-                )
+                states = _Run(group, indices, images, labels, checkpoints, bar)(states, epochs_done[indices[0]])
             trained |= {index: state["variables"] for index, state in zip(indices, states, strict=True)}
     return jax.device_put(stack([trained[index] for index in range(num_members)]))
 
 
-def _settings(
-    key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any
-) -> dict[str, str]:
+def _settings(key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any) -> dict[str, str]:
     sample = images[np.linspace(0, len(labels) - 1, 64).astype(int)]
     fields = {name: getattr(member.model, name) for name in member.model.__dataclass_fields__}
     return {
         "key": digest(jax.random.key_data(key)),
         "model": type(member.model).__name__,
-        **{
-            f"model.{name}": describe(value)
-            for name, value in fields.items()
-            if name not in ("parent", "name")
-        },
+        **{f"model.{name}": describe(value) for name, value in fields.items() if name not in ("parent", "name")},
         **{f"recipe.{name}": describe(value) for name, value in vars(member.recipe).items()},
         "data set": digest((sample, labels)),
         "set of initial weights": digest(initial),
@@ -118,11 +110,7 @@ class _Run:
         state = self.group.join(states)
         for epoch in range(first_epoch, epochs):
             state = self._epoch(state, seeds, epoch)
-            if (
-                self.checkpoints
-                and epoch + 1 < epochs
-                and (epoch + 1) % -(-epochs // _CHECKPOINTS_A_RUN) == 0
-            ):
+            if self.checkpoints and epoch + 1 < epochs and (epoch + 1) % -(-epochs // _CHECKPOINTS_A_RUN) == 0:
                 self._keep(self.group.split(state), epoch + 1)
         return self._keep(self._with_clean_statistics(state, seeds), epochs)
 
@@ -137,9 +125,7 @@ class _Run:
     def _epoch(self, state: State, seeds: list[list[int]], epoch: int) -> State:
         member = self.group.member
         previous = np.zeros(1)
-        for number, batch in enumerate(
-            self._batches(seeds, epoch), epoch * (member.steps // member.recipe.epochs)
-        ):
+        for number, batch in enumerate(self._batches(seeds, epoch), epoch * (member.steps // member.recipe.epochs)):
             state, loss = self.group.step(state, *batch, number)
             self._check(previous, epoch)  # one step behind, so that the device never waits
             previous = loss
@@ -158,9 +144,7 @@ class _Run:
 
     def _keep(self, states: list[State], epochs_done: int) -> list[State]:
         states = states[: len(self.indices)]
-        self._check(
-            [sum(np.abs(x).max() for x in jax.tree.leaves(s["variables"])) for s in states], epochs_done - 1
-        )
+        self._check([sum(np.abs(x).max() for x in jax.tree.leaves(s["variables"])) for s in states], epochs_done - 1)
         if self.checkpoints:
             for index, state in zip(self.indices, states, strict=True):
                 self.checkpoints.save(index, epochs_done, state)

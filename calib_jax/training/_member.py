@@ -43,15 +43,11 @@ class Member:
         for prefix in self.recipe.frozen:
             if not any(_covers(prefix, path) for path in paths):
                 layers = sorted({"/".join(path.split("/")[:2]) for path in paths})
-                raise ValueError(
-                    f"frozen names no layer with {prefix!r}. The model has: {', '.join(layers)}."
-                )
+                raise ValueError(f"frozen names no layer with {prefix!r}. The model has: {', '.join(layers)}.")
         optimizer = make_optimizer(self.recipe, self.steps).init(self._trainable(variables))
         return {"variables": variables, "optimizer": optimizer, "key": jax.random.key_data(key)}
 
-    def step(
-        self, state: State, images: jax.Array, labels: jax.Array, number: jax.Array
-    ) -> tuple[State, jax.Array]:
+    def step(self, state: State, images: jax.Array, labels: jax.Array, number: jax.Array) -> tuple[State, jax.Array]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state["key"]), number)
         loss_key, dropout_key = jax.random.split(key)
 
@@ -67,9 +63,7 @@ class Member:
 
         trainable = self._trainable(state["variables"])
         (loss, statistics), gradient = jax.value_and_grad(objective, has_aux=True)(trainable)
-        updates, optimizer = make_optimizer(self.recipe, self.steps).update(
-            gradient, state["optimizer"], trainable
-        )
+        updates, optimizer = make_optimizer(self.recipe, self.steps).update(gradient, state["optimizer"], trainable)
         variables = self._with({**state["variables"], **statistics}, optax.apply_updates(trainable, updates))
         return {**state, "variables": variables, "optimizer": optimizer}, loss
 
@@ -79,9 +73,7 @@ class Member:
         A layer returns m * old_value + (1 - m) * batch, so calls with 0 and 1 reveal its momentum m.
         """
         statistics = flatten_dict(state["variables"]["batch_stats"], sep="/")
-        reset = {
-            path: x if self.is_frozen(path) else jnp.full_like(x, old_value) for path, x in statistics.items()
-        }
+        reset = {path: x if self.is_frozen(path) else jnp.full_like(x, old_value) for path, x in statistics.items()}
         variables = {**state["variables"], "batch_stats": unflatten_dict(reset, sep="/")}
         key = jax.random.wrap_key_data(state["key"])
         return self._forward(variables, as_float_images(images), key)[1]["batch_stats"]
@@ -90,11 +82,7 @@ class Member:
         return any(_covers(prefix, path) for prefix in self.recipe.frozen)
 
     def _trainable(self, variables: Any) -> dict[str, jax.Array]:
-        return {
-            path: x
-            for path, x in flatten_dict(variables["params"], sep="/").items()
-            if not self.is_frozen(path)
-        }
+        return {path: x for path, x in flatten_dict(variables["params"], sep="/").items() if not self.is_frozen(path)}
 
     def _with(self, variables: Any, trainable: Any) -> dict[str, Any]:
         params = flatten_dict(variables["params"], sep="/") | trainable
@@ -110,6 +98,4 @@ class Member:
             return call(*args, **kwargs)
 
         with nn.intercept_methods(keep_frozen_statistics):
-            return self.model.apply(
-                variables, images, train=True, mutable=["batch_stats"], rngs={"dropout": key}
-            )
+            return self.model.apply(variables, images, train=True, mutable=["batch_stats"], rngs={"dropout": key})

@@ -58,6 +58,4 @@ def make_optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
     schedule = one_cycle(recipe, steps)
     if recipe.optimizer == "adamw":
         return optax.adamw(schedule, weight_decay=recipe.weight_decay)
-    return optax.chain(
-        optax.add_decayed_weights(recipe.weight_decay), optax.sgd(schedule, momentum=0.9, nesterov=True)
-    )
+    return optax.chain(optax.add_decayed_weights(recipe.weight_decay), optax.sgd(schedule, momentum=0.9, nesterov=True))

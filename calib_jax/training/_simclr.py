@@ -74,9 +74,7 @@ def _on_sphere(x: jax.Array) -> jax.Array:
     return x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, axis=-1, keepdims=True), 1e-24))
 
 
-def _contrastive_loss(
-    key: jax.Array, recipe: Recipe, forward: Callable, images: jax.Array, _: jax.Array
-) -> jax.Array:
+def _contrastive_loss(key: jax.Array, recipe: Recipe, forward: Callable, images: jax.Array, _: jax.Array) -> jax.Array:
     count = 2 * len(images)
     embeddings = _on_sphere(forward(augment_batch(key, recipe, jnp.concatenate([images, images]))))
     similarity = embeddings @ embeddings.T / _TEMPERATURE - 1e9 * jnp.eye(count)

@@ -1,0 +1,3 @@
+from calib_jax.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,112 @@
+"""What each command calls and prints."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import calib_jax as cj
+from calib_jax._atomic import check_output
+from calib_jax._model import Model
+
+
+def demo(flags: argparse.Namespace) -> None:
+    from calib_jax import _demo
+
+    setup = _demo.digits(flags.seed) if flags.data is None else _demo.from_folder(flags.data, flags.seed)
+    print(
+        f"Training {flags.members} networks with mixup on {len(setup.train)} images; testing on {len(setup.test):,}.",
+        flush=True,
+    )
+    rows = _demo.run(setup, flags.out, flags.members, flags.epochs, flags.seed)
+    cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in rows]
+    _print_table([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2)
+    print(
+        f"Single model: the mean over members. Calibrated: the mean over {_demo.DRAWS} draws of {setup.validation_size} clean images."
+    )
+    print(f"Shifted: {', '.join(_demo.SHIFTS)} at severity {_demo.SEVERITY}.")
+    print(f"Wrote results.csv, reliability.png and calibrator.npz (the first draw's) in {flags.out}")
+
+
+def fit(flags: argparse.Namespace) -> None:
+    check_output(flags.output, filter(None, [*flags.files, flags.labels]))
+    predictions = _read(flags, None, flags.group, labels=flags.labels)
+    model, selection = cj.predictions.fit(
+        predictions,
+        method=flags.method,
+        max_risk=flags.max_risk,
+        confidence=flags.confidence,
+        group=flags.group,
+        seed=flags.seed,
+    )
+    cj.save(flags.output, model)
+    print(selection)
+    if model.certificate is not None:
+        print("Half of the file fitted the calibrator, and the other half tested the referral threshold.")
+        print(model.certificate)
+        if not model.certificate.certified:
+            print("The file needs twice that half's size. Until then, apply marks every case as referred.")
+    print(f"Wrote {flags.output}")
+
+
+def evaluate(flags: argparse.Namespace) -> None:
+    if flags.html:
+        check_output(flags.html, filter(None, [*flags.files, flags.labels, flags.model]))
+    model = None if flags.model is None else _load(flags.model)
+    predictions = _read(flags, model, flags.group, flags.subgroup, labels=flags.labels)
+    evaluation = cj.predictions.evaluate(
+        predictions, model, group=flags.group, subgroup=flags.subgroup, num_bins=flags.bins, seed=flags.seed
+    )
+    if flags.html:
+        cj.report.write_html(flags.html, evaluation, title=f"Calibration report: {flags.files[0].name}")
+        print(f"Wrote {flags.html}", file=sys.stderr if flags.json else sys.stdout)
+    if flags.json:
+        print(json.dumps(evaluation.summary, indent=2, allow_nan=False))
+    else:
+        _print_table(evaluation.table())
+        print("\n".join(evaluation.findings()))
+
+
+def apply(flags: argparse.Namespace) -> None:
+    check_output(flags.output, [*flags.files, flags.model])
+    model = _load(flags.model)
+    added = cj.predictions.write_calibrated(flags.output, _read(flags, model, with_labels=False), model)
+    if "decision" in added:
+        referred = int((added["decision"] == "refer").sum())
+        print(f"{referred:,} of {len(added['decision']):,} cases are referred. {model.certificate}")
+    print(f"Wrote {flags.output}")
+
+
+def _load(path: Path) -> Model:
+    model = cj.load(path)
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"{path} holds a calibrator without class names. Use calib_jax.load on it, or make a model with calib-jax fit."
+        )
+    return model
+
+
+def _read(
+    flags: argparse.Namespace, model: Model | None, *other_columns: str | None, **options: Any
+) -> "cj.predictions.Predictions":
+    predictions = cj.predictions.read(
+        *flags.files,
+        model=model,
+        scores=flags.scores,
+        classes=flags.classes,
+        ignore=[*flags.ignore, *filter(None, other_columns)],
+        label_column=flags.label_column,
+        id_column=flags.id_column,
+        **options,
+    )
+    print("\n".join(predictions.notes), file=sys.stderr if getattr(flags, "json", False) else sys.stdout, flush=True)
+    return predictions
+
+
+def _print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        print("  ".join(cells).rstrip())

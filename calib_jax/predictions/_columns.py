@@ -1,0 +1,204 @@
+"""Deciding which columns of a table hold scores, and for which classes. In doubt, the user is asked."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from calib_jax._delimited import Table, listed, name_key
+from calib_jax.predictions._cells import binary_names, is_numeric, numbers
+from calib_jax.predictions._types import Hints, find_name
+
+INDEX_NAME = re.compile(r"|x|index|idx|level_0|row|row_?(number|num|names?)|unnamed:_\d+|#|no|nr")
+ID_NAME = re.compile(
+    r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file)_?name|file|path"
+)
+_NOT_A_SCORE = re.compile(
+    r"fold|split|seed|epoch|age|weight|group|site|pred(icted|iction)?(_class|_label)?|y_pred|confidence"
+)
+_PREFIXED = re.compile(r"(?i)\.?(logits?|probs?|proba|probability|pred|score|class|output|p|z)[ _.:(\[-]+(.+?)[)\]]?")
+_NUMBERED = re.compile(r"(\D*?)[ _.-]*(\d+)")
+_LONE_SCORE = re.compile(r"(y_)?(score|logits?|probs?|proba|probability|p|z|log_odds|risk)")
+_ASK = "Name the score columns with --classes, or the others with --ignore."
+
+
+class Layout(NamedTuple):
+    positions: list[int]
+    class_names: tuple[str, ...]
+
+
+def split_name(column: str) -> tuple[str, str]:
+    """("logit", "cat") for "logit_cat", ("v", "3") for "V3", and ("", name) for a plain name."""
+    match = _PREFIXED.fullmatch(column) or _NUMBERED.fullmatch(column)
+    return (match[1].casefold(), match[2]) if match else ("", column)
+
+
+class ColumnFinder:
+    def __init__(self, table: Table, taken: set[int], labels: list[str], hints: Hints) -> None:
+        self.table, self.labels, self.hints = table, labels, hints
+        self.free = [i for i in range(len(table.header)) if i not in taken]
+        self.values = functools.cache(lambda i: numbers(table.columns[i]))
+
+    def layout(self) -> Layout:
+        model, classes = self.hints.model, self.hints.classes
+        if model is not None and model.score_columns and classes is None:
+            return self._as_in_model(model.score_columns, model.class_names, model.other_columns)
+        if classes is not None and (positions := self._match(classes)):
+            chosen = self._named(positions)
+            return chosen if len(positions) == 1 else Layout(positions, self._spelled_as_labels(positions, classes))
+        positions = self._detect()
+        if classes is not None and (len(positions), len(classes)) != (1, 2):
+            raise ValueError(
+                f"{self.table.path} lacks a column for some of {listed(classes)}. It has: {self._names(self.free)}."
+            )
+        return self._named(positions) if classes is None else Layout(positions, classes)
+
+    def _names(self, positions: Sequence[int]) -> str:
+        return listed([self.table.header[i] for i in positions])
+
+    def _match(self, names: Sequence[str]) -> list[int]:
+        """A column for every one of `names`, with or without a common prefix; otherwise none."""
+        for positions, spelled in [(self.free, False), *((family, True) for family in self._families(self.free))]:
+            headers = [split_name(self.table.header[i])[1] if spelled else self.table.header[i] for i in positions]
+            found = [positions[i] for name in names if (i := find_name(name, headers)) is not None]
+            if len(set(found)) == len(names):
+                return found
+        return []
+
+    def _families(self, positions: Sequence[int]) -> list[list[int]]:
+        """Columns that share a prefix, with the wanted kind of score first."""
+        families = defaultdict(list)
+        for i in positions:
+            prefix, rest = split_name(self.table.header[i])
+            if prefix or rest.isdecimal():
+                families[prefix].append(i)
+        wanted = self.hints.scores or (self.hints.model.scores if self.hints.model else "logits")
+        return [families[prefix] for prefix in sorted(families, key=lambda prefix: prefix[:1] != wanted[0])]
+
+    def _as_in_model(self, columns: tuple[str, ...], class_names: tuple[str, ...], others: tuple[str, ...]) -> Layout:
+        positions = self._match(columns) or self._match(class_names)
+        if not positions:
+            missing = [name for name in columns if not self._match([name])]
+            raise ValueError(
+                f"{self.table.path} lacks the model's score columns {listed(missing)}. It has: {self._names(self.free)}."
+            )
+        prefix = split_name(self.table.header[positions[0]])[0]
+        for i in self._candidates() if len(positions) > 1 else ():
+            name = self.table.header[i]
+            if i not in positions and find_name(name, others) is None:  # noqa: SIM102
+                if split_name(name)[0] == prefix and (prefix or name.isdecimal() or not self._whole(i)):
+                    raise ValueError(
+                        f"{self.table.path}, column {name!r} looks like a class that the model does not know "
+                        f"({listed(class_names)}). If it is not a score, pass --ignore {name!r}."
+                    )
+        return Layout(positions, class_names)
+
+    def _candidates(self) -> list[int]:
+        def could_be_score(i: int) -> bool:
+            if find_name(self.table.header[i], self.labels) is not None:
+                return True
+            key = name_key(self.table.header[i])
+            if any(pattern.fullmatch(key) for pattern in (INDEX_NAME, ID_NAME, _NOT_A_SCORE)):
+                return False
+            if not is_numeric(self.table.columns[i]):
+                return False
+            counts_rows = len(self.values(i)) > 3 and (np.diff(self.values(i)) == 1).all()
+            return not counts_rows
+
+        return [i for i in self.free if could_be_score(i)]
+
+    def _is_label(self, i: int) -> bool:
+        name = self.table.header[i]
+        return any(find_name(spelling, self.labels) is not None for spelling in (name, split_name(name)[1]))
+
+    def _whole(self, i: int) -> bool:
+        return bool((np.nan_to_num(self.values(i)) % 1 == 0).all())
+
+    def _in_unit_range(self, i: int) -> bool:
+        return not ((self.values(i) < 0) | (self.values(i) > 1)).any()
+
+    def _sum_to_one(self, positions: Sequence[int]) -> bool:
+        return len(positions) > 1 and bool(np.nanmean(np.abs(sum(map(self.values, positions)) - 1) < 0.03) > 0.9)
+
+    def _detect(self) -> list[int]:
+        candidates = self._candidates()
+        if not candidates:
+            raise ValueError(
+                f"{self.table.path} has no columns of scores. Its columns are: {listed(self.table.header)}."
+            )
+        named = [i for i in candidates if self._is_label(i)]
+        families = [family for family in self._families(candidates) if len(family) > 1]
+        families = [family for family in families if len(named) < 2 or len(set(family) & set(named)) > 1]
+        lone = [i for i in candidates if _LONE_SCORE.fullmatch(name_key(self.table.header[i]))]
+        if families and not (len(lone) == 1 and len(named) < 2 and len(self.labels) == 2):
+            kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
+            if len(families) > 1 and kinds != ["l", "p"]:
+                raise ValueError(
+                    f"{self.table.path} has several sets of score columns: {self._names([f[0] for f in families])}. {_ASK}"
+                )
+            return families[0]
+        if len(lone) == 1 and len(named) < 2 and len(self.labels) <= 2:
+            return lone
+        return self._without_metadata(candidates, named)
+
+    def _without_metadata(self, candidates: list[int], named: list[int]) -> list[int]:
+        """Tell plainly named class columns from measurements such as a size or a dose."""
+        fractions = [i for i in candidates if self._in_unit_range(i)]
+        for chosen in ([i for i in fractions if i in named or not self._whole(i)], fractions, named):
+            if set(named) <= set(chosen) and self._sum_to_one(chosen):
+                return chosen
+        if not all(map(self._whole, candidates)):
+            candidates = [i for i in candidates if i in named or not self._whole(i)]
+        if len(candidates) == 1:
+            return candidates
+        # A class that no label names must look like the other logits: between them, or sometimes negative.
+        doubtful = [i for i in candidates if i not in named and not (self.values(i) < 0).any()]
+        if named:
+            doubtful = [i for i in doubtful if not named[0] < i < named[-1]]
+        elif (len(doubtful) == len(candidates) and len(set(map(self._in_unit_range, candidates))) == 1) or (len(self.values(candidates[0])) < 20 and len(candidates) == len(self.labels)):
+            doubtful = []
+        if doubtful:
+            raise ValueError(
+                f"{self.table.path}: cannot tell whether column {self._names(doubtful)} holds a class's scores. {_ASK}"
+            )
+        return candidates
+
+    def _named(self, positions: list[int]) -> Layout:
+        headers = [self.table.header[i] for i in positions]
+        if len(positions) == 1:
+            return Layout(positions, self._binary_classes(headers[0]))
+        prefixes, rests = zip(*map(split_name, headers), strict=True)
+        names = self._spelled_as_labels(positions, rests if len(set(prefixes)) == 1 else headers)
+        if len(set(names)) < len(names):
+            raise ValueError(f"{self.table.path} has two score columns for one class among {listed(headers)}. {_ASK}")
+        if all(name.isdecimal() for name in names):  # so that p10 does not come before p2
+            order = sorted(range(len(names)), key=lambda i: int(names[i]))
+            return Layout([positions[i] for i in order], tuple(str(int(names[i])) for i in order))
+        return Layout(positions, names)
+
+    def _spelled_as_labels(self, positions: list[int], names: Sequence[str]) -> tuple[str, ...]:
+        """Whole headers where the labels use them ("class_1"), and otherwise `names`."""
+        headers = [self.table.header[i] for i in positions]
+        if self.labels and all(find_name(label, headers) is not None for label in self.labels):
+            return tuple(headers)
+        rests = [split_name(header)[1] for header in headers]
+        return tuple(
+            rests if self.labels and all(find_name(label, rests) is not None for label in self.labels) else names
+        )
+
+    def _binary_classes(self, column: str) -> tuple[str, ...]:
+        if self.hints.model is not None:
+            return self.hints.model.class_names
+        labels = list({name_key(label) if label[:1] != "-" else label: label for label in self.labels}.values())
+        for name in (column, split_name(column)[1]):
+            if len(labels) == 2 and (positive := find_name(name, labels)) is not None:
+                return labels[1 - positive], labels[positive]
+        if pair := binary_names(labels):
+            return pair
+        raise ValueError(
+            f"{self.table.path} has one score column, {column!r}, and the labels {listed(labels)}. A single score "
+            "needs two classes; say which it stands for with --classes NEGATIVE,POSITIVE."
+        )

@@ -1,0 +1,109 @@
+"""Settling, once for a whole file, whether its scores are logits or probabilities, and converting them."""
+
+import numpy as np
+
+from calib_jax.predictions._types import Hints, Source
+
+KINDS = ("logits", "probs")
+_SAY_WHICH = "Correct it, or pass --scores logits if the scores are logits."
+_ZERO_MASS = 1e-5
+
+
+def _fail(source: Source, bad: np.ndarray, problem: str) -> ValueError:
+    member, row, *column = (int(i) for i in np.argwhere(bad)[0])
+    value = source.values[member, row, column[0]] if column else source.values[member, row].sum()
+    return ValueError(f"{source.locate(member, row, column[0] if column else None)} {problem.format(value)}")
+
+
+def _sum_tolerance(values: np.ndarray) -> float:
+    """How far rounding to the file's number of decimals can move a row's sum."""
+    sample = values.ravel()[:: max(values.size // 10_000, 1)]
+    decimals = next((d for d in range(1, 6) if np.allclose(sample.round(d), sample, rtol=0, atol=1e-7)), 6)
+    return min(max(0.5 * 10.0**-decimals * values.shape[-1], 0.01) + 1e-6, 0.3)
+
+
+def _off_sum(values: np.ndarray) -> np.ndarray:
+    if values.shape[-1] == 1:
+        return np.zeros(values.shape[:-1], bool)
+    return np.abs(values.sum(axis=-1) - 1) > _sum_tolerance(values)
+
+
+def _outside(values: np.ndarray) -> np.ndarray:
+    return (values < 0) | (values > 1 + 1e-6)
+
+
+def _resembles_probabilities(values: np.ndarray) -> bool:
+    """Nearly all rows do, so that one bad cell is reported instead of turning the file into logits."""
+    inside = ~_outside(values).any(axis=-1)
+    if values.shape[-1] > 1:
+        return bool(inside.all() or (inside & ~_off_sum(values)).mean() >= 0.5)
+    return bool(inside.mean() >= 0.9)
+
+
+def _resembles_percent(values: np.ndarray) -> bool:
+    return bool(
+        values.min() >= 0 and 50 < values.max() <= 100
+        if values.shape[-1] == 1
+        else values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2).all()
+    )
+
+
+def settle_kind(source: Source, hints: Hints) -> str:
+    values = source.values
+    # An infinite binary logit is a certainty; among several classes only -inf has a meaning.
+    if (bad := np.isnan(values) | ((values > 1e30) & (values.shape[-1] > 1))).any():
+        raise _fail(source, bad, "holds {}, which is not a score. Correct it or remove the row.")
+    if values.shape[-1] > 1 and (bad := values.max(axis=-1) < -1e30).any():
+        raise _fail(source, bad, "gives every class the score -inf. Correct it or remove the row.")
+    resembles, expected = _resembles_probabilities(values), hints.model.scores if hints.model else None
+    kind = hints.scores or source.declared
+    if kind is None and _resembles_percent(values):
+        raise ValueError(
+            f"{source.path} seems to hold percentages. Divide them by 100, or pass --scores logits if they are logits."
+        )
+    if (
+        hints.scores is None
+        and kind == "logits"
+        and values.shape[-1] > 1
+        and not (_outside(values).any() or _off_sum(values).any())
+    ):
+        raise ValueError(
+            f"{source.path} calls its scores logits, but every row sums to 1. Say which they are with --scores probs or --scores logits."
+        )
+    if kind is None and expected == "logits":
+        # A few logits can fall between 0 and 1 by chance.
+        beyond_chance = values.shape[1] >= 20 if values.shape[-1] == 1 else not _off_sum(values).all()
+        kind = "probs" if resembles and beyond_chance else "logits"
+    kind = kind or expected or ("probs" if resembles else "logits")
+    if expected not in (None, kind):
+        raise ValueError(
+            f"{source.path} holds {kind}, but the model was fitted on {expected}. Give it the same kind of score."
+        )
+    if kind == "probs":
+        advice = "The model was fitted on probabilities." if expected else _SAY_WHICH
+        if (bad := _outside(values)).any():
+            raise _fail(source, bad, "holds {:g}, but probabilities lie between 0 and 1. " + advice)
+        if (bad := _off_sum(values)).any():
+            raise _fail(source, bad, "sums to {:g}, but probabilities sum to 1. " + advice)
+    return kind
+
+
+def to_logits(values: np.ndarray, kind: str) -> tuple[np.ndarray, int]:
+    """float32 logits, and how many zero probabilities were raised to keep NLL finite.
+
+    In a file a zero is nearly always a rounded number. It becomes 1e-5 / C of the row's largest probability,
+    or half of its smallest if that is less.
+    """
+    with np.errstate(divide="ignore"):
+        if values.shape[-1] == 1 and kind == "logits":
+            logits = -np.logaddexp(0, np.concatenate([values, -values], axis=-1))
+        elif values.shape[-1] == 1:
+            logits = np.log(np.concatenate([1 - values, values], axis=-1).clip(0))
+        else:
+            logits = values if kind == "logits" else np.log(values / values.sum(axis=-1, keepdims=True))
+    zero = logits < -1e30
+    if zero.any():
+        lowest = logits.min(axis=-1, keepdims=True, where=~zero, initial=np.inf)
+        floor = logits.max(axis=-1, keepdims=True) + np.log(_ZERO_MASS / logits.shape[-1])
+        logits = np.where(zero, np.minimum(floor, lowest - np.log(2)), logits)
+    return logits.astype(np.float32), int(zero.sum())

@@ -1,0 +1,96 @@
+"""A file of predictions, as first read and once understood."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from calib_jax._delimited import listed, name_key
+from calib_jax._model import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """What the caller has said about a file."""
+
+    label_column: str
+    classes: tuple[str, ...] | None
+    ignore: tuple[str, ...]
+    scores: str | None
+    model: Model | None
+
+
+@dataclasses.dataclass
+class Source:
+    """One file, with its scores as numbers but their meaning still open."""
+
+    path: Path
+    values: np.ndarray  # [K, N, C], or [K, N, 1] for a binary score
+    class_names: tuple[str, ...]
+    score_columns: tuple[str, ...]
+    labels: np.ndarray | None
+    columns: dict[str, np.ndarray]
+    locate: Callable[[int, int, int | None], str]  # (member, row, class) in words
+    declared: str | None = None  # "logits" or "probs", where the format says so
+
+
+def find_name(name: str, names: Sequence[str]) -> int | None:
+    """Where `name` is among `names`: exactly, or else apart from case and spacing, if that is unambiguous."""
+    if name in names:
+        return names.index(name)
+    matches = [i for i, other in enumerate(names) if name_key(other) == name_key(name.removeprefix("'"))]
+    return matches[0] if len(matches) == 1 else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictions:
+    """What `read` returns.
+
+    Attributes:
+        logits: [N, C], or [K, N, C] for several members, whatever kind of score the files held.
+        labels: [N] indices into `class_names`, or None.
+        scores: "logits" or "probs": what the files held.
+        columns: the other columns, as text.
+        notes: what was decided while reading, in words.
+    """
+
+    logits: np.ndarray
+    labels: np.ndarray | None
+    class_names: tuple[str, ...]
+    scores: str
+    columns: dict[str, np.ndarray]
+    score_columns: tuple[str, ...]
+    paths: tuple[Path, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def num_members(self) -> int:
+        return len(self.logits) if self.logits.ndim == 3 else 1
+
+
+def required_labels(predictions: Predictions) -> np.ndarray:
+    if predictions.labels is None:
+        raise ValueError(
+            f"{predictions.paths[0]} has no labels. Add a column 'label' (in .npz, an array 'labels'), "
+            "name another with --label-column, or give a file of them with --labels."
+        )
+    return predictions.labels
+
+
+def column_text(predictions: Predictions, name: str) -> np.ndarray:
+    names = list(predictions.columns)
+    if (position := find_name(name, names)) is None:
+        raise ValueError(f"{predictions.paths[0]} has no column {name!r}. Besides the scores it has: {listed(names)}.")
+    return np.strings.strip(predictions.columns[names[position]])
+
+
+def groups_of(predictions: Predictions, name: str | None) -> np.ndarray | None:
+    if name is None:
+        return None
+    groups = column_text(predictions, name)
+    if (missing := (groups == "") | (groups == "NA") | (groups == "nan")).any():
+        raise ValueError(
+            f"{predictions.paths[0]}, data row {missing.argmax() + 1}, column {name!r} names no group. Fill it in."
+        )
+    return groups

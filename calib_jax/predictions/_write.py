@@ -1,0 +1,80 @@
+"""Writing calibrated predictions."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from calib_jax._atomic import PathLike, atomic_write, check_output
+from calib_jax._delimited import TEXT, name_key
+from calib_jax._model import Model
+from calib_jax.predictions._types import Predictions
+
+_ROWS_AT_ONCE = 20_000
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_PLAIN_NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*")
+
+
+def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> dict[str, np.ndarray]:
+    """Write each row's other columns, `p_CLASS` for every class, `prediction` and `confidence`.
+
+    A model with a certificate adds `decision`: "accept" or "refer". The format follows the name: .tsv,
+    .npz (with `probs` and `class_names`), and otherwise CSV. Text that a spreadsheet would run as a
+    formula gets a leading apostrophe. Returns the added columns after the probabilities.
+    """
+    check_output(path, predictions.paths)
+    suffix = Path(path).suffix.lower()
+    if suffix in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
+        raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
+    log_probs = model(predictions.logits)
+    probs = np.exp(np.asarray(log_probs, float))
+    added = {"prediction": np.array(model.class_names, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
+    if model.certificate is not None:
+        added["decision"] = np.where(model.certificate.accepts(log_probs), "accept", "refer")
+    headers = [f"p_{name}" for name in model.class_names]
+    taken = {
+        name_key(name)
+        for name in (*headers, *added, "probs", "class_names", "file", "allow_pickle")[
+            : None if suffix == ".npz" else -4
+        ]
+    }
+    carried = {}
+    for name, cells in predictions.columns.items():
+        while name_key(name) in taken or name in carried:
+            name = f"input_{name}"
+        carried[name] = cells
+    with atomic_write(path) as file:
+        if suffix == ".npz":
+            arrays = {name: np.array(x.tolist()) for name, x in (carried | added).items()}
+            np.savez(file, allow_pickle=False, probs=probs, class_names=np.array(model.class_names), **arrays)
+        else:
+            _write_table(
+                file, carried | dict(zip(headers, probs.T, strict=True)) | added, "\t" if suffix == ".tsv" else ","
+            )
+    return added
+
+
+def as_plain_text(cells: Iterable[str]) -> list[str]:
+    return [f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell for cell in cells]
+
+
+def _write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str) -> None:
+    texts = [columns, *(cells.tolist() for cells in columns.values() if cells.dtype == TEXT)]
+    # Excel needs a byte-order mark to read anything beyond ASCII.
+    encoding = "utf-8" if all("".join(cells).isascii() for cells in texts) else "utf-8-sig"
+    del texts
+    stream = io.TextIOWrapper(file, encoding, newline="")
+    writer = csv.writer(stream, delimiter=delimiter)
+    writer.writerow(as_plain_text(columns))
+    for start in range(0, len(columns["prediction"]), _ROWS_AT_ONCE):
+        chunk = (cells[start : start + _ROWS_AT_ONCE] for cells in columns.values())
+        cells = [
+            [f"{x:.8g}" for x in part.tolist()] if part.dtype.kind == "f" else as_plain_text(part.tolist())
+            for part in chunk
+        ]
+        writer.writerows(zip(*cells, strict=True))
+    stream.detach()

@@ -1,0 +1,197 @@
+"""Choosing a calibrator, and for ensembles a pool and an order, by cross-validated NLL."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calib_jax import calibrators, ensembles, metrics
+from calib_jax._batching import progress_bar
+from calib_jax._checks import ArrayLike, CalibrationWarning, as_labels, as_logits, as_numbers, raise_for_values
+from calib_jax._groups import assign_folds, group_codes
+
+__all__ = ["METHODS", "select_calibrator"]
+
+# From the simplest to the most flexible.
+_FITS: dict[str, Callable[..., Any]] = {
+    "none": calibrators.fit_identity,
+    "temperature": calibrators.fit_temperature,
+    "ensemble-temperature": calibrators.fit_ensemble_temperature,
+    "platt": calibrators.fit_platt,
+    "vector": calibrators.fit_vector,
+    "beta": calibrators.fit_beta,
+    "multiclass-isotonic": calibrators.fit_multiclass_isotonic,
+    "dirichlet": calibrators.fit_dirichlet,
+    "matrix": calibrators.fit_matrix,
+    "histogram": calibrators.fit_histogram,
+    "isotonic": calibrators.fit_isotonic,
+    "temperature+isotonic": calibrators.fit_chain,
+}
+METHODS = tuple(_FITS)
+_POOLS = {"mean": ensembles.mean_pool, "logit": ensembles.logit_pool, "median": ensembles.median_pool}
+
+_FOLDS = 5
+_CLEAR = 2.5  # standard errors
+_WORTHWHILE = 0.002  # of the NLL
+_FEWEST_MISTAKES = 20  # NLL is carried by the mistakes: with fewer, a standard error means little
+_MOST_SCORES = 2_000_000  # larger sets are compared on a random part
+
+
+class Candidate(NamedTuple):
+    name: str
+    nll: float
+    gain: float  # over temperature scaling; positive is better
+    standard_error: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    name: str
+    fitted: Any
+    candidates: tuple[Candidate, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.candidates:
+            return f"Method: {self.name}"
+        width = max(len(candidate.name) for candidate in self.candidates)
+        lines = [f"  {'method':<{width}}  cross-validated NLL  gain over temperature"]
+        for name, nll, gain, error in self.candidates:
+            lines.append(
+                f"{'*' if name == self.name else ' '} {name:<{width}}  {nll:>19.4f}  {gain:>+11.4f} +- {error:.4f}"
+            )
+        return "\n".join([*lines, f"Method: {self.name}"])
+
+
+class _Plan(NamedTuple):
+    method: str
+    pool: str | None = None
+    order: str = "pool-then-calibrate"
+
+    @property
+    def name(self) -> str:
+        return self.method if self.pool is None else f"{self.method}, {self.pool} pool, {self.order}"
+
+    def fit(self, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> Any:
+        if self.pool is None:
+            return _FITS[self.method](logits, labels, weights=weights)
+        if self.order == "joint":
+            return ensembles.fit_joint(logits, labels, pool=_POOLS[self.pool], weights=weights)
+        fit = (
+            ensembles.fit_calibrate_then_pool
+            if self.order == "calibrate-then-pool"
+            else ensembles.fit_pool_then_calibrate
+        )
+        return fit(logits, labels, pool=_POOLS[self.pool], fit=_FITS[self.method], weights=weights)
+
+
+def select_calibrator(
+    logits: ArrayLike, labels: ArrayLike, *, method: str = "auto", groups: ArrayLike | None = None, seed: int = 0
+) -> Selection:
+    """Compare calibrators by 5-fold cross-validated NLL, and fit the winner on all rows. Not for use under `jit`.
+
+    Temperature scaling is the default. Anything more flexible must beat the best simpler method by 2.5
+    standard errors, and is tried only if the rows hold 20 mistakes. The model is left alone when its
+    temperature is within 10% of 1 and shows no clear gain, or would sharpen it without any gain.
+
+    Args:
+        logits: [N, C], or [K, N, C] to choose a pool and an order as well.
+        labels: [N].
+        method: "auto", or one of `METHODS` to skip the comparison (members are then mean-pooled first).
+        groups: [N] patient ids, kept within one fold.
+        seed: fixes the folds.
+
+    Returns:
+        An object with `.fitted`, `.name` and `.candidates`. Printing it shows the comparison.
+    """
+    if method != "auto" and method not in METHODS:
+        raise ValueError(f"method must be 'auto' or one of {', '.join(METHODS)}; got {method!r}.")
+    logits = as_numbers("logits", logits)
+    logits = np.asarray(as_logits(logits, "K, N, C" if logits.ndim == 3 else "N, C"))
+    labels = np.asarray(as_labels(labels, logits.shape[-2])).astype(np.int64)
+    raise_for_values(logits, labels)
+    plan = _Plan("temperature" if method == "auto" else method, "mean" if logits.ndim == 3 else None)
+    candidates: tuple[Candidate, ...] = ()
+    if method == "auto":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CalibrationWarning)
+            plan, candidates = _Comparison(logits, labels, group_codes(groups, len(labels)), seed).choose(plan)
+    return Selection(plan.name, plan.fit(logits, labels), candidates)
+
+
+class _Comparison:
+    def __init__(self, logits: np.ndarray, labels: np.ndarray, codes: np.ndarray, seed: int) -> None:
+        if codes.max() < 1:
+            raise ValueError("Choosing a method takes at least two rows or groups. Add more, or name a method.")
+        parts = min(-(-logits.size // _MOST_SCORES), max((codes.max() + 1) // 5000, 1))
+        used = assign_folds(codes, parts, seed + 1) == 0
+        self.logits, self.labels, self.codes = logits[..., used, :], labels[used], group_codes(codes[used], used.sum())
+        self.folds = assign_folds(self.codes, _FOLDS, seed)
+        self.losses: dict[_Plan, np.ndarray] = {}
+
+    def choose(self, default: _Plan) -> tuple[_Plan, tuple[Candidate, ...]]:
+        fitted = default.fit(self.logits, self.labels)
+        mistakes = (1 - metrics.accuracy(fitted(self.logits), self.labels)) * len(self.labels)
+        scaling = getattr(fitted, "calibrator", fitted)
+        untouched = default._replace(method="none")
+        gain, _ = self._gain(default, untouched)
+        if abs(np.log(scaling.temperature)) < 0.1:
+            needed = self._beats(default, untouched)
+        else:
+            needed = scaling.temperature > 1 or (gain > 0 and not scaling.at_bound)
+        best = default
+        if round(float(mistakes)) >= _FEWEST_MISTAKES:
+            challenge = functools.partial(
+                functools.reduce, lambda best, plan: plan if self._beats(plan, best) else best
+            )
+            methods = self._flexible_methods()
+            with progress_bar("Comparing methods", len(methods)) as bar:
+                best = challenge(self._other_pools(default), best)
+                for method in methods:
+                    best = challenge([_Plan(method, best.pool)], best)
+                    bar.update()
+        if not needed and (best == default or not self._beats(best, untouched)):
+            best = untouched
+        return best, tuple(
+            Candidate(plan.name, float(loss.mean()), *self._gain(plan, default)) for plan, loss in self.losses.items()
+        )
+
+    def _other_pools(self, default: _Plan) -> list[_Plan]:
+        if default.pool is None:
+            return []
+        pools = ["logit", "median"] if len(self.logits) > 2 else ["logit"]
+        orders = ["joint", "calibrate-then-pool"]
+        return [default._replace(pool=pool) for pool in pools] + [default._replace(order=order) for order in orders]
+
+    def _flexible_methods(self) -> list[str]:
+        """Those that this much data can support, without near twins."""
+        rows, classes = self.logits.shape[-2:]
+        methods = {"ensemble-temperature", "multiclass-isotonic"}
+        if rows >= 10 * classes:
+            methods |= {"platt", "beta"} if classes == 2 else {"vector"}
+        if rows >= 100 * classes:
+            methods |= {"temperature+isotonic"} | ({"dirichlet"} if 2 < classes <= 100 else set())
+        return [method for method in METHODS if method in methods]
+
+    def _row_losses(self, plan: _Plan) -> np.ndarray:
+        if plan not in self.losses:
+            losses = np.zeros(len(self.labels))
+            for fold in np.unique(self.folds):
+                # Weights hide the fold, so all folds share one shape and one compilation.
+                held_out = self.folds == fold
+                log_probs = np.asarray(plan.fit(self.logits, self.labels, ~held_out)(self.logits))
+                losses[held_out] = -log_probs[held_out, self.labels[held_out]]
+            self.losses[plan] = np.minimum(losses, 100)  # a zero probability must not make all methods equal
+        return self.losses[plan]
+
+    def _gain(self, plan: _Plan, rival: _Plan) -> tuple[float, float]:
+        """How much lower the plan's NLL is, and the standard error of that with groups as the unit."""
+        gains = self._row_losses(rival) - self._row_losses(plan)
+        totals = np.bincount(self.codes, gains - gains.mean())
+        return float(gains.mean()), float(np.sqrt(totals.var(ddof=1) * len(totals)) / len(gains))
+
+    def _beats(self, plan: _Plan, rival: _Plan) -> bool:
+        gain, error = self._gain(plan, rival)
+        return gain > max(_CLEAR * error, _WORTHWHILE * self._row_losses(rival).mean())

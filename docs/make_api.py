@@ -1,0 +1,65 @@
+"""Write api.md from the docstrings. Run it with `make api`."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import calib_jax as cj
+
+_INTRODUCTION = """# API reference
+
+Generated from the docstrings by `make api`. These names are the whole public interface. Examples assume
+`import calib_jax as cj`, `import jax`, `import jax.numpy as jnp` and `import numpy as np`.
+"""
+
+
+def public_names() -> Iterator[tuple[str, Any]]:
+    """Every public module, function, class, method and constant, with its dotted name."""
+    for name in sorted(cj.__all__, key=lambda name: inspect.ismodule(getattr(cj, name))):
+        yield name, (value := getattr(cj, name))
+        for member_name in value.__all__ if inspect.ismodule(value) else ():
+            yield f"{name}.{member_name}", (member := getattr(value, member_name))
+            for method in vars(member) if inspect.isclass(member) else ():
+                if not method.startswith("_") and inspect.isroutine(getattr(member, method)):
+                    yield f"{name}.{member_name}.{method}", getattr(member, method)
+
+
+def signature(value: Any) -> str:
+    """Parameters and defaults, without annotations or addresses."""
+    if not callable(value) or value is cj.CalibrationWarning:
+        return ""
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"
+    ]
+    text = re.sub(r"<function (\w+) at \w+>|<class '[\w.]*?(\w+)'>", r"\1\2", str(inspect.Signature(parameters)))
+    return re.sub(r"HeklerPolicy\(.*?\)", "HeklerPolicy()", text)
+
+
+def _markdown(docstring: str) -> str:
+    def section(match: re.Match) -> str:
+        title, body = match[1], textwrap.dedent(match[2]).strip("\n")
+        if title == "Example":
+            return f"```pycon\n{body}\n```\n"
+        return f"{title}:\n\n" + re.sub(r"(?m)^(\w+): ", r"- `\1`: ", body) + "\n"
+
+    return re.sub(r"(?m)^(Args|Attributes|Returns|Raises|Example):\n((?:    .*\n?)+)", section, docstring).strip()
+
+
+def render() -> str:
+    parts = [_INTRODUCTION, "## Top level\n"]
+    for name, value in public_names():
+        text = (
+            ", ".join(f"`{item}`" for item in value)
+            if isinstance(value, tuple)
+            else _markdown(inspect.getdoc(value) or "")
+        )
+        call = f"`{name.split('.')[-1]}{signature(value)}`\n\n" if signature(value) else ""
+        parts.append(f"{'##' if inspect.ismodule(value) else '###'} cj.{name}\n\n{call}{text}\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(render())

@@ -1,0 +1,95 @@
+"""Our side of each case: public functions, called eagerly, with their input checks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import calib_jax as cj
+from experiments.benchmarks.cases import Contender, mean_nll
+
+to_device, wait = jax.device_put, jax.block_until_ready
+
+
+def temperature_ours(logits: np.ndarray, labels: np.ndarray) -> Contender:
+    return Contender(cj.calibrators.fit_temperature, lambda fit: mean_nll(logits, labels, fit.temperature))
+
+
+def temperatures_ours(logits: np.ndarray, labels: np.ndarray) -> Contender:
+    return temperature_ours(logits, labels)._replace(run=jax.vmap(cj.calibrators.fit_temperature))
+
+
+def joint_ours(*_: np.ndarray) -> Contender:
+    return Contender(jax.vmap(cj.ensembles.fit_joint), lambda fit: np.log(fit.temperature))
+
+
+def ets_ours(*_: np.ndarray) -> Contender:
+    return Contender(cj.calibrators.fit_ensemble_temperature, lambda fit: fit.temperature)
+
+
+def _isotonic(fit: Callable, logits: np.ndarray, _: np.ndarray) -> Contender:
+    return Contender(fit, lambda fitted: np.exp(fitted(logits[:200])).max(axis=1).mean())
+
+
+isotonic_ours = functools.partial(_isotonic, cj.calibrators.fit_isotonic)
+shared_isotonic_ours = functools.partial(_isotonic, cj.calibrators.fit_multiclass_isotonic)
+
+
+def ece_ours(*_: np.ndarray) -> Contender:
+    return Contender(cj.metrics.ece, float)
+
+
+def views_ours(images: np.ndarray) -> Contender:
+    keys = jax.random.split(jax.random.key(0), len(images))
+    return Contender(functools.partial(jax.vmap(cj.augment.HeklerPolicy()), keys), np.mean)
+
+
+def _four_members(images: np.ndarray) -> tuple[Any, Any]:
+    model = cj.models.create("small_cnn", 10)
+    return model, jax.vmap(model.init, (0, None))(jax.random.split(jax.random.key(0), 4), images[:1])
+
+
+def members_ours(images: np.ndarray) -> Contender:
+    model, variables = _four_members(images)
+    predict = cj.parallel.ensemble_predictor(model.apply, variables)
+    return Contender(functools.partial(cj.tta.view_logits, jax.random.key(0), predict, progress=False), lambda z: z[0])
+
+
+def members_plain(images: np.ndarray) -> Contender:
+    """K (1 + T) forward passes in the same batches, with no augmentation."""
+    model, variables = _four_members(images)
+    apply, members = jax.jit(model.apply), [jax.tree.map(lambda x, k=k: x[k], variables) for k in range(4)]
+
+    def run(images: Any) -> list:
+        batches = [images[start : start + 128] for start in range(0, len(images), 128)]
+        return [[[apply(member, batch) for batch in batches] for member in members] for _ in range(5)]
+
+    return Contender(run, lambda z: np.reshape(z[0], (4, -1, 10)))
+
+
+def inference_ours(_: np.ndarray) -> Contender:
+    model = cj.models.create("resnet18", 1000)
+    variables = jax.tree.map(lambda x: x[None], cj.models.load_pretrained(model, keep_head=True))
+    return Contender(cj.parallel.ensemble_predictor(model.apply, variables), lambda logits: logits[0])
+
+
+def training_ours(images: np.ndarray) -> Contender:
+    """The loop's own step, because a whole `train_ensemble` call also recomputes BatchNorm's statistics."""
+    from calib_jax.training._ensemble import _mixup_cross_entropy
+    from calib_jax.training._group import Group
+    from calib_jax.training._member import Member
+
+    model = cj.models.create("resnet18", 1000)
+    recipe = cj.training.Recipe(learning_rate=0.0, mixup=0.0, augment=cj.augment.compose())
+    group = Group(Member(model, recipe, _mixup_cross_entropy, steps=1000), 1, None)
+    state = group.member.start(jax.random.key(0), images[:1], cj.models.load_pretrained(model, keep_head=True))  # type: ignore[arg-type]
+
+    def run(images: Any) -> Any:
+        nonlocal state
+        for start in range(0, len(images), 64):
+            state, loss = group.step(state, images[start : start + 64], np.arange(64, dtype=np.int32), 0)
+        return wait((state, loss))[1]
+
+    return Contender(run, float)

@@ -1,0 +1,1 @@
+"""The deep-ensemble and mixup study of Rahaman and Thiery (2021)."""

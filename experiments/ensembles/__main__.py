@@ -1,0 +1,4 @@
+from experiments import ensembles, runner
+from experiments.ensembles import analysis, presets, stages
+
+runner.main(str(ensembles.__doc__), presets.PRESETS, stages.train, stages.logits, analysis.analyse)

@@ -1,0 +1,116 @@
+"""What each preset trains."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from calib_jax import augment
+from calib_jax.training import Recipe
+from experiments.networks import Network
+
+
+@dataclass(frozen=True)
+class Split:
+    dataset: str
+    train_size: int
+    validation_size: int  # images in each draw
+    pool_size: int = 500  # held-out images to draw from
+    image_size: int | None = None
+    test_size: int | None = None  # None takes the whole test set
+
+
+@dataclass(frozen=True)
+class Task:
+    split: Split
+    network: Network  # the main ensemble, with mixup at alpha 1
+    other_mixups: dict[float, int] = field(default_factory=dict)  # alpha -> members
+    unaugmented_members: int = 0  # for the ablation: no mixup and no augmentation
+    embedding: Network | None = None  # SimCLR, on the whole training side without labels
+
+    def arms(self) -> dict[str, Network]:
+        """Every ensemble to train, by name."""
+
+        def variant(members: int, **changes: Any) -> Network:
+            return replace(self.network, members=members, recipe=replace(self.network.recipe, **changes))
+
+        arms = {arm_name(1): self.network}
+        arms |= {arm_name(alpha): variant(members, mixup=alpha) for alpha, members in self.other_mixups.items()}
+        if self.unaugmented_members:
+            arms["unaugmented"] = variant(self.unaugmented_members, mixup=0.0, augment=augment.compose())
+        return arms
+
+
+@dataclass(frozen=True)
+class Preset:
+    tasks: tuple[Task, ...]  # the first gets the figures that the paper draws for CIFAR-10 alone
+    draws: int = 50
+    num_bins: int = 30
+
+
+def arm_name(alpha: float) -> str:
+    return f"mixup{alpha:g}"
+
+
+def _paper() -> Preset:
+    recipe = Recipe(epochs=300, batch_size=500, learning_rate=0.05, weight_decay=7e-4, augment=augment.RahamanPolicy())
+    cifar = Network("rahaman_cnn", recipe, members=30, members_at_once=10)
+    resnet = Network("resnet34", replace(recipe, augment=augment.RandomResizedCrop()), members=30, members_at_once=1)
+    simclr = Recipe(
+        epochs=300,
+        batch_size=512,
+        learning_rate=0.5,
+        warmup=0.05,
+        weight_decay=1e-4,
+        augment=augment.SimCLRPolicy(),
+    )
+    mixups = dict.fromkeys((0.0, 0.2, 0.5, 0.8), 30)
+    return Preset(
+        (
+            Task(Split("cifar10", 950, 50), cifar, mixups, 30, Network("rahaman_cnn", simclr)),
+            Task(Split("cifar100", 4700, 300), cifar, mixups),
+            Task(Split("imagenette", 950, 50, image_size=224), resnet),
+            Task(Split("imagewoof", 950, 50, image_size=224), resnet, mixups),
+            Task(
+                Split("retinopathy", 4500, 500, pool_size=1000, image_size=224, test_size=3000),
+                resnet,
+                mixups,
+            ),
+        )
+    )
+
+
+def _cpu() -> Preset:
+    recipe = Recipe(epochs=120, augment=augment.RahamanPolicy(pad=4, cutout=8))
+    cifar10 = Network("small_cnn", recipe, members=10)
+    cifar100 = Network("small_cnn", replace(recipe, epochs=25, weight_decay=5e-4), members=4)
+    imagenette = Network("small_cnn", replace(recipe, epochs=80), members=4)
+    simclr = Recipe(
+        epochs=12,
+        batch_size=125,
+        learning_rate=3e-3,
+        warmup=0.1,
+        weight_decay=1e-2,
+        optimizer="adamw",
+        augment=augment.SimCLRPolicy(),
+    )
+    return Preset(
+        (
+            Task(Split("cifar10", 950, 50), cifar10, {0.0: 3, 0.2: 3}, 2, Network("small_cnn", simclr)),
+            Task(Split("cifar100", 4700, 300), cifar100),
+            Task(Split("imagenette", 950, 50, image_size=32), imagenette),
+        )
+    )
+
+
+def _smoke() -> Preset:
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20), members=3)
+    simclr = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=augment.SimCLRPolicy()))
+    return Preset(
+        (
+            Task(Split("cifar10", 60, 20, pool_size=40, test_size=80), network, {0.0: 3}, 1, simclr),
+            Task(Split("retinopathy", 40, 10, pool_size=20, image_size=32, test_size=20), network),
+        ),
+        draws=3,
+    )
+
+
+PRESETS = {"paper": _paper(), "cpu": _cpu(), "smoke": _smoke()}

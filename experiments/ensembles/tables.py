@@ -1,0 +1,94 @@
+"""The numbers behind every table and figure, as rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import calib_jax as cj
+from experiments.ensembles.methods import FITS, POOLS, Ensemble
+from experiments.results import mean_and_spread, metrics_of
+
+Row = dict[str, Any]
+_DISTANCE_BINS = 10
+
+
+def methods(dataset: str, ensemble: Ensemble) -> Iterator[Row]:
+    """Table 1 and Figure 5."""
+    common = {"dataset": dataset, "members": ensemble.size}
+    yield common | {"method": "single + TS", "pool": "", "members": 1} | mean_and_spread(ensemble.calibrated_members())
+    for pool in POOLS:
+        for method in ("A", *FITS):
+            yield common | {"method": method, "pool": pool} | mean_and_spread(ensemble.scores(method, pool))
+
+
+def ablation(by_mixup: dict[float, Ensemble], unaugmented: Ensemble) -> Iterator[Row]:
+    """Table 2. The spread is over draws for the first row and over members for single models."""
+    main = by_mixup[1]
+    yield {"setup": "ensemble, mixup, augmented, pool-then-calibrate"} | mean_and_spread(main.scores("D"))
+    yield {"setup": "ensemble, mixup, augmented"} | mean_and_spread(main.scores("A"))
+    for setup, arm in (("mixup, augmented", main), ("augmented", by_mixup[0]), ("plain", unaugmented)):
+        yield {"setup": f"single, {setup}"} | mean_and_spread(arm.scores_of(arm.test))
+
+
+def confidence(dataset: str, by_mixup: dict[float, Ensemble]) -> Iterator[Row]:
+    """Signed ECE of members and their pool (Figures 1 and 3), and the temperatures of the side remarks."""
+    for alpha, arm in by_mixup.items():
+        pooled = cj.ensembles.mean_pool(arm.test)
+        on_train = cj.ensembles.fit_pool_then_calibrate(arm.arrays["train"], arm.arrays["train_labels"])
+        temperatures = np.asarray(arm.fits("D").calibrator.temperature)
+        yield (
+            {"dataset": dataset, "mixup": f"{alpha:g}", "members": arm.size}
+            | mean_and_spread({"member_signed_ece": [cj.metrics.signed_ece(z, arm.labels) for z in arm.test]})
+            | {"pool_signed_ece": cj.metrics.signed_ece(pooled, arm.labels)}
+            | mean_and_spread({"temperature": temperatures})
+            | {"draws_below_1": (temperatures < 1).mean(), "train_set_temperature": on_train.calibrator.temperature}
+            | {
+                f"train_set_{name}": value
+                for name, value in arm.scores_of(on_train(arm.test)).items()
+                if name in ("ece", "nll")
+            }
+        )
+
+
+def _equal_sizes(by_mixup: dict[float, Ensemble]) -> dict[float, Ensemble]:
+    size = min(arm.size for arm in by_mixup.values())
+    return {alpha: arm.first(size) for alpha, arm in by_mixup.items()}
+
+
+def by_distance(by_mixup: dict[float, Ensemble], distance: np.ndarray) -> Iterator[Row]:
+    """Figure 2. Method B is the mean over draws."""
+    bins = np.argsort(np.argsort(distance)) * _DISTANCE_BINS // len(distance)
+    names = ("signed_ece", "nll", "entropy", "accuracy")
+    for alpha, arm in _equal_sizes(by_mixup).items():
+        calibrated = jax.lax.map(lambda fit, arm=arm: fit(arm.test), arm.fits("B"))
+        for method, logits in (("A", cj.ensembles.mean_pool(arm.test)), ("B", calibrated)):
+            for index in range(_DISTANCE_BINS):
+                scores = {
+                    name: np.mean(x)
+                    for name, x in metrics_of(logits, arm.labels, arm.num_bins, names, bins == index).items()
+                }
+                row = {
+                    "method": method,
+                    "mixup": f"{alpha:g}",
+                    "members": arm.size,
+                    "quantile": (index + 0.5) / _DISTANCE_BINS,
+                }
+                yield row | {"error": 1 - scores.pop("accuracy")} | scores
+
+
+def mixup_ratios(by_mixup: dict[float, Ensemble]) -> Iterator[Row]:
+    """Figure 6: method D with mixup over method D without, draw by draw."""
+    arms = _equal_sizes(by_mixup)
+    baseline = arms[0].scores("D")
+    for alpha, arm in arms.items():
+        ratios = {name: values / baseline[name] for name, values in arm.scores("D").items()}
+        yield {"mixup": f"{alpha:g}", "members": arm.size} | mean_and_spread(ratios)
+
+
+def by_size(ensemble: Ensemble) -> Iterator[Row]:
+    """Figure 7."""
+    for size in sorted({size for size in (1, 3, 6, 10, 15, 20) if size < ensemble.size} | {ensemble.size}):
+        for method in FITS:
+            yield {"members": size, "method": method} | mean_and_spread(ensemble.first(size).scores(method))

@@ -1,0 +1,4 @@
+from experiments import runner, shift
+from experiments.shift import analysis, presets, stages
+
+runner.main(str(shift.__doc__), presets.PRESETS, stages.train, stages.logits, analysis.analyse)

@@ -1,0 +1,117 @@
+"""What each preset trains and tests on."""
+
+from dataclasses import dataclass, replace
+
+import calib_jax as cj
+from calib_jax.augment import HeklerPolicy
+from calib_jax.training import Recipe
+from experiments.networks import Network
+
+
+@dataclass(frozen=True)
+class Corrupted:
+    """A set whose shift is synthetic. A fifth of its training side is the validation set."""
+
+    dataset: str
+    train_size: int | None = None  # None takes all, here and below
+    test_size: int | None = None
+    corrupted_size: int | None = None  # test images in each corrupted set
+    corruptions: tuple[str, ...] = cj.corruptions.NAMES
+    severities: tuple[int, ...] = (1, 2, 3, 4, 5)
+
+
+@dataclass(frozen=True)
+class Skin:
+    """Melanoma against nevus, with other hospitals as the shift."""
+
+    source: str  # "vienna" (HAM10000's sites) or "isic" (the paper's sets)
+    image_size: int
+    shares: tuple[float, float, float] = (0.6, 0.2, 0.2)
+    most_images: int | None = None  # of each site
+    dataset: str = "skin"
+
+
+@dataclass(frozen=True)
+class Task:
+    data: Corrupted | Skin
+    networks: tuple[Network, ...]
+
+
+@dataclass(frozen=True)
+class Preset:
+    tasks: tuple[Task, ...]
+    num_augmentations: int = 4
+    num_bins: int = 20
+    resamples: int = 500
+    validation_draws: int = 10
+
+
+# Every network trains on the transforms that it meets in TTA.
+_FINE_TUNING = Recipe(
+    epochs=10,
+    batch_size=64,
+    learning_rate=3e-4,
+    warmup=0.2,
+    weight_decay=0.01,
+    optimizer="adamw",
+    mixup=0.0,
+    augment=HeklerPolicy(),
+)
+_NINE = (
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "densenet121",
+    "densenet169",
+    "vgg16_bn",
+    "vgg19_bn",
+)
+
+
+def _paper() -> Preset:
+    def networks(resize: int | None) -> tuple[Network, ...]:
+        # ResNet-18 is also the ensemble for the questions that join the two papers.
+        return tuple(Network(name, _FINE_TUNING, 4 if name == "resnet18" else 1, True, resize) for name in _NINE)
+
+    return Preset(
+        (
+            Task(Corrupted("cifar10"), networks(224)),
+            Task(Corrupted("cifar100"), networks(224)),
+            Task(Skin("isic", 224, (4892, 1000, 1000)), networks(None)),
+        )
+    )
+
+
+def _cpu() -> Preset:
+    stem = ("backbone/conv1", "backbone/bn1", "backbone/layer1")
+    recipe = replace(_FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=stem)
+    resnet = Network("resnet18", recipe, pretrained=True, resize=64)
+    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=HeklerPolicy()), members=4)
+    skin = Network(
+        "resnet18", replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*stem, "backbone/layer2")), 4, True
+    )
+    return Preset(
+        (
+            Task(Corrupted("cifar10", test_size=4000, corrupted_size=500), (resnet, small)),
+            Task(Skin("vienna", 96), (skin,)),
+            Task(Corrupted("cifar100", test_size=2000, corrupted_size=100), (resnet,)),
+        )
+    )
+
+
+def _smoke() -> Preset:
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=HeklerPolicy()), members=2)
+    return Preset(
+        (
+            Task(Corrupted("cifar10", 200, 40, 40, ("contrast", "gaussian_noise"), (1, 5)), (network,)),
+            Task(Skin("vienna", 32, most_images=100), (network,)),
+        ),
+        num_augmentations=1,
+        resamples=20,
+        validation_draws=2,
+    )
+
+
+PRESETS = {"paper": _paper(), "cpu": _cpu(), "smoke": _smoke()}

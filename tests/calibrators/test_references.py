@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from pytest import approx
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax, logit
+from scipy.stats import binned_statistic
+from sklearn.calibration import _sigmoid_calibration
+from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
+
+import calib_jax as cj
+from support import FITS, best_temperature, nll, probs, synthetic
+
+REAL = ["cifar10_resnet20", "cifar100_resnet20", "pneumoniamnist_resnet50"]
+LOGITS, LABELS = synthetic()
+
+
+def halves(real, name):
+    logits, labels = real(name)
+    return logits[::2], labels[::2], logits[1::2], labels[1::2]
+
+
+def smoothed(frequencies, rows):
+    return (rows * frequencies / frequencies.sum(axis=1, keepdims=True) + 1 / frequencies.shape[1]) / (rows + 1)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_temperature(real, name):
+    z, y, _, _ = halves(real, name)
+    assert FITS["temperature"](z, y).temperature == approx(best_temperature(lambda t: nll(z / t, y)), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_ensemble_temperature(real, name):
+    z, y, test, _ = halves(real, name)
+    onehot = np.eye(z.shape[1])[y]
+    t = best_temperature(lambda t: np.mean((probs(z / t) - onehot) ** 2))
+
+    def terms(z):
+        return np.stack([probs(z / t), probs(z), np.full(z.shape, 1 / z.shape[1])], axis=-1)
+
+    fitted_terms, simplex = terms(z), {"type": "eq", "fun": lambda w: w.sum() - 1}
+    w = minimize(
+        lambda w: np.sum((fitted_terms @ w - onehot) ** 2) / len(y),
+        [1, 0, 0],
+        bounds=[(0, 1)] * 3,
+        constraints=simplex,
+        tol=1e-14,
+    ).x
+    ours = FITS["ensemble_temperature"](z, y)
+    assert ours.temperature == approx(t, rel=1e-4)
+    assert_allclose(probs(ours(test)), terms(test) @ w, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("method", ["isotonic", "multiclass_isotonic"])
+def test_isotonic(real, name, method):
+    z, y, test, _ = halves(real, name)
+    p, onehot, q = probs(z), np.eye(z.shape[1])[y], probs(test)
+
+    def fitted(x, outcome, new):
+        return (
+            IsotonicRegression(out_of_bounds="clip")
+            .fit(x.ravel(), outcome.ravel())
+            .predict(new.ravel())
+            .reshape(new.shape)
+        )
+
+    expected = np.stack(list(map(fitted, p.T, onehot.T, q.T)), axis=1) if method == "isotonic" else fitted(p, onehot, q)
+    errors = np.abs(probs(FITS[method](z, y)(test)) - smoothed(expected, len(y))).max(axis=1)
+    # The worst rows lie on a ramp so steep that float32's last digit shows.
+    assert np.quantile(errors, 0.99) < 2e-5 and errors.max() < 5e-3
+
+
+def test_isotonic_treats_rounded_probabilities_as_ties():
+    rng = np.random.default_rng(0)
+    p = rng.multinomial(10, probs(LOGITS / 4)) / 10
+    expected = np.stack([IsotonicRegression().fit_transform(p[:, c], c == LABELS) for c in range(4)], axis=1)
+    logits = cj.from_probs(p)
+    assert_allclose(probs(FITS["isotonic"](logits, LABELS)(logits)), smoothed(expected, 120), atol=1e-5)
+
+
+def test_platt():
+    odds = logit(probs(LOGITS))
+    slopes, intercepts = -np.array([_sigmoid_calibration(odds[:, c], c == LABELS) for c in range(4)]).T
+    ours, expected = FITS["platt"](LOGITS, LABELS), expit(odds * slopes + intercepts)
+    assert_allclose([ours.a, ours.c], [slopes, intercepts], atol=1e-3)
+    assert_allclose(probs(ours(LOGITS)), expected / expected.sum(axis=1, keepdims=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("labels", [LABELS, (LABELS + 1) % 4], ids=["free", "constrained"])
+def test_beta(labels):
+    p, hit = probs(LOGITS)[:, 1], labels == 1
+    targets = np.where(hit, (hit.sum() + 1) / (hit.sum() + 2), 1 / ((~hit).sum() + 2))
+    features = np.stack([np.log(p), -np.log1p(-p), np.ones(120)], axis=1)
+    expected = minimize(
+        lambda w: np.sum(np.logaddexp(0, features @ w) - targets * (features @ w)),
+        [1, 1, 0],
+        bounds=[(0, None), (0, None), (None, None)],
+        tol=1e-12,
+    ).x
+    ours = FITS["beta"](LOGITS, labels)
+    assert_allclose([ours.a[1], ours.b[1], ours.c[1]], expected, atol=1e-3)
+    assert ours.converged
+
+
+def test_histogram():
+    p = probs(LOGITS)
+    columns = [binned_statistic(p[:, c], 1.0 * (c == LABELS), bins=15, range=(0, 1)) for c in range(4)]
+    expected = np.stack([column.statistic[column.binnumber - 1] for column in columns], axis=1)
+    assert_allclose(probs(FITS["histogram"](LOGITS, LABELS)(LOGITS)), smoothed(expected, 120), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["matrix", "dirichlet"])
+def test_unregularised_matrices_are_logistic_regression(method):
+    x = log_softmax(LOGITS.astype(float), axis=1) if method == "dirichlet" else LOGITS.astype(float)
+    expected = LogisticRegression(C=1e12, tol=1e-10, max_iter=5000).fit(x, LABELS).predict_proba(x)
+    assert_allclose(probs(FITS[method](LOGITS, LABELS, regularisation=0)(LOGITS)), expected, atol=5e-3)
+
+
+def test_unregularised_vector_scaling():
+    w = minimize(lambda w: nll(LOGITS * w[:4] + w[4:], LABELS), np.ones(8), tol=1e-10).x
+    assert_allclose(
+        probs(FITS["vector"](LOGITS, LABELS, regularisation=0)(LOGITS)), probs(LOGITS * w[:4] + w[4:]), atol=3e-3
+    )
+
+
+@pytest.mark.parametrize("method", ["vector", "matrix", "dirichlet"])
+def test_defaults_are_safe_with_a_hundred_classes(real, method):
+    z, y, test, test_labels = halves(real, "cifar100_resnet20")
+    fitted, baseline = (FITS[name](z[:500], y[:500]) for name in (method, "temperature"))
+    assert fitted.converged
+    assert nll(fitted(test), test_labels) < 1.02 * nll(baseline(test), test_labels)
+
+
+def test_chain_is_its_steps_in_turn():
+    first = FITS["temperature"](LOGITS, LABELS)(LOGITS)
+    assert_allclose(FITS["chain"](LOGITS, LABELS)(LOGITS), FITS["isotonic"](first, LABELS)(first), atol=1e-4)

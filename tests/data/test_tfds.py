@@ -1,0 +1,58 @@
+import importlib.util
+import io
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from calib_jax import data
+
+tfds = pytest.importorskip("tensorflow_datasets", reason="needs the tfds extra")
+IMAGES = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def no_cloud(monkeypatch):
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+
+
+class Squares(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(shape=(8, 8, 3)),
+            "pixels": tfds.features.Tensor(shape=(8, 8, 3), dtype=np.uint8),
+            "label": tfds.features.ClassLabel(names=list("abcdef")),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, _):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        for label, image in enumerate(IMAGES):
+            Image.fromarray(image).save(png := io.BytesIO(), "png")
+            yield label, {"image": io.BytesIO(png.getvalue()), "pixels": image, "label": label}
+
+
+@pytest.mark.parametrize("feature", ["image", "pixels"])
+def test_a_real_data_set_is_prepared_and_read(tmp_path, feature):
+    dataset = data.load_tfds("squares", "train", data_dir=tmp_path, image_key=feature)
+    assert dataset.class_names == tuple("abcdef") and sorted(dataset.labels) == list(range(6))
+    assert_array_equal(dataset.images[:], IMAGES[dataset.labels])
+    assert data.load_tfds("squares", "train[:2]", data_dir=tmp_path, size=4).images.shape == (2, 4, 4, 3)
+    with pytest.raises(ValueError, match="label_key"):
+        data.load_tfds("squares", "train", data_dir=tmp_path, label_key="digit")
+
+
+class NeedsTensorflow(Squares):
+    def _generate_examples(self):
+        import tensorflow  # noqa: F401
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="TensorFlow is installed")
+def test_a_first_download_names_the_extra(tmp_path):
+    with pytest.raises(ImportError, match="tfds-download"):
+        data.load_tfds("needs_tensorflow", "train", data_dir=tmp_path)

@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file, save_file
+
+import calib_jax as cj
+from calib_jax.models._layers import Conv
+
+PUBLISHED_PARAMETERS = {  # from torchvision's model table
+    "resnet18": 11_689_512,
+    "resnet34": 21_797_672,
+    "resnet50": 25_557_032,
+    "resnet101": 44_549_160,
+    "resnet152": 60_192_808,
+    "densenet121": 7_978_856,
+    "densenet169": 14_149_480,
+    "vgg16": 138_357_544,
+    "vgg19": 143_667_240,
+    "vgg16_bn": 138_365_992,
+    "vgg19_bn": 143_678_248,
+}
+IMAGENETTE_IN_IMAGENET = [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]
+
+
+def count(model, size):
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, size, size, 3)))
+    return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
+
+
+@pytest.mark.parametrize("name", PUBLISHED_PARAMETERS)
+def test_parameter_counts(name):
+    assert count(cj.models.create(name, 1000), 64) == PUBLISHED_PARAMETERS[name]
+
+
+def test_networks_for_32_pixels():
+    assert count(cj.models.create("resnet18", 10, small_stem=True), 32) == 11_173_962
+    layers = [(3, 3, 64), (5, 64, 128), *[(3, 128, 128)] * 2, (3, 128, 256), *[(3, 256, 256)] * 2, (3, 256, 128)]
+    assert count(cj.models.create("rahaman_cnn", 10), 32) == sum(k * k * a * b + 2 * b for k, a, b in layers) + 1280
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2), (5, 2)])
+def test_patches_equal_a_convolution(size, stride):
+    x = jax.random.normal(jax.random.key(0), (2, 5, 6, 3))
+    ours, variables = Conv(4, size, stride).init_with_output(jax.random.key(1), x)
+    expected = jax.lax.conv_general_dilated(
+        x,
+        variables["params"]["kernel"],
+        (stride,) * 2,
+        [(size // 2,) * 2] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_pretrained_resnet18_recognises_imagenette(shared):
+    dataset, model = cj.data.load_folder(shared / "imagenette" / "val", size=160), cj.models.create("resnet18", 1000)
+    variables = jax.tree.map(lambda x: x[None], cj.models.load_pretrained(model, keep_head=True))
+    predict = cj.parallel.ensemble_predictor(model.apply, variables)
+    logits = cj.tta.view_logits(jax.random.key(0), predict, dataset.images, num_augmentations=0, batch_size=50)[0, 0]
+    assert cj.metrics.accuracy(logits[:, np.array(IMAGENETTE_IN_IMAGENET)], dataset.labels) >= 0.88
+
+
+@pytest.mark.usefixtures("shared")  # runs that have the data also reach the hub
+def test_local_files_new_heads_and_mismatches(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    path, model = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"), cj.models.create("resnet18", 3)
+    assert cj.models.load_pretrained(model, path)["params"]["head"]["kernel"].shape == (512, 3)
+    with pytest.raises(ValueError, match=r"fc\.\w+ has shape"):
+        cj.models.load_pretrained(model, path, keep_head=True)
+    with pytest.raises(ValueError, match=r"layer1\.2\.\S+ is missing"):
+        cj.models.load_pretrained(cj.models.create("resnet34", 3), path)
+    save_file(load_file(path) | {"extra.weight": np.zeros(1)}, tmp_path / "more.safetensors")
+    with pytest.raises(ValueError, match=r"extra\.weight has no place"):
+        cj.models.load_pretrained(model, tmp_path / "more.safetensors")
+
+
+def test_unusable_files_are_named(tmp_path):
+    (tmp_path / "cut.safetensors").write_bytes(b"\x10\0\0")
+    for name, message in (("cut.safetensors", "cut off"), ("absent.safetensors", "does not exist")):
+        with pytest.raises((ValueError, FileNotFoundError), match=f"{name}.*{message}"):
+            cj.models.load_pretrained(cj.models.create("resnet18", 3), tmp_path / name)

@@ -1,0 +1,119 @@
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+from calib_jax.training._ensemble import _mixup_cross_entropy
+from calib_jax.training._group import Group
+from calib_jax.training._member import Member
+from experiments import runner
+from experiments.ensembles import presets as ensemble_presets
+from experiments.ensembles import stages
+from experiments.ensembles.methods import validation_draws
+from experiments.shift import presets as shift_presets
+from experiments.shift import sets
+from support import ROOT, succeeds
+
+
+@pytest.mark.parametrize(
+    ("study", "figures", "columns"),
+    [("ensembles", range(1, 8), {"method", "pool"}), ("shift", range(2, 6), {"method", "tta"})],
+)
+def test_smoke_runs_every_stage(shared, tmp_path, study, figures, columns):
+    succeeds("-m", f"experiments.{study}", "--preset", "smoke", "--data", shared, "--out", tmp_path)
+    results = tmp_path / "results"
+    assert {path.name for path in results.glob("*.png")} == {f"figure{number}.png" for number in figures}
+    table = pd.read_csv(results / "table1.csv")
+    assert columns <= set(table) and table.dataset.nunique() == 2 and np.isfinite(table.nll).all()
+    assert {"settings", "seed", "versions", "hardware"} <= set(json.loads((results / "run.json").read_text()))
+    again = succeeds(
+        "-m", f"experiments.{study}", "--preset", "smoke", "--data", shared, "--out", tmp_path, "--stage", "logits"
+    )
+    assert "small_cnn" not in again  # nothing was trained or even loaded
+
+
+def test_the_cache_follows_settings_seed_and_data(tmp_path):
+    run, calls = runner.Run(tmp_path, tmp_path, 0), []
+    network = ensemble_presets.PRESETS["cpu"].tasks[0].network
+    longer = dataclasses.replace(network, recipe=dataclasses.replace(network.recipe, epochs=7))
+
+    def cached(run, settings):
+        return int(run.cached("x", settings, lambda: calls.append(1) or {"call": len(calls)})["call"])
+
+    assert [
+        cached(run, network),
+        cached(run, longer),
+        cached(run, network),
+        cached(dataclasses.replace(run, seed=1), network),
+    ] == [1, 2, 1, 3]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.npz").write_text(name)
+    assert runner.fingerprint(tmp_path / "a") != runner.fingerprint(tmp_path / "b")
+
+
+def test_cache_format_1_opens():
+    assert runner.read_cache(ROOT / "tests" / "samples" / "logits_cache_v1.npz")["logits"].tolist() == [[1, 2]]
+
+
+def test_no_image_or_lesion_is_on_two_sides(shared, tmp_path):
+    run = runner.Run(shared, tmp_path, 0)
+    parts = stages.sides(run, ensemble_presets.PRESETS["cpu"].tasks[0].split)
+    assert [len(part) for part in parts] == [950, 500, 10_000]
+    assert len({image.tobytes() for part in parts for image in part.images}) == 11_450
+    draws = validation_draws(parts.pool.labels, 50, 3, seed=0)
+    assert all(len(set(draw)) == 50 and (np.bincount(parts.pool.labels[draw]) == 5).all() for draw in draws)
+    lesions = [set(part.groups) for part in sets.sides(run, shift_presets.Skin("vienna", 8))]
+    assert sum(map(len, lesions)) == len(set.union(*lesions))
+
+
+def test_released_corrupted_sets_are_read_when_given(tmp_path):
+    (tmp_path / "CIFAR-10-C").mkdir()
+    np.save(tmp_path / "CIFAR-10-C" / "fog.npy", np.arange(10, dtype=np.uint8).reshape(10, 1, 1, 1))
+    np.save(tmp_path / "CIFAR-10-C" / "labels.npy", np.arange(10) % 2)
+    released = sets.corrupted_set(runner.Run(tmp_path, tmp_path, 0), shift_presets.Corrupted("cifar10"), "fog", 2)
+    assert released.images.ravel().tolist() == [2, 3]
+
+
+def test_paper_skin_sets_come_from_the_published_layouts(tmp_path):
+    from PIL import Image
+
+    diagnoses = "image,MEL,NV,BCC,AK,BKL,DF,VASC,SCC,UNK\n" + "".join(f"{name},1,0,0,0,0,0,0,0,0\n" for name in "abcd")
+    for name, text in {
+        "ham10000/HAM10000_metadata.csv": "lesion_id,image_id,dx,dx_type\nHAM_1,a,mel,histo\nHAM_2,b,mel,consensus\n",
+        "isic2019/ISIC_2019_Training_GroundTruth.csv": diagnoses,
+        "isic2019/ISIC_2019_Training_Metadata.csv": "image,lesion_id\na,HAM_1\nb,HAM_2\nc,BCN_1\nd,MSK4_1\n",
+        "isic2020/ISIC_2020_Training_GroundTruth.csv": "image_name,patient_id,diagnosis\na,p,nevus\nb,q,melanoma\n",
+        "isic2020/sydney.txt": "b\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        for image in "abcd":
+            Image.new("RGB", (4, 4)).save((tmp_path / name).with_name(f"{image}.jpg"))
+    run, skin = runner.Run(tmp_path, tmp_path, 0), shift_presets.PRESETS["paper"].tasks[2].data
+    assert sets._home_lesions(run, skin).ids.tolist() == ["a", "c"]
+    assert sets.external_site(run, skin, "Sydney").labels.tolist() == [1]
+
+
+PAPER = ensemble_presets.PRESETS["paper"].tasks
+
+
+@pytest.mark.parametrize(
+    ("network", "side"),
+    [(PAPER[0].network, 32), (PAPER[2].network, 224), (shift_presets.PRESETS["paper"].tasks[0].networks[0], 32)],
+    ids=["rahaman_cnn", "resnet34", "fine-tuning"],
+)
+def test_paper_presets_trace(network, side):
+    assert {task.network for task in PAPER} == {PAPER[0].network, PAPER[2].network} and PAPER[0].network.members == 30
+    count, batch = network.members, network.recipe.batch_size
+    member = Member(network.model(10), network.recipe, _mixup_cross_entropy, steps=300)
+    images = jax.ShapeDtypeStruct((count, batch, side, side, 3), jnp.uint8)
+    state = jax.eval_shape(
+        jax.vmap(lambda key, x: member.start(key, x[:1], None)), jax.random.split(jax.random.key(0), count), images
+    )
+    after, loss = jax.eval_shape(Group(member, count, None).step, state, images, np.zeros((count, batch), np.int32), 0)
+    assert loss.shape == (count,) and jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)

@@ -1,0 +1,54 @@
+"""Made-up inputs and float64 references that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+
+import calib_jax as cj
+
+ROOT = Path(__file__).parent.parent
+FITS = {name.removeprefix("fit_"): getattr(cj.calibrators, name) for name in cj.calibrators.__all__}
+
+
+def synthetic(seed=0, rows=120, classes=4, temperature=2.0):
+    """Logits that are over-confident by `temperature`, and their labels."""
+    rng = np.random.default_rng(seed)
+    truth = 1.5 * rng.normal(size=(rows, classes))
+    labels = (truth + rng.gumbel(size=truth.shape)).argmax(axis=1)
+    return (temperature * truth).astype(np.float32), labels.astype(np.int32)
+
+
+def members(seed=0, count=5, **options):
+    logits, labels = synthetic(seed, **options)
+    noise = np.random.default_rng(seed + 1).normal(size=(count, *logits.shape))
+    return (logits + noise).astype(np.float32), labels
+
+
+def probs(logits):
+    return softmax(np.asarray(logits, float), axis=-1)
+
+
+def nll(logits, labels):
+    return -log_softmax(np.asarray(logits, float), axis=-1)[np.arange(len(labels)), labels].mean()
+
+
+def best_temperature(loss):
+    return np.exp(minimize_scalar(lambda x: loss(np.exp(x)), bounds=(-3, 3), options={"xatol": 1e-8}).x)
+
+
+def python(*arguments, start=subprocess.run, **environment):
+    """Run another interpreter that can import the project and the tests' helpers."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | environment
+    command = [sys.executable, *map(str, arguments)]
+    return start(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def succeeds(*arguments, **environment):
+    result = python(*arguments, **environment)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout

@@ -1,0 +1,98 @@
+import cv2
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from pytest import approx
+from scipy import ndimage
+from scipy.special import logit
+
+from calib_jax import augment
+from calib_jax.augment._hekler import homography, resample
+
+IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)
+KEYS = jax.random.split(jax.random.key(0), 1000)
+NOTHING = {"flip_prob": 0, "rotation": 0, "zoom": 0, "warp": 0, "brightness": 0, "contrast": 0}
+STILL = {"flip": False, "angle": 0.0, "zoom": 1.0, "window": jnp.zeros(2), "warp": jnp.zeros(2)}
+
+
+def many(policy, image=IMAGE):
+    return np.asarray(jax.jit(jax.vmap(policy, (0, None)))(KEYS, image))
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        augment.HeklerPolicy(),
+        augment.RahamanPolicy(),
+        augment.CropAndFlip(),
+        augment.RandomResizedCrop(),
+        augment.SimCLRPolicy(),
+    ],
+    ids=lambda policy: type(policy).__name__,
+)
+def test_policies_stay_in_range_and_agree_under_jit_and_vmap(policy):
+    views = many(policy)
+    assert views.shape[1:] == IMAGE.shape and views.min() >= 0 and views.max() <= 1
+    assert not np.allclose(views[0], views[1])
+    assert_allclose(policy(KEYS[3], IMAGE), views[3], atol=1e-4)
+
+
+def test_warp_moves_the_corners_as_fastai_does():
+    a, b, half = 0.15, -0.2, np.array([14, 10])
+    corners = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]]) * half
+    moved = np.array([[-1 - b, -1 - a], [-1 + b, 1 + a], [1 + b, -1 + a], [1 - b, 1 - a]]) * half
+    ours = homography((20, 28), **STILL | {"warp": jnp.array([a, b])})
+    assert_allclose(ours / ours[2, 2], cv2.getPerspectiveTransform(np.float32(moved), np.float32(corners)), atol=1e-5)
+
+
+def test_rotation_and_zoom_match_scipy():
+    turned = resample(jnp.asarray(IMAGE), homography((20, 28), **STILL | {"angle": np.deg2rad(10)}))
+    assert_allclose(turned, ndimage.rotate(IMAGE, -10, reshape=False, order=1, mode="mirror"), atol=1e-5)
+    corner = resample(jnp.asarray(IMAGE), homography((20, 28), **STILL | {"zoom": 2.0, "window": -jnp.ones(2)}))
+    assert_allclose(corner, ndimage.zoom(IMAGE, (2, 2, 1), order=1, mode="mirror", grid_mode=True)[:20, :28], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "magnitude", "share"),
+    [("flip_prob", 0.5, 0.5), ("rotation", 10, 0.75), ("zoom", 0.1, 0.75), ("warp", 0.2, 1 - 0.25**2)],
+)
+def test_each_transform_has_its_probability(name, magnitude, share):
+    changed = (many(augment.HeklerPolicy(**NOTHING | {name: magnitude})) != IMAGE).any(axis=(1, 2, 3))
+    assert changed.mean() == approx(share, abs=0.05)
+
+
+def test_lighting_ranges():
+    brighter = many(augment.HeklerPolicy(**NOTHING | {"brightness": 0.1}), np.full((1, 1, 1), 0.5, np.float32))
+    assert [brighter.min(), brighter.max(), (brighter == 0.5).mean()] == approx([0.4, 0.6, 0.25], abs=0.03)
+    factors = logit(
+        many(augment.HeklerPolicy(**NOTHING | {"contrast": 0.2}), np.full((1, 1, 1), 0.9, np.float32))
+    ) / logit(0.9)
+    assert [factors.min(), factors.max()] == approx([0.8, 1.25], abs=0.01)
+
+
+def test_crops_are_windows_of_the_padded_image_and_cutout_has_its_size():
+    padded = np.pad(IMAGE, ((1, 1), (1, 1), (0, 0)), "edge")
+    windows = {
+        padded[i : i + 20, j : j + 28][:, ::step].tobytes() for i in range(3) for j in range(3) for step in (1, -1)
+    }
+    assert {view.tobytes() for view in many(augment.CropAndFlip(pad=1))} == windows
+    assert ((many(augment.RahamanPolicy()) == 0.5).all(axis=-1).sum(axis=(1, 2)) == 144).all()
+
+
+def test_composition():
+    policy = augment.compose(lambda _, x: x / 2, augment.sometimes(lambda _, x: x + 0.5, 0.2))
+    views = many(policy, np.full((1, 1, 1), 0.5, np.float32))
+    assert set(views.ravel()) == {0.25, 0.75} and (views == 0.75).mean() == approx(0.2, abs=0.04)
+    with pytest.raises(ValueError, match="flip_prob"):
+        augment.HeklerPolicy(flip_prob=50)
+
+
+def test_mixup_blends_images_and_targets_alike_with_a_beta_share_for_each():
+    identity = np.eye(1000, dtype=np.float32)
+    images, targets = augment.mixup(KEYS[0], identity, identity, alpha=0.4)
+    assert_allclose(images, targets)
+    assert_allclose(targets.sum(axis=1), 1, atol=1e-6)
+    assert np.diag(targets).var() == approx(1 / (4 * (2 * 0.4 + 1)), rel=0.1)
+    assert_array_equal(augment.mixup(KEYS[0], identity, identity, alpha=0)[0], identity)

@@ -1,0 +1,102 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import calib_jax as cj
+from support import FITS, members, synthetic
+
+LOGITS, LABELS = synthetic()
+ON_LABELS = [getattr(cj.metrics, name) for name in cj.metrics.__all__ if name not in ("Totals", "retention")]
+ON_LABELS += FITS.values()
+
+
+def changed(array, value, row=7):
+    array = array.astype(np.result_type(array, np.int64) if isinstance(value, int) else array.dtype)
+    array[row] = value
+    return array
+
+
+BAD_VALUES = [
+    ({"logits": changed(LOGITS, [0, np.nan, 1, 2])}, "logits.*row 7"),
+    ({"logits": changed(LOGITS, [0, 1, np.inf, 2])}, "logits.*row 7"),
+    ({"logits": changed(LOGITS, -np.inf)}, "logits.*row 7"),
+    ({"labels": changed(LABELS, 4)}, "labels.*row 7"),
+    ({"labels": changed(LABELS, -1)}, "labels.*row 7"),
+    ({"weights": changed(np.ones(120, np.float32), -1.0)}, "weights.*row 7"),
+    ({"weights": np.zeros(120, np.float32)}, "weights.*all are 0"),
+]
+BAD_FORMS = [
+    ({"logits": LOGITS[:0], "labels": LABELS[:0]}, "empty"),
+    ({"logits": LOGITS[:, 0]}, "from_binary_logits"),
+    ({"logits": LOGITS[:, :1]}, "at least 2 classes"),
+    ({"logits": LOGITS.astype(str)}, "real numbers"),
+    ({"labels": LABELS[:5]}, r"labels must have shape \[120\]"),
+    ({"labels": LABELS / 2}, "labels must be integers"),
+    ({"weights": np.ones(3)}, "weights must have shape"),
+]
+
+
+@pytest.mark.parametrize("function", ON_LABELS, ids=lambda function: function.__name__)
+def test_mistakes_are_named(function):
+    for mistake, message in BAD_VALUES + BAD_FORMS:
+        with pytest.raises((ValueError, TypeError), match=message):
+            function(**{"logits": LOGITS, "labels": LABELS, "weights": np.ones(120, np.float32)} | mistake)
+
+
+def test_wide_labels_do_not_wrap_round():
+    with pytest.raises(ValueError, match="row 7"):
+        cj.metrics.accuracy(LOGITS, changed(LABELS, 2**32))
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (5000, 10), (300, 1000)])
+def test_nan_is_found_wherever_it_lies(shape):
+    for column in (0, shape[1] // 2, shape[1] - 1):
+        logits = np.zeros(shape, np.float32)
+        logits[-1, column] = np.nan
+        with pytest.raises(ValueError, match=f"row {shape[0] - 1}"):
+            cj.metrics.accuracy(logits, np.zeros(shape[0], int))
+
+
+@pytest.mark.parametrize("name", ["accuracy", "temperature", "isotonic"])
+def test_bad_values_give_nan_under_jit(name):
+    @jax.jit
+    def run(**arguments):
+        return FITS[name](**arguments)(LOGITS) if name in FITS else cj.metrics.accuracy(**arguments)
+
+    for mistake, _ in BAD_VALUES:
+        assert np.isnan(
+            run(**{"logits": LOGITS, "labels": LABELS, "weights": np.ones(120, np.float32)} | mistake)
+        ).all()
+
+
+def test_a_bad_row_spoils_only_itself_under_jit():
+    bad, stacked = changed(LOGITS, [0, np.nan, 1, 2]), members()[0]
+    stacked[2] = bad
+    for function, logits in ((FITS["histogram"](LOGITS, LABELS), bad), (cj.ensembles.median_pool, stacked)):
+        assert np.flatnonzero(np.isnan(jax.jit(lambda z, f=function: f(z))(logits)).any(axis=1)).tolist() == [7]
+        with pytest.raises(ValueError, match="row 7"):
+            function(logits)
+
+
+def test_probabilities_passed_as_logits_get_a_warning():
+    with pytest.warns(cj.CalibrationWarning, match="from_probs") as caught:
+        cj.metrics.ece(jax.nn.softmax(LOGITS), LABELS)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        cj.metrics.ece(np.abs(LOGITS) / 50, LABELS)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_is_promoted(dtype):
+    half = jnp.asarray(LOGITS, dtype)
+    assert cj.metrics.nll(half, LABELS) == pytest.approx(float(cj.metrics.nll(half.astype(jnp.float32), LABELS)))
+    assert FITS["temperature"](half, LABELS)(half).dtype == jnp.float32
+
+
+def test_a_batch_of_fits_says_how_to_apply_it():
+    fits = jax.vmap(FITS["temperature"], (0, None))(members(count=4)[0], LABELS)
+    with pytest.raises(ValueError, match="vmap"):
+        fits(LOGITS)

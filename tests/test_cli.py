@@ -1,0 +1,125 @@
+import csv
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+from pytest import approx
+
+import calib_jax as cj
+from calib_jax.cli import main
+from support import nll, probs, synthetic
+
+NAMES = ["<script>x</script>", "=1+1"]
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(("val.csv", "test.csv")):
+        logits, labels = synthetic(seed, rows=3000, classes=2, temperature=2.5)
+        frame = pd.DataFrame(logits, columns=NAMES).assign(label=np.array(NAMES)[labels], patient=np.arange(3000) // 2)
+        frame.assign(id=["007", "@cmd", "-5", *range(2997)], site=["<b>A", "B"] * 1500).to_csv(name, index=False)
+    return logits, labels
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_fit_evaluate_apply(files, capsys, tmp_path):
+    logits, labels = files
+    assert main(["fit", "val.csv", "-o", "model.npz", "--method", "temperature", "--max-risk", "0.15", "--group", "patient"]) == 0
+    printed, model = capsys.readouterr().out, cj.load("model.npz")
+    assert "rows of logits" in printed and "Certified on 750 groups" in printed and "shifted site" in printed
+    assert model.calibrator.temperature == approx(2.5, rel=0.15)
+
+    assert main(["evaluate", "test.csv", "--model", "model.npz", "--json", "--html", "r.html", "--group", "patient", "--subgroup", "site"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["before"]["nll"] == approx(nll(logits, labels)) and summary["after"]["nll"] == approx(
+        nll(model(logits), labels)
+    )
+    assert summary["before"]["accuracy"] == approx((logits.argmax(axis=1) == labels).mean())
+    assert summary["intervals"]["change"]["nll"][1] < 0 and summary["referral"]["risk"] < 0.15
+    assert summary["before"]["ece"] > 3 * summary["before"]["ece_floor"]
+    assert np.mean([part["after"]["nll"] for part in summary["by_subgroup"]]) == approx(summary["after"]["nll"])
+    page = Page((tmp_path / "r.html").read_text())
+    assert not {"script", "b"} & page.tags and {*NAMES, "<b>A"} <= set(page.text)
+    assert len(page.sources) == 3 and all(source.startswith("data:") for source in page.sources)
+
+    assert main(["apply", "model.npz", "test.csv", "-o", "out.csv"]) == 0
+    with open("out.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert_allclose([[float(row[f"p_{name}"]) for name in NAMES] for row in rows], probs(model(logits)), atol=1e-6)
+    assert [row["id"] for row in rows[:3]] == ["007", "'@cmd", "-5"]
+    assert {row["prediction"] for row in rows} == {NAMES[0], "'=1+1"}
+    assert np.mean([row["decision"] == "accept" for row in rows]) == approx(summary["referral"]["coverage"])
+    assert main(["apply", "model.npz", "test.csv", "-o", "out.npz"]) == 0
+    for output in ("out.csv", "out.npz"):  # outputs are valid inputs
+        again = cj.predictions.read(output)
+        assert nll(again.logits, again.labels) == approx(summary["after"]["nll"])
+
+
+def test_the_threshold_is_certified_on_rows_that_the_calibrator_never_saw(files, monkeypatch):
+    from calib_jax.predictions import _fit
+
+    seen, predictions = {}, cj.predictions.read("val.csv")
+    for name in ("select_calibrator", "certify"):
+        real = getattr(_fit, name)
+        monkeypatch.setattr(
+            _fit, name, lambda *a, name=name, real=real, **k: seen.update({name: set(k["groups"])}) or real(*a, **k)
+        )
+    cj.predictions.fit(predictions, method="temperature", max_risk=0.15, group="patient")
+    assert not seen["certify"] & seen["select_calibrator"] and len(seen["certify"] | seen["select_calibrator"]) == 1500
+
+
+def test_an_uncertified_model_refers_everything(files, capsys):
+    assert main(["fit", "val.csv", "-o", "model.npz", "--method", "none", "--max-risk", "0.0001"]) == 0
+    assert "Not certified" in capsys.readouterr().out
+    assert main(["apply", "model.npz", "test.csv", "-o", "out.tsv"]) == 0
+    assert set(pd.read_csv("out.tsv", sep="\t").decision) == {"refer"}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit val.csv -o ./val.csv", "one of the inputs"),
+        ("fit val.csv -o link.csv", "one of the inputs"),
+        ("evaluate val.csv --html val.csv", "one of the inputs"),
+        ("fit absent.csv -o m.npz", "absent.csv: No such file"),
+        ("fit val.csv -o no/m.npz", "folder does not exist"),
+        ("fit val.csv -o m.npz --max-risk 5", "fractions"),
+        ("fit val.csv -o m.npz --group doctor", "no column 'doctor'"),
+        ("apply val.csv test.csv -o out.csv", "not a NumPy file"),
+        ("demo --data .", "train.npz"),
+    ],
+)
+def test_mistakes_get_a_message_and_change_nothing(files, tmp_path, capsys, command, message):
+    (tmp_path / "link.csv").symlink_to("val.csv")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(command.split()) == 1
+    assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_demo(tmp_path, capsys):
+    assert main(["demo", "--out", str(tmp_path), "--members", "2", "--epochs", "30"]) == 0
+    assert "pool-then-calibrate + TTA" in capsys.readouterr().out
+    results = pd.read_csv(tmp_path / "results.csv").set_index(["test_set", "method"])
+    assert results.shape == (8, 4) and results.accuracy["clean", "pooled"] > 0.8
+    assert results.ece["clean", "pool-then-calibrate"] < results.ece["clean", "pooled"] / 2
+    assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1
+    assert Image.open(tmp_path / "reliability.png").width > 500

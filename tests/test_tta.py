@@ -1,0 +1,76 @@
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose, assert_array_equal
+
+import calib_jax as cj
+from calib_jax.tta import view_logits
+
+KEY = jax.random.key(0)
+IMAGES = np.random.default_rng(0).random((11, 8, 8, 3), np.float32)
+WEIGHTS = np.random.default_rng(1).normal(size=(3, 192, 4)).astype(np.float32)
+
+
+def apply(weights, images):
+    return images.reshape(len(images), -1) @ weights
+
+
+def predict(images):
+    return apply(WEIGHTS[0], images)
+
+
+def test_views_follow_the_documented_keys():
+    logits = view_logits(KEY, predict, IMAGES)
+    view = cj.augment.HeklerPolicy()(jax.random.fold_in(jax.random.fold_in(KEY, 7), 3), IMAGES[7])
+    assert logits.shape == (5, 11, 4)
+    assert_allclose(logits[0], predict(IMAGES), atol=1e-5)
+    assert_allclose(logits[3, 7], predict(view[None])[0], atol=1e-4)
+
+
+def test_batches_parts_and_transformations_change_nothing():
+    expected = view_logits(KEY, predict, IMAGES)
+    for batch_size in (1, 4):
+        assert_allclose(view_logits(KEY, predict, IMAGES, batch_size=batch_size), expected, atol=1e-4)
+    assert_allclose(view_logits(KEY, predict, IMAGES[7:], first_index=7), expected[:, 7:], atol=1e-4)
+    assert_allclose(jax.jit(lambda x: view_logits(KEY, predict, x, batch_size=4))(IMAGES), expected, atol=1e-4)
+    per_member = jax.jit(jax.vmap(lambda w: view_logits(KEY, lambda x: apply(w, x), IMAGES, batch_size=4)))(WEIGHTS)
+    assert_allclose(per_member[0], expected, atol=1e-4)
+    for strategy in ("loop", "vmap"):
+        ensemble = cj.parallel.ensemble_predictor(apply, WEIGHTS, strategy=strategy)
+        assert_allclose(view_logits(KEY, ensemble, IMAGES, batch_size=4), per_member.swapaxes(0, 1), atol=1e-4)
+
+
+def test_zero_magnitude_equals_the_plain_model():
+    still = cj.augment.HeklerPolicy(flip_prob=0, rotation=0, zoom=0, warp=0, brightness=0, contrast=0)
+    logits = view_logits(KEY, predict, IMAGES, augment=still)
+    assert_array_equal(logits, np.stack([logits[0]] * 5))
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "numpy"])
+def test_a_model_is_a_function(framework):
+    linen, module, layer = nn.Dense(4), nnx.Linear(192, 4, rngs=nnx.Rngs(0)), eqx.nn.Linear(192, 4, key=KEY)
+    dense = {
+        "linen": linen.bind(linen.init(KEY, jnp.ones((1, 192)))),
+        "nnx": module,
+        "equinox": jax.vmap(layer),
+        "numpy": lambda x: np.dot(np.asarray(x), WEIGHTS[0]),
+    }[framework]
+    logits = view_logits(KEY, lambda images: dense(images.reshape(len(images), -1)), IMAGES, batch_size=4)
+    assert_allclose(logits[0], dense(IMAGES.reshape(11, -1)), atol=1e-5)
+    assert not np.allclose(logits[1], logits[0])
+
+
+def test_bytes_are_scaled_and_mistakes_are_named():
+    as_bytes = (IMAGES * 255).astype(np.uint8)
+    assert_allclose(view_logits(KEY, predict, as_bytes)[0], predict(as_bytes / 255), atol=1e-5)
+    with pytest.raises(ValueError, match="Divide by 255"):
+        view_logits(KEY, predict, IMAGES * 255)
+    assert np.isnan(jax.jit(lambda x: view_logits(KEY, predict, x, num_augmentations=0))(IMAGES * 255)).all()
+    with pytest.raises(ValueError, match="Grey images"):
+        view_logits(KEY, predict, IMAGES[..., 0])
+    with pytest.raises(ValueError, match="predict must return"):
+        view_logits(KEY, lambda x: predict(x)[:, 0], IMAGES)

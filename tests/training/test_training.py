@@ -1,0 +1,101 @@
+import dataclasses
+import shutil
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+
+import calib_jax as cj
+from calib_jax.training._recipe import one_cycle
+from support import ROOT, python
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return tiny.train()
+
+
+def test_members_learn_and_differ(trained):
+    logits = tiny.logits(trained)[0]
+    assert cj.metrics.accuracy(cj.ensembles.mean_pool(logits), tiny.LABELS) == 1
+    assert not np.allclose(logits[0], logits[1], atol=0.01)
+
+
+def test_vmap_equals_loop(trained):
+    assert_allclose(tiny.logits(tiny.train(strategy="vmap", members_at_once=2)), tiny.logits(trained), atol=1e-4)
+
+
+def test_statistics_are_those_of_the_unmixed_images(trained):
+    member = jax.tree.map(lambda x: x[1], trained)
+    _, state = tiny.Net().apply(member, tiny.IMAGES / np.float32(255), capture_intermediates=True)
+    features = state["intermediates"]["conv"]["__call__"][0]
+    assert_allclose(member["batch_stats"]["norm"]["mean"], features.mean(axis=(0, 1, 2)), atol=1e-4)
+    assert_allclose(member["batch_stats"]["norm"]["var"], features.var(axis=(0, 1, 2)), rtol=0.15)
+
+
+def test_schedule_is_one_linear_cycle():
+    schedule = one_cycle(cj.training.Recipe(learning_rate=0.3), 100)
+    assert_allclose([schedule(step) for step in (0, 5, 25, 75, 100)], [0, 0.06, 0.3, 0.1, 0], atol=1e-6)
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path, trained):
+    assert python(tiny.__file__, "die", tmp_path).returncode == -signal.SIGKILL
+    assert (tmp_path / "member_0" / "4").exists() and not (tmp_path / "member_1" / "4").exists()
+    assert any(path.name.isdecimal() for path in (tmp_path / "member_1").iterdir())
+    jax.tree.map(assert_array_equal, tiny.train(checkpoint_dir=tmp_path), trained)
+    with pytest.raises(ValueError, match=r"another recipe\.mixup"):
+        tiny.train(recipe=dataclasses.replace(tiny.RECIPE, mixup=0.2), checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="another data set"):
+        tiny.train(tiny.IMAGES // 2, checkpoint_dir=tmp_path)
+
+
+def test_checkpoint_format_1_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "samples" / "checkpoint_v1", tmp_path / "run")
+    variables = tiny.train(num_members=1, checkpoint_dir=folder)
+    assert_array_equal(variables["params"]["head"]["bias"][0], [1, 2, 3])  # planted, so it cannot be retrained
+
+
+def test_frozen_layers_keep_weights_and_statistics(trained):
+    initial = jax.tree.map(lambda x: x[0], trained)
+    recipe = dataclasses.replace(tiny.RECIPE, frozen=("conv", "norm"), optimizer="adamw")
+    tuned = jax.tree.map(lambda x: x[0], tiny.train(tiny.IMAGES // 2, recipe, num_members=1, initial=initial))
+    same = jax.tree.map(np.array_equal, tuned, initial)
+    assert same["params"].pop("head") == {"kernel": False, "bias": False} and jax.tree.all(same)
+    with pytest.raises(ValueError, match="names no layer"):
+        tiny.train(recipe=dataclasses.replace(recipe, frozen=("con",)))
+
+
+def test_nan_and_bad_labels_stop_the_run():
+    with pytest.raises(FloatingPointError, match="Member 0 diverged in epoch 1"):
+        tiny.train(recipe=dataclasses.replace(tiny.RECIPE, augment=lambda _, image: image * jnp.nan))
+    with pytest.raises(ValueError, match=r"labels.*row 2"):
+        cj.training.train_ensemble(jax.random.key(0), tiny.Net(), tiny.IMAGES, tiny.LABELS + 1, tiny.RECIPE)
+
+
+def test_bfloat16_trains_with_float32_weights():
+    model = cj.models.create("small_cnn", 3, dtype=jnp.bfloat16)
+    variables = cj.training.train_ensemble(jax.random.key(0), model, tiny.IMAGES, tiny.LABELS, tiny.RECIPE)
+    assert {leaf.dtype for leaf in jax.tree.leaves(variables)} == {np.dtype("float32")}
+    assert (
+        cj.metrics.accuracy(cj.parallel.ensemble_predictor(model.apply, variables)(tiny.IMAGES)[0], tiny.LABELS) > 0.9
+    )
+
+
+def test_embedding_learns_to_ignore_its_augmentation():
+    def tint(key, image):
+        return image.at[..., 0].set(jax.random.uniform(key))
+
+    images = np.random.default_rng(0).random((45, 1, 1, 3), np.float32).repeat(4, 1).repeat(4, 2)
+    distances = []
+    for rate in (0.0, 0.03):
+        recipe = cj.training.Recipe(epochs=60, batch_size=45, learning_rate=rate, optimizer="adamw", augment=tint)
+        variables = cj.training.train_embedding(jax.random.key(0), tiny.Net(), images, recipe)
+        a, b = (tiny.Net().apply(variables, jnp.asarray(images).at[..., 0].set(red)) for red in (0, 1))
+        distances.append(np.diag(cdist(a, b, "cosine")).mean())
+    assert distances[1] < distances[0] / 3
+    assert_allclose(cj.training.nearest_distance(a, b) ** 2 / 2, cdist(a, b, "cosine").min(axis=1), atol=1e-5)
