@@ -4,6 +4,8 @@ import codecs
 import csv
 import dataclasses
 import itertools
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -15,6 +17,7 @@ from calib_jax._atomic import PathLike
 TEXT = np.dtypes.StringDType()
 MAX_BYTES = 2 * 1024**3
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, because it may be a decimal mark
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,?\d+([eE][-+]?\d+)?")
 _SAMPLE_LINES = 200
 _CELLS_A_CHUNK = 200_000
 _OTHER_FORMATS = {
@@ -29,7 +32,7 @@ _OTHER_FORMATS = {
 
 def name_key(name: str) -> str:
     """A name without the differences of case, spacing and punctuation between words."""
-    return "_".join(name.casefold().replace("-", " ").replace(".", " ").replace("_", " ").split())
+    return "_".join(re.sub(r"[-._]", " ", unicodedata.normalize("NFKC", name).casefold()).split())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,15 +132,16 @@ def _delimiter(path: Path, lines: list[str]) -> str:
     best = max(_DELIMITERS, key=agreeing_rows)
     if agreeing_rows(best) == 0:
         return ","
-    first = next(line for line in lines if line.strip())
     # One column of numbers with decimal commas looks like two columns under a header of one.
-    if (
-        best == ","
-        and "," not in first
-        and all(line.replace(",", "", 1).strip("-+0123456789eE \r\n") == "" for line in lines[1:])
-    ):
+    header, *body = (line.strip() for line in lines if line.strip())
+    if best == "," and "," not in header and all(_DECIMAL_COMMA.fullmatch(line) for line in body):
         return ";"
     return best
+
+
+def _swallows_rows(row: list[str], delimiter: str) -> bool:
+    """Whether a cell holds whole lines of the table, as after a stray quotation mark."""
+    return any("\n" in cell and cell.count(delimiter) >= (len(row) - 1) * cell.count("\n") for cell in row)
 
 
 def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -146,9 +150,7 @@ def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[tuple[in
     try:
         for row in reader:
             if "".join(row).strip(" \t\xa0\x1a"):
-                if reader.line_num > line and any(
-                    cell.count("\n") and cell.count(delimiter) >= (len(row) - 1) * cell.count("\n") > 0 for cell in row
-                ):
+                if reader.line_num > line and _swallows_rows(row, delimiter):
                     raise csv.Error("a quoted cell swallows the rows below it")
                 yield line, row
             line = reader.line_num + 1

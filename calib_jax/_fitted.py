@@ -14,7 +14,7 @@ T = TypeVar("T")
 KINDS: dict[str, type] = {}
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field that belongs to the pytree's structure rather than its arrays."""
     return dataclasses.field(default=default, metadata={"static": True})
 
@@ -50,7 +50,8 @@ class Fitted:
     def _check_single(self, scalar: Array) -> None:
         if np.ndim(scalar):
             raise ValueError(
-                f"This holds a batch of {np.shape(scalar)} fits. Apply them with jax.vmap(lambda fit: fit(logits))(fits)."
+                f"This holds a batch of {np.shape(scalar)} fits. Apply them with jax.vmap(lambda fit: "
+                "fit(logits))(fits)."
             )
 
 

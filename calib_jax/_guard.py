@@ -23,6 +23,7 @@ from calib_jax._checks import (
     raise_for_values,
     warn_if_probabilities,
 )
+from calib_jax._numerics import confidence
 
 Result = TypeVar("Result")
 
@@ -77,13 +78,12 @@ def _report(flags: Array, logits: Any, labels: Any = None, weights: Any = None) 
     warn_if_probabilities(logits, weights)
 
 
-def _top_and_validity(logits: Array, axis: int | None) -> tuple[Array, Array]:
-    """Each row's largest logit, and whether the values are legal: row by row (-1) or as a whole (None)."""
+def _top_and_validity(logits: Array) -> tuple[Array, Array]:
+    """Each row's largest logit, and whether the row is legal."""
     logits = jax.lax.stop_gradient(logits)
-    top = logits.max(axis=-1)
-    finite = jnp.isfinite(top).all() if axis is None else jnp.isfinite(top)
-    # XLA's vectorised CPU max can drop a NaN, but a sum keeps it.
-    return top, finite & ~jnp.isnan(logits.sum(axis))
+    # NaN, +inf and a row of -inf all make the confidence NaN, and many kernels compute it anyway. The
+    # maximum alone would not do: XLA's vectorised CPU max can drop a NaN.
+    return logits.max(axis=-1), ~jnp.isnan(confidence(logits))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -106,8 +106,8 @@ def _labelled(
         blank = jnp.eye(1, logits.shape[-1], dtype=logits.dtype).reshape((1,) * (logits.ndim - 1) + (-1,))
         logits = jnp.where(used.reshape((1,) * (logits.ndim - 2) + (-1, 1)), logits, blank)
         labels = jnp.where(used, labels, 0)
-    top, legal = _top_and_validity(logits, None)
-    valid &= legal & ((labels >= 0) & (labels < logits.shape[-1])).all()
+    top, legal = _top_and_validity(logits)
+    valid &= legal.all() & ((labels >= 0) & (labels < logits.shape[-1])).all()
     result = kernel(logits, labels, weights, *arrays, **dict(options))
     within_unit_range = ((top > 0) & (top <= 1)).all() & (weights > 0).any()
     return nan_unless(valid, result), jnp.stack([valid, within_unit_range])
@@ -116,7 +116,7 @@ def _labelled(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _rowwise(kernel: Callable, options: tuple, pooled: bool, logits: Array, arrays: tuple) -> tuple[Array, Array]:
     logits = as_float(logits)
-    top, legal = _top_and_validity(logits, -1)
+    top, legal = _top_and_validity(logits)
     valid = legal.all(axis=0) if pooled else legal
     result = kernel(logits, *arrays, **dict(options))
     result = nan_unless(valid.reshape(valid.shape + (1,) * (result.ndim - valid.ndim)), result)

@@ -30,12 +30,21 @@ def is_label(logits: Array, labels: Array) -> Array:
 
 
 def top_class(logits: Array) -> Array:
-    """`argmax`, which XLA's CPU backend runs ten times slower than these two plain reductions."""
-    return jnp.where(below_top(logits) == 0, class_index(logits), logits.shape[-1] - 1).min(axis=-1)
+    """`argmax` in plain float arithmetic, which XLA's CPU backend fuses and runs ten times faster.
+
+    Any gap below the top outweighs every index. The gaps are spelled unlike `below_top`, because XLA
+    writes an array that two reductions share to memory.
+    """
+    logits = jax.lax.stop_gradient(logits)
+    index = along_last(jnp.arange(logits.shape[-1], dtype=logits.dtype), logits.ndim)
+    gaps = logits + (-logits.max(axis=-1))[..., None]
+    return (index - gaps * 1e38).min(axis=-1).astype(jnp.int32)
 
 
 def confidence(logits: Array) -> Array:
-    return 1 / jnp.exp(logits - logits.max(axis=-1)[..., None]).sum(axis=-1)
+    total = jnp.exp(logits - logits.max(axis=-1)[..., None]).sum(axis=-1)
+    # The select changes no value. It keeps the division out of XLA's CPU reduction, which it slows fourfold.
+    return 1 / jnp.where(total > 0, total, jnp.nan)
 
 
 def rounding(dtype: jnp.dtype) -> float:
@@ -92,7 +101,7 @@ def bin_index(probabilities: Array, num_bins: int) -> Array:
 def bin_sums(values: Array, bins: Array, num_bins: int) -> Array:
     """Sum [N] values into bins, block by block: one long float32 scatter-add drifts by over 1%."""
     count = len(bins)
-    num_blocks = min(-(-count // _BLOCK), max(4 * count // num_bins, 16))
+    num_blocks = min(-(-count // _BLOCK), max(count // (8 * num_bins), 16))
     slots = jnp.arange(count) // -(-count // num_blocks) * num_bins + bins
     return jnp.zeros(num_blocks * num_bins, values.dtype).at[slots].add(values).reshape(num_blocks, -1).sum(axis=0)
 

@@ -1,6 +1,5 @@
 """Saving fitted objects as one .npz file: a JSON header that describes the structure, and its arrays."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -65,8 +64,7 @@ def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"dict": {name: _describe(item, arrays) for name, item in value.items()}}
     for kind, cls in KINDS.items():
         if type(value) is cls:
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            return {"kind": kind, "fields": _describe(fields, arrays)["dict"]}
+            return {"kind": kind, "fields": _describe(vars(value), arrays)["dict"]}
     raise TypeError(
         f"Cannot save {value!r}: a file holds no code, so only calib_jax's own pools and calibrators can be saved. "
         "Apply your own pool yourself, and save the inner calibrator."

@@ -27,7 +27,7 @@ def make_mesh(num_members: int = 1, *, devices: Sequence[Any] | None = None) -> 
 
 
 def ensemble_predictor(
-    apply: Callable[[Any, jax.Array], jax.Array],
+    apply: Callable[[Any, jax.Array], Any],
     params: Any,
     *,
     strategy: Strategy | None = None,

@@ -36,7 +36,8 @@ def reliability(
     shown = count > min_count
     if not any(line.get_gid() == "calibrated" for line in ax.lines):
         ax.plot([0, 1], [0, 0 if gap else 1], color="0.5", linestyle=":", linewidth=1, gid="calibrated")
-    ax.plot(confidence[shown], (accuracy - gap * confidence)[shown], **{"marker": "o", "markersize": 3} | style)
+    style = {"marker": "o", "markersize": 3, **style}
+    ax.plot(confidence[shown], (accuracy - gap * confidence)[shown], **style)
     ax.set(xlabel="Confidence", ylabel="Accuracy - confidence" if gap else "Accuracy", xlim=(0, 1.02))
     return ax
 
@@ -46,7 +47,8 @@ def confidence_histogram(
 ) -> "Axes":
     """The number of rows in each bin of confidence."""
     count = metrics.reliability(logits, np.zeros(len(logits), int), num_bins=num_bins, weights=weights).count
-    ax.stairs(np.asarray(count), np.linspace(0, 1, num_bins + 1), **{"linewidth": 1.5} | style)
+    style = {"linewidth": 1.5, **style}
+    ax.stairs(np.asarray(count), np.linspace(0, 1, num_bins + 1), **style)
     ax.set(xlabel="Confidence", ylabel="Rows", xlim=(0, 1.02))
     return ax
 

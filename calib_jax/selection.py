@@ -1,7 +1,6 @@
 """Choosing a calibrator, and for ensembles a pool and an order, by cross-validated NLL."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -143,14 +142,12 @@ class _Comparison:
             needed = scaling.temperature > 1 or (gain > 0 and not scaling.at_bound)
         best = default
         if round(float(mistakes)) >= _FEWEST_MISTAKES:
-            challenge = functools.partial(
-                functools.reduce, lambda best, plan: plan if self._beats(plan, best) else best
-            )
             methods = self._flexible_methods()
             with progress_bar("Comparing methods", len(methods)) as bar:
-                best = challenge(self._other_pools(default), best)
+                for plan in self._other_pools(default):
+                    best = self._winner(plan, best)
                 for method in methods:
-                    best = challenge([_Plan(method, best.pool)], best)
+                    best = self._winner(_Plan(method, best.pool), best)
                     bar.update()
         if not needed and (best == default or not self._beats(best, untouched)):
             best = untouched
@@ -191,6 +188,9 @@ class _Comparison:
         gains = self._row_losses(rival) - self._row_losses(plan)
         totals = np.bincount(self.codes, gains - gains.mean())
         return float(gains.mean()), float(np.sqrt(totals.var(ddof=1) * len(totals)) / len(gains))
+
+    def _winner(self, challenger: _Plan, holder: _Plan) -> _Plan:
+        return challenger if self._beats(challenger, holder) else holder
 
     def _beats(self, plan: _Plan, rival: _Plan) -> bool:
         gain, error = self._gain(plan, rival)

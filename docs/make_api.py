@@ -11,9 +11,18 @@ import calib_jax as cj
 
 _INTRODUCTION = """# API reference
 
-Generated from the docstrings by `make api`. These names are the whole public interface. Examples assume
+Generated from the docstrings by `make api`. These names are the whole public interface. Classes shown
+without arguments come from a function or a method, not from their constructor. Examples assume
 `import calib_jax as cj`, `import jax`, `import jax.numpy as jnp` and `import numpy as np`.
 """
+# Users receive these rather than build them, so their constructors are no part of the interface.
+_NOT_CONSTRUCTED = (
+    cj.CalibrationWarning,
+    cj.metrics.Totals,
+    cj.predictions.Model,
+    cj.predictions.Predictions,
+    cj.referral.Certificate,
+)
 
 
 def public_names() -> Iterator[tuple[str, Any]]:
@@ -29,7 +38,7 @@ def public_names() -> Iterator[tuple[str, Any]]:
 
 def signature(value: Any) -> str:
     """Parameters and defaults, without annotations or addresses."""
-    if not callable(value) or value is cj.CalibrationWarning:
+    if not callable(value) or value in _NOT_CONSTRUCTED:
         return ""
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"

@@ -43,7 +43,7 @@ def metrics_of(
 
 def mean_and_spread(scores: Mapping[str, Any]) -> dict[str, float]:
     """Each metric's mean, and its standard deviation under NAME_sd."""
-    summary = {}
+    summary: dict[str, float] = {}
     for name, values in scores.items():
         summary |= {
             name: float(np.mean(values)),

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from calib_jax._atomic import atomic_write, write_text
 from calib_jax._npz import read_npz
@@ -39,9 +40,9 @@ def fingerprint(path: Path) -> str:
     checksum = hashlib.sha256()
     for file in sorted(path.rglob("[!.]*")):
         if file.is_file():
-            size = file.stat().st_size
+            size, start = file.stat().st_size, 1 << (16 if file.suffix.lower() in (".jpg", ".jpeg", ".png") else 20)
             with open(file, "rb") as stream:
-                checksum.update(f"{file.relative_to(path)}:{size}".encode() + stream.read(1 << 20))
+                checksum.update(f"{file.relative_to(path)}:{size}".encode() + stream.read(start))
                 stream.seek(max(size - 4096, 0))
                 checksum.update(stream.read())
     return checksum.hexdigest()[:16]
@@ -84,6 +85,8 @@ class Run:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as file:
                 np.savez(file, allow_pickle=False, format_version=CACHE_FORMAT, **arrays)
+        if jax.process_count() > 1:  # or another process might miss the file and compute it again, alone
+            multihost_utils.sync_global_devices(name)
         return arrays
 
     def key(self, *names: Any) -> jax.Array:
@@ -113,11 +116,18 @@ def main(
     if not flags.data.is_dir():
         parser.error(f"--data must be a folder of data sets, got {flags.data}")
     if flags.distributed or flags.coordinator:
-        jax.distributed.initialize(flags.coordinator, flags.num_processes, flags.process_id)
+        jax.distributed.initialize(
+            flags.coordinator,
+            flags.num_processes,
+            flags.process_id,
+            cluster_detection_method=None if flags.distributed else "deactivate",
+            coordinator_bind_address=flags.coordinator,
+            shutdown_timeout_seconds=24 * 3600,  # the others wait while process 0 analyses
+        )
     run, preset = Run(flags.data, flags.out, flags.seed), presets[flags.preset]
     results = run.out / "results"
     results.mkdir(parents=True, exist_ok=True)
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Compiling is most of the analysis, so keep it for the next run.
         jax.config.update("jax_compilation_cache_dir", str(run.out / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

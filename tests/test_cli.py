@@ -42,12 +42,34 @@ class Page(HTMLParser):
 
 def test_fit_evaluate_apply(files, capsys, tmp_path):
     logits, labels = files
-    assert main(["fit", "val.csv", "-o", "model.npz", "--method", "temperature", "--max-risk", "0.15", "--group", "patient"]) == 0
+    assert (
+        main(
+            ["fit", "val.csv", "-o", "model.npz", "--method", "temperature", "--max-risk", "0.15", "--group", "patient"]
+        )
+        == 0
+    )
     printed, model = capsys.readouterr().out, cj.load("model.npz")
     assert "rows of logits" in printed and "Certified on 750 groups" in printed and "shifted site" in printed
     assert model.calibrator.temperature == approx(2.5, rel=0.15)
 
-    assert main(["evaluate", "test.csv", "--model", "model.npz", "--json", "--html", "r.html", "--group", "patient", "--subgroup", "site"]) == 0
+    assert (
+        main(
+            [
+                "evaluate",
+                "test.csv",
+                "--model",
+                "model.npz",
+                "--json",
+                "--html",
+                "r.html",
+                "--group",
+                "patient",
+                "--subgroup",
+                "site",
+            ]
+        )
+        == 0
+    )
     summary = json.loads(capsys.readouterr().out)
     assert summary["before"]["nll"] == approx(nll(logits, labels)) and summary["after"]["nll"] == approx(
         nll(model(logits), labels)

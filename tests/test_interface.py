@@ -7,8 +7,9 @@ from support import ROOT, succeeds
 # A module may import from its own package and from the lines above its own.
 LAYERS = [
     {"_atomic", "_checks", "_mesh"},
-    {"_batching", "_delimited", "_figures", "_groups", "_guard", "_npz", "_numerics", "_scores", "parallel"},
-    {"_fitted", "_resample", "_solvers"},
+    {"_batching", "_delimited", "_figures", "_groups", "_npz", "_numerics", "_scores", "parallel"},
+    {"_guard", "_resample", "_solvers"},
+    {"_fitted"},
     {"metrics", "augment"},
     {"calibrators", "corruptions"},
     {"ensembles", "tta", "referral", "uncertainty", "_storage"},

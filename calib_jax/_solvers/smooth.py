@@ -69,4 +69,4 @@ def logistic_regression(features: Array, targets: Array, weights: Array) -> tupl
     coefficients, value, done, _ = jax.lax.while_loop(
         lambda c: ~c[2] & (c[3] < 100), step, (start, loss(start), False, 0)
     )
-    return coefficients / scale, value, done
+    return coefficients / scale, value, jnp.asarray(done)

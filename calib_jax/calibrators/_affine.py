@@ -89,14 +89,14 @@ def _fit(
     # Changes act on centred features, or a change of scale would also be a large change of bias.
     centre = jax.vmap(weighted_mean, (1, None))(x, weights)
     centred = x - centre[None]
-    off_diagonal = 1 - jnp.eye(classes, dtype=x.dtype) if full else None
 
     # Parameters are in units of their prior spread, which also conditions the problem.
     def change(params: dict[str, Array]) -> tuple[Array, Array]:
         diagonal, bias = _SCALE_SPREAD * params["diagonal"], _BIAS_SPREAD * params["bias"]
-        return (
-            jnp.diag(diagonal) + _MIXING_SPREAD / classes * off_diagonal * params["mixing"] if full else diagonal
-        ), bias
+        if not full:
+            return diagonal, bias
+        mixing = _MIXING_SPREAD / classes * params["mixing"]
+        return jnp.where(jnp.eye(classes, dtype=bool), jnp.diag(diagonal), mixing), bias
 
     def loss(params: dict[str, Array]) -> Array:
         log_probs = jax.nn.log_softmax(x + _affine(centred, *change(params)))

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error: out of memory. Split the file into parts.", file=sys.stderr)
         return 1
     except (ValueError, TypeError, OSError, FloatingPointError) as error:
-        named = isinstance(error, OSError) and error.filename
-        print(f"error: {error.filename}: {error.strerror}." if named else f"error: {error}", file=sys.stderr)  # type: ignore[union-attr]
+        message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        print(f"error: {message}", file=sys.stderr)
         return 1
     return 0

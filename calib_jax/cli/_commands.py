@@ -24,7 +24,8 @@ def demo(flags: argparse.Namespace) -> None:
     cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in rows]
     _print_table([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2)
     print(
-        f"Single model: the mean over members. Calibrated: the mean over {_demo.DRAWS} draws of {setup.validation_size} clean images."
+        "Single model: the mean over members. Calibrated: "
+        f"the mean over {_demo.DRAWS} draws of {setup.validation_size} clean images."
     )
     print(f"Shifted: {', '.join(_demo.SHIFTS)} at severity {_demo.SEVERITY}.")
     print(f"Wrote results.csv, reliability.png and calibrator.npz (the first draw's) in {flags.out}")
@@ -83,7 +84,8 @@ def _load(path: Path) -> Model:
     model = cj.load(path)
     if not isinstance(model, Model):
         raise ValueError(
-            f"{path} holds a calibrator without class names. Use calib_jax.load on it, or make a model with calib-jax fit."
+            f"{path} holds a calibrator without class names. "
+            "Use calib_jax.load on it, or make a model with calib-jax fit."
         )
     return model
 

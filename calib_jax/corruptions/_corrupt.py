@@ -67,9 +67,11 @@ def corrupt(
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _corrupt(key: Array, image: Array, photos: tuple[Array, ...], name: str, severity: int, small: bool) -> Array:
     arguments = (SMALL if small else LARGE)[name][severity - 1]
-    options: dict[str, Any] = {"fog": {"small": small}, "frost": {"small": small, "photos": photos}}.get(name, {})  # type: ignore[assignment]
+    options: dict[str, dict[str, Any]] = {"fog": {"small": small}, "frost": {"small": small, "photos": photos}}
     widened = image.shape[-1] == 1 and name in _NEED_COLOUR
     source = (image.repeat(3, axis=-1) if widened else image).astype(jnp.float32).clip(0, 1)
-    result = _FUNCTIONS[name](key, source, *(arguments if isinstance(arguments, tuple) else (arguments,)), **options)
+    result = _FUNCTIONS[name](
+        key, source, *(arguments if isinstance(arguments, tuple) else (arguments,)), **options.get(name, {})
+    )
     result = truncate(grey(result.clip(0, 1)) if widened else result)
     return jnp.where(in_unit_range(image[None])[0], result, jnp.nan).astype(image.dtype)

@@ -97,7 +97,7 @@ class NamedPool:
     """One of our pools as a value, so that it can be saved and equal pools share a compilation."""
 
     name: str = static()
-    trim: int | None = static(None)
+    trim: int | None = static(default=None)
 
     def __call__(self, logits: Array) -> Array:
         return _BY_NAME[self.name](logits, **({} if self.trim is None else {"trim": self.trim}))

@@ -1,6 +1,6 @@
 """Calibration errors from bins of confidence."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -129,7 +129,7 @@ def top_label_bins(logits: Array, labels: Array, weights: Array, num_bins: int) 
     return Bins.of(confidence(logits), row_correct(logits, labels), weights, num_bins)
 
 
-def _top_label(logits: Array, labels: Array, weights: Array, *, num_bins: int, summary: str) -> Array:
+def _top_label(logits: Array, labels: Array, weights: Array, *, num_bins: int, summary: str) -> Any:
     return getattr(top_label_bins(logits, labels, weights, num_bins), summary)()
 
 

@@ -10,7 +10,6 @@ from calib_jax._checks import Array, ArrayLike, as_logits
 from calib_jax._guard import on_labelled
 from calib_jax._numerics import (
     at_label,
-    below_top,
     bin_sums,
     confidence,
     finite,
@@ -75,8 +74,7 @@ def row_correct(logits: Array, labels: Array) -> Array:
 
 
 def row_nll(logits: Array, labels: Array) -> Array:
-    gaps = below_top(logits)
-    return jnp.log(jnp.exp(gaps).sum(axis=-1)) - at_label(gaps, labels)
+    return logits.max(axis=-1) - at_label(logits, labels) - jnp.log(confidence(logits))
 
 
 def row_brier(logits: Array, labels: Array) -> Array:

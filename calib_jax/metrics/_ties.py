@@ -19,5 +19,5 @@ def sum_by_level(odds: Array, weights: Array, *values: Array) -> tuple[Array, ..
     opens = (jnp.diff(negated) > tie_width(negated[:-1])).astype(jnp.int32)
     level = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(opens)])
     lowest = jnp.full(count, jnp.inf, odds.dtype).at[level].min(-negated)
-    sums = (bin_sums((weights * x)[order], level, count) for x in (1, *values))
+    sums = (bin_sums(x[order], level, count) for x in (weights, *(weights * value for value in values)))
     return (jax.lax.cummin(lowest), *sums)

@@ -17,7 +17,7 @@ ID_NAME = re.compile(
     r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file)_?name|file|path"
 )
 _NOT_A_SCORE = re.compile(
-    r"fold|split|seed|epoch|age|weight|group|site|pred(icted|iction)?(_class|_label)?|y_pred|confidence"
+    r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weight|group|site|pred(icted|iction)?(_class|_label)?|y_pred|confidence"
 )
 _PREFIXED = re.compile(r"(?i)\.?(logits?|probs?|proba|probability|pred|score|class|output|p|z)[ _.:(\[-]+(.+?)[)\]]?")
 _NUMBERED = re.compile(r"(\D*?)[ _.-]*(\d+)")
@@ -83,17 +83,18 @@ class ColumnFinder:
         if not positions:
             missing = [name for name in columns if not self._match([name])]
             raise ValueError(
-                f"{self.table.path} lacks the model's score columns {listed(missing)}. It has: {self._names(self.free)}."
+                f"{self.table.path} lacks the model's score columns {listed(missing)}. It has: "
+                f"{self._names(self.free)}."
             )
         prefix = split_name(self.table.header[positions[0]])[0]
         for i in self._candidates() if len(positions) > 1 else ():
             name = self.table.header[i]
-            if i not in positions and find_name(name, others) is None:  # noqa: SIM102
-                if split_name(name)[0] == prefix and (prefix or name.isdecimal() or not self._whole(i)):
-                    raise ValueError(
-                        f"{self.table.path}, column {name!r} looks like a class that the model does not know "
-                        f"({listed(class_names)}). If it is not a score, pass --ignore {name!r}."
-                    )
+            unknown = i not in positions and find_name(name, others) is None
+            if unknown and split_name(name)[0] == prefix and (prefix or name.isdecimal() or not self._whole(i)):
+                raise ValueError(
+                    f"{self.table.path}, column {name!r} looks like a class that the model does not know "
+                    f"({listed(class_names)}). If it is not a score, pass --ignore {name!r}."
+                )
         return Layout(positions, class_names)
 
     def _candidates(self) -> list[int]:
@@ -101,9 +102,10 @@ class ColumnFinder:
             if find_name(self.table.header[i], self.labels) is not None:
                 return True
             key = name_key(self.table.header[i])
-            if any(pattern.fullmatch(key) for pattern in (INDEX_NAME, ID_NAME, _NOT_A_SCORE)):
+            if _NOT_A_SCORE.fullmatch(key) or not is_numeric(self.table.columns[i]):
                 return False
-            if not is_numeric(self.table.columns[i]):
+            # "lesion" or "no" can be a class as well as an id: fractions tell them apart.
+            if (INDEX_NAME.fullmatch(key) or ID_NAME.fullmatch(key)) and self._whole(i):
                 return False
             counts_rows = len(self.values(i)) > 3 and (np.diff(self.values(i)) == 1).all()
             return not counts_rows
@@ -137,7 +139,8 @@ class ColumnFinder:
             kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
             if len(families) > 1 and kinds != ["l", "p"]:
                 raise ValueError(
-                    f"{self.table.path} has several sets of score columns: {self._names([f[0] for f in families])}. {_ASK}"
+                    f"{self.table.path} has several sets of score columns: {self._names([f[0] for f in families])}. "
+                    f"{_ASK}"
                 )
             return families[0]
         if len(lone) == 1 and len(named) < 2 and len(self.labels) <= 2:
@@ -151,14 +154,16 @@ class ColumnFinder:
             if set(named) <= set(chosen) and self._sum_to_one(chosen):
                 return chosen
         if not all(map(self._whole, candidates)):
-            candidates = [i for i in candidates if i in named or not self._whole(i)]
+            candidates = [i for i in candidates if i in named or not self._whole(i) or not self.values(i).any()]
         if len(candidates) == 1:
             return candidates
         # A class that no label names must look like the other logits: between them, or sometimes negative.
         doubtful = [i for i in candidates if i not in named and not (self.values(i) < 0).any()]
         if named:
             doubtful = [i for i in doubtful if not named[0] < i < named[-1]]
-        elif (len(doubtful) == len(candidates) and len(set(map(self._in_unit_range, candidates))) == 1) or (len(self.values(candidates[0])) < 20 and len(candidates) == len(self.labels)):
+        elif (len(doubtful) == len(candidates) and len(set(map(self._in_unit_range, candidates))) == 1) or (
+            len(self.values(candidates[0])) < 20 and len(candidates) == len(self.labels)
+        ):
             doubtful = []
         if doubtful:
             raise ValueError(

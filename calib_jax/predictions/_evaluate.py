@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from calib_jax import metrics
-from calib_jax._checks import Array
+from calib_jax._checks import Array, ArrayLike
 from calib_jax._model import Model
 from calib_jax.ensembles import mean_pool
 from calib_jax.predictions._types import Predictions, column_text, groups_of, required_labels
@@ -53,7 +53,8 @@ class Evaluation:
             low, high = summary["intervals"]["change"]["nll"]
             verdict = "helped" if high < -1e-6 else "made things worse" if low > 1e-6 else "made no clear difference"
             lines.append(
-                f"Calibration ({summary['method']}) {verdict}: NLL went from {summary['before']['nll']:.4f} to {summary['after']['nll']:.4f}."
+                f"Calibration ({summary['method']}) {verdict}: "
+                f"NLL went from {summary['before']['nll']:.4f} to {summary['after']['nll']:.4f}."
             )
         if referral := summary.get("referral"):
             if not referral["certified"]:
@@ -62,7 +63,8 @@ class Evaluation:
                 errors = "" if referral["risk"] is None else f", with {referral['risk']:.2%} errors among them"
                 lines.append(
                     f"The referral threshold accepts {referral['coverage']:.1%} of these rows{errors}. Its limit of "
-                    f"{referral['max_risk']:.2%} was certified for data like the validation set, not for a shifted site."
+                    f"{referral['max_risk']:.2%} was certified for data like the validation set, not for a shifted "
+                    "site."
                 )
         unit = f"groups ({summary['group']})" if summary["group"] else "rows"
         pooled = ' "Before" is the mean of the members.' if summary["members"] > 1 else ""
@@ -96,7 +98,8 @@ def evaluate(
     subgroups = None if subgroup is None else np.unique(column_text(predictions, subgroup), return_inverse=True)
     if subgroups is not None and len(subgroups[0]) > _MOST_SUBGROUPS:
         raise ValueError(
-            f"Column {subgroup!r} has {len(subgroups[0]):,} values. A subgroup column may have {_MOST_SUBGROUPS} at most."
+            f"Column {subgroup!r} has {len(subgroups[0]):,} values. "
+            f"A subgroup column may have {_MOST_SUBGROUPS} at most."
         )
     logits = {
         "before": np.asarray(mean_pool(predictions.logits) if predictions.num_members > 1 else predictions.logits)
@@ -106,7 +109,7 @@ def evaluate(
     resamples = 1000 if len(labels) <= _MANY_ROWS else 200
     statistic = functools.partial(_compare, num_bins=num_bins)
     interval = bootstrap(statistic, logits, labels, groups=groups, num_resamples=resamples, seed=seed)
-    summary = {
+    summary: dict[str, Any] = {
         "rows": len(labels),
         "members": predictions.num_members,
         "scores": predictions.scores,
@@ -116,7 +119,7 @@ def evaluate(
     summary |= jax.tree.map(float, interval.estimate)
     summary["intervals"] = jax.tree.map(lambda low, high: [float(low), float(high)], interval.low, interval.high)
     for side, values in logits.items():
-        summary[side]["ece_floor"] = ece_floor(values, num_bins=num_bins, seed=seed)  # type: ignore[index]
+        summary[side]["ece_floor"] = ece_floor(values, num_bins=num_bins, seed=seed)
     accepted = None
     if model is not None:
         summary["method"] = model.method
@@ -134,7 +137,9 @@ def evaluate(
     return Evaluation(summary, logits, labels)
 
 
-def _compare(logits: dict[str, Array], labels: Array, *, weights: Array, num_bins: int) -> dict[str, dict[str, Array]]:
+def _compare(
+    logits: dict[str, ArrayLike], labels: ArrayLike, *, weights: ArrayLike, num_bins: int
+) -> dict[str, dict[str, Array]]:
     results = {}
     for side, values in logits.items():
         totals = metrics.Totals.empty(values.shape[-1], num_bins=num_bins).update(values, labels, weights=weights)

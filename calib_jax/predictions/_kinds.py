@@ -41,11 +41,9 @@ def _resembles_probabilities(values: np.ndarray) -> bool:
 
 
 def _resembles_percent(values: np.ndarray) -> bool:
-    return bool(
-        values.min() >= 0 and 50 < values.max() <= 100
-        if values.shape[-1] == 1
-        else values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2).all()
-    )
+    if values.shape[-1] == 1:
+        return bool(values.min() >= 0 and 50 < values.max() <= 100)
+    return bool(values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2).all())
 
 
 def settle_kind(source: Source, hints: Hints) -> str:
@@ -68,7 +66,8 @@ def settle_kind(source: Source, hints: Hints) -> str:
         and not (_outside(values).any() or _off_sum(values).any())
     ):
         raise ValueError(
-            f"{source.path} calls its scores logits, but every row sums to 1. Say which they are with --scores probs or --scores logits."
+            f"{source.path} calls its scores logits, but every row sums to 1. "
+            "Say which they are with --scores probs or --scores logits."
         )
     if kind is None and expected == "logits":
         # A few logits can fall between 0 and 1 by chance.

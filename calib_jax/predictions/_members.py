@@ -24,7 +24,8 @@ def row_order(source: Source, first: Source, id_column: str | None) -> np.ndarra
     if name is None:
         if source.values.shape[1] != first.values.shape[1]:
             raise ValueError(
-                f"{source.path} has {source.values.shape[1]} rows but {first.path} has {first.values.shape[1]}. Members must score the same cases."
+                f"{source.path} has {source.values.shape[1]} rows but {first.path} has {first.values.shape[1]}. "
+                "Members must score the same cases."
             )
         return np.arange(first.values.shape[1])
     wanted, present = _ids(first, name), _ids(source, name)
@@ -33,7 +34,8 @@ def row_order(source: Source, first: Source, id_column: str | None) -> np.ndarra
     for ids, file in ((wanted, first), (present, source)):
         if len(set(ids)) < len(ids):
             raise ValueError(
-                f"{file.path}, column {name!r} repeats ids, so the files' rows cannot be matched. Name a unique column with --id-column."
+                f"{file.path}, column {name!r} repeats ids, so the files' rows cannot be matched. "
+                "Name a unique column with --id-column."
             )
     if odd := sorted(set(wanted) ^ set(present)):
         raise ValueError(

@@ -59,10 +59,8 @@ def read(
         for path in files
     ]
     first, kinds = sources[0], [settle_kind(source, hints) for source in sources]
-    if len(set(kinds)) > 1:
-        raise ValueError(
-            f"{first.path} holds {kinds[0]} but {files[[k == kinds[0] for k in kinds].index(False)]} does not. Members must hold one kind of score."
-        )
+    if odd := [path for path, kind in zip(files, kinds, strict=True) if kind != kinds[0]]:
+        raise ValueError(f"{first.path} holds {kinds[0]} but {odd[0]} does not. Members must hold one kind of score.")
     class_names = first.class_names if model is None else model.class_names
     logits, known, zeros = _joined(sources, kinds[0], class_names, id_column, "the model" if model else str(first.path))
     if model is not None and len(logits) != model.num_members:
@@ -110,7 +108,8 @@ def _notes(
 ) -> tuple[str, ...]:
     members = f" from {shape[0]} members" if shape[0] > 1 else ""
     notes = [
-        f"Read {shape[1]:,} rows of {'probabilities' if kind == 'probs' else 'logits'}{members}; {len(class_names)} classes: {listed(class_names)}."
+        f"Read {shape[1]:,} rows of {'probabilities' if kind == 'probs' else 'logits'}{members}; "
+        f"{len(class_names)} classes: {listed(class_names)}."
     ]
     if first.values.shape[-1] == 1:
         notes.append(f"The single score stands for {first.class_names[1]!r}.")

@@ -15,6 +15,7 @@ from calib_jax._model import Model
 from calib_jax.predictions._types import Predictions
 
 _ROWS_AT_ONCE = 20_000
+_NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _PLAIN_NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*")
 
@@ -36,12 +37,8 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
     if model.certificate is not None:
         added["decision"] = np.where(model.certificate.accepts(log_probs), "accept", "refer")
     headers = [f"p_{name}" for name in model.class_names]
-    taken = {
-        name_key(name)
-        for name in (*headers, *added, "probs", "class_names", "file", "allow_pickle")[
-            : None if suffix == ".npz" else -4
-        ]
-    }
+    reserved = _NPZ_NAMES if suffix == ".npz" else headers
+    taken = {name_key(name) for name in (*reserved, *added)}
     carried = {}
     for name, cells in predictions.columns.items():
         while name_key(name) in taken or name in carried:

@@ -61,7 +61,7 @@ def train(
             return checkpoints.restore(index, _start.eval_shape(*arguments))
         return to_host(_start(*arguments))
 
-    trained = {}
+    trained: dict[int, Any] = {}
     remaining = sum(recipe.epochs - done for done in epochs_done) * steps_an_epoch
     with progress_bar("Training", remaining, progress) as bar:
         for indices in _equally_advanced(epochs_done, group.size):

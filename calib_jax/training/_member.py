@@ -91,10 +91,10 @@ class Member:
     def _forward(self, variables: Any, images: jax.Array, key: jax.Array) -> Any:
         def keep_frozen_statistics(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
-            if isinstance(layer, nn.BatchNorm) and context.method_name == "__call__":  # noqa: SIM102
-                if self.is_frozen("/".join(layer.path)):
-                    object.__setattr__(layer, "use_running_average", None)
-                    return call(args[0], use_running_average=True)
+            normalises = isinstance(layer, nn.BatchNorm) and context.method_name == "__call__"
+            if normalises and self.is_frozen("/".join(layer.path)):
+                object.__setattr__(layer, "use_running_average", None)  # Linen refuses it in two places
+                return call(args[0], use_running_average=True)
             return call(*args, **kwargs)
 
         with nn.intercept_methods(keep_frozen_statistics):

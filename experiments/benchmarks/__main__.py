@@ -77,7 +77,8 @@ def main() -> None:
         "cases": {},
     }
     print(
-        "| Work | Warm, ms | From NumPy, ms | First, s | MB | Peer, ms | First, s | MB | Speed-up | Target | Difference |"
+        "| Work | Warm, ms | From NumPy, ms | First, s | MB | Peer, ms | First, s | MB | Speed-up | Target | "
+        "Difference |"
     )
     print("|---" * 11 + "|")
     for key in flags.only:
@@ -91,7 +92,8 @@ def main() -> None:
         if large := results.get("ours_x10"):
             small = results["ours"]
             print(
-                f"| {CASES[key].title} | {large['warm'] / small['warm']:.1f}x | {small['megabytes']:.0f} | {large['megabytes']:.0f} |"
+                f"| {CASES[key].title} | {large['warm'] / small['warm']:.1f}x | {small['megabytes']:.0f} | "
+                f"{large['megabytes']:.0f} |"
             )
 
 

@@ -36,7 +36,8 @@ def main() -> None:
             alone, scaled, auto = np.mean(jax.device_get(losses), axis=0)
             choices = "; ".join(f"{name} {count}" for name, count in chosen.most_common())
             print(
-                f"| {path.stem} | {size:,} | {alone:.4f} | {scaled:.4f} | {auto:.4f} | {auto / scaled:.3f} | {choices} |",
+                f"| {path.stem} | {size:,} | {alone:.4f} | {scaled:.4f} | {auto:.4f} | {auto / scaled:.3f} | "
+                f"{choices} |",
                 flush=True,
             )
 

@@ -88,7 +88,8 @@ def _task_logits(run: Run, task: Task) -> TaskLogits:
         return run.cached(f"{task.split.dataset}-{name}", settings, lambda: compute(name, network))
 
     def arm_logits(arm: str, network: Network) -> Arrays:
-        predict, arrays = _ensemble(run, task, arm, network), {}
+        predict = _ensemble(run, task, arm, network)
+        arrays: Arrays = {}
         for side, dataset in sides(run, task.split)._asdict().items():
             arrays |= {side: view_logits(run, predict, dataset.images)[0], f"{side}_labels": dataset.labels}
         return arrays

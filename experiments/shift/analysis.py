@@ -38,7 +38,7 @@ def analyse(readers: list[list[Callable[[], NetworkLogits]]], preset: Preset, ou
 
 
 def _rows(readers: list[list[Callable[[], NetworkLogits]]], preset: Preset, seed: int) -> dict[str, list[Row]]:
-    rows = defaultdict(list)
+    rows: dict[str, list[Row]] = defaultdict(list)
     with progress_bar("Analysing", sum(map(len, readers))) as bar:
         for task, task_readers in zip(preset.tasks, readers, strict=True):
             for network, read in zip(task.networks, task_readers, strict=True):
