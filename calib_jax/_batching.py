@@ -74,7 +74,7 @@ def read_ahead(read: Callable[[Any], Any], requests: Iterable[Any], depth: int =
 
 def progress_bar(description: str, total: int, enabled: bool = True) -> Any:
     """A bar that appears only once work has taken two seconds, and writes sparingly to log files."""
-    from tqdm.auto import tqdm
+    from tqdm import tqdm  # not tqdm.auto, which warns in a notebook that lacks ipywidgets
 
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(

@@ -21,7 +21,8 @@ from calib_jax.training._recipe import Recipe
 
 _CHECKPOINTS_A_RUN = 10
 _IMAGES_FOR_STATISTICS = 2000
-_start = jax.jit(Member.start, static_argnums=0)
+# This runs once a member, and optimising the random initialisers takes ten times as long as the rest.
+_start = jax.jit(Member.start, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def train(
