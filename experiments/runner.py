@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+import calib_jax
 from calib_jax._atomic import atomic_write, write_text
 from calib_jax._npz import read_npz
 
@@ -48,6 +49,12 @@ def fingerprint(path: Path) -> str:
     return checksum.hexdigest()[:16]
 
 
+def _code() -> str:
+    """A hash of our source, less the figures, so that restyling a plot recomputes nothing."""
+    files = [file for root in (calib_jax.__file__, __file__) for file in sorted(Path(root).parent.rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.name != "figures.py")).hexdigest()
+
+
 def hardware() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -70,6 +77,11 @@ class Run:
     data: Path
     out: Path
     seed: int
+    logit_files: set[str] = dataclasses.field(default_factory=set, compare=False)  # those this run has asked for
+
+    @property
+    def results(self) -> Path:
+        return self.out / "results"
 
     def path(self, kind: str, name: str, settings: Any) -> Path:
         """A place that belongs to these settings alone, so that a changed setting finds nothing stale."""
@@ -78,6 +90,7 @@ class Run:
 
     def cached(self, name: str, settings: Any, compute: Callable[[], Mapping[str, Any]]) -> Arrays:
         path = Path(f"{self.path('logits', name, settings)}.npz")
+        self.logit_files.add(path.name)
         if path.exists():
             return read_cache(path)
         arrays = {key: np.asarray(x) for key, x in compute().items()}
@@ -88,6 +101,14 @@ class Run:
         if jax.process_count() > 1:  # or another process might miss the file and compute it again, alone
             multihost_utils.sync_global_devices(name)
         return arrays
+
+    def tables(self, settings: Any, compute: Callable[[], Any]) -> Any:
+        """Rows of numbers, kept for as long as the settings, the logits and the code behind them stay the same."""
+        path = Path(f"{self.path('tables', 'rows', [settings, sorted(self.logit_files), _code(), versions()])}.json")
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, json.dumps(compute(), default=float))
+        return json.loads(path.read_text())
 
     def key(self, *names: Any) -> jax.Array:
         """A random key for each purpose, fixed by the run's seed."""
@@ -107,10 +128,10 @@ def main(
     presets: Mapping[str, Any],
     train: Callable[[Run, Any], None],
     logits: Callable[[Run, Any], Any],
-    analyse: Callable[[Any, Any, Path, int], None],
+    analyse: Callable[[Run, Any, Any], None],
     argv: Sequence[str] | None = None,
 ) -> None:
-    """Run a study: `train(run, preset)`, `logits(run, preset)`, then `analyse(logits, preset, folder, seed)`."""
+    """Run a study: `train(run, preset)`, `logits(run, preset)`, then `analyse(run, preset, logits)`."""
     parser = _parser(description, list(presets))
     flags = parser.parse_args(argv)
     if not flags.data.is_dir():
@@ -125,10 +146,9 @@ def main(
             shutdown_timeout_seconds=24 * 3600,  # the others wait while process 0 analyses
         )
     run, preset = Run(flags.data, flags.out, flags.seed), presets[flags.preset]
-    results = run.out / "results"
-    results.mkdir(parents=True, exist_ok=True)
+    run.results.mkdir(parents=True, exist_ok=True)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        # Compiling is most of the analysis, so keep it for the next run.
+        # Compiling is much of the analysis, so keep it for the next run.
         jax.config.update("jax_compilation_cache_dir", str(run.out / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     record = {"preset": flags.preset, "seed": run.seed, "settings": plain(preset)}
@@ -136,7 +156,7 @@ def main(
     stages = {
         "train": lambda: train(run, preset),
         "logits": lambda: logits(run, preset),
-        "analyse": lambda: _analyse(analyse, logits(run, preset), preset, results, record),
+        "analyse": lambda: _analyse(analyse, run, preset, logits(run, preset), record),
     }
     for stage in STAGES if flags.stage is None else [flags.stage]:
         print(f"Stage: {stage}", flush=True)
@@ -154,11 +174,11 @@ def main(
                 print(json.dumps({"stage": stage} | spent | record), file=history)
 
 
-def _analyse(analyse: Callable, logits: Any, preset: Any, results: Path, record: dict[str, Any]) -> None:
+def _analyse(analyse: Callable, run: Run, preset: Any, logits: Any, record: dict[str, Any]) -> None:
     if jax.process_index() == 0:
-        analyse(logits, preset, results, record["seed"])
-        write_text(results / "run.json", json.dumps(record, indent=1) + "\n")
-        print(f"Tables and figures are in {results}")
+        analyse(run, preset, logits)
+        write_text(run.results / "run.json", json.dumps(record, indent=1) + "\n")
+        print(f"Tables and figures are in {run.results}")
 
 
 def _parser(description: str, presets: list[str]) -> argparse.ArgumentParser:

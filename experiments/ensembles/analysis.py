@@ -1,6 +1,6 @@
 """From cached logits to every table and figure."""
 
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 from calib_jax._batching import progress_bar
 from calib_jax._figures import save_png
@@ -9,14 +9,15 @@ from experiments.ensembles.methods import Ensemble, validation_draws
 from experiments.ensembles.presets import Preset, arm_name
 from experiments.ensembles.stages import TaskLogits
 from experiments.results import write_table
+from experiments.runner import Run
 
 
-def analyse(logits: list[TaskLogits], preset: Preset, out: Path, seed: int) -> None:
+def analyse(run: Run, preset: Preset, logits: list[TaskLogits]) -> None:
     arms, by_mixup = {}, {}
     for task, cached in zip(preset.tasks, logits, strict=True):
         name = task.split.dataset
         draws = validation_draws(
-            cached.arms[arm_name(1)]["pool_labels"], task.split.validation_size, preset.draws, seed
+            cached.arms[arm_name(1)]["pool_labels"], task.split.validation_size, preset.draws, run.seed
         )
         arms[name] = {arm: Ensemble(arrays, draws, preset.num_bins) for arm, arrays in cached.arms.items()}
         by_mixup[name] = {alpha: arms[name][arm_name(alpha)] for alpha in sorted([1, *task.other_mixups])}
@@ -32,12 +33,9 @@ def analyse(logits: list[TaskLogits], preset: Preset, out: Path, seed: int) -> N
         "figure6": tables.mixup_ratios(by_mixup[lead]),
         "figure7": tables.by_size(main[lead]),
     }
-    rows = {}
-    with progress_bar("Analysing", len(pending)) as bar:
-        for name, table in pending.items():
-            rows[name] = list(table)
-            write_table(out / f"{name}.csv", rows[name])
-            bar.update()
+    rows = run.tables(preset, lambda: _computed(pending))
+    for name, table in rows.items():
+        write_table(run.results / f"{name}.csv", table)
     drawn = [
         figures.members_and_pool(
             {f"{lead}, no mixup": by_mixup[lead][0]} | {f"{name}, mixup 1": main[name] for name in main}
@@ -50,4 +48,13 @@ def analyse(logits: list[TaskLogits], preset: Preset, out: Path, seed: int) -> N
         figures.by_size(rows["figure7"]),
     ]
     for number, figure in enumerate(drawn, 1):
-        save_png(figure, out / f"figure{number}.png")
+        save_png(figure, run.results / f"figure{number}.png")
+
+
+def _computed(pending: Mapping[str, Iterator[tables.Row]]) -> dict[str, list[tables.Row]]:
+    rows = {}
+    with progress_bar("Analysing", len(pending)) as bar:
+        for name, table in pending.items():
+            rows[name] = list(table)
+            bar.update()
+    return rows

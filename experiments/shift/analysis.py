@@ -2,19 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
 from calib_jax._batching import progress_bar
 from calib_jax._figures import save_png
 from experiments.results import LABELS, column, mean_and_spread, write_table
+from experiments.runner import Run
 from experiments.shift import comparisons, figures, hekler
 from experiments.shift.hekler import CLEAN, Row
 from experiments.shift.presets import Preset, Skin
 from experiments.shift.stages import NetworkLogits
 
 
-def analyse(readers: list[list[Callable[[], NetworkLogits]]], preset: Preset, out: Path, seed: int) -> None:
-    rows = _rows(readers, preset, seed)
+def analyse(run: Run, preset: Preset, readers: list[list[Callable[[], NetworkLogits]]]) -> None:
+    rows = run.tables(preset, lambda: _rows(readers, preset, run.seed))
     scores = rows["scores"]
     corrupted = [row for row in scores if row["dataset"] != "skin" and row["set"] != CLEAN]
     tables = {
@@ -30,11 +30,11 @@ def analyse(readers: list[list[Callable[[], NetworkLogits]]], preset: Preset, ou
         "differences": rows["differences"],
     }
     for name, table in tables.items():
-        write_table(out / f"{name}.csv", table)
+        write_table(run.results / f"{name}.csv", table)
     for number, draw in enumerate(
         (figures.by_severity, figures.by_corruption, figures.by_site, figures.by_validation_size), 2
     ):
-        save_png(draw(tables[f"figure{number}"]), out / f"figure{number}.png")
+        save_png(draw(tables[f"figure{number}"]), run.results / f"figure{number}.png")
 
 
 def _rows(readers: list[list[Callable[[], NetworkLogits]]], preset: Preset, seed: int) -> dict[str, list[Row]]:

@@ -56,6 +56,19 @@ def test_the_cache_follows_settings_seed_and_data(tmp_path):
     assert runner.fingerprint(tmp_path / "a") != runner.fingerprint(tmp_path / "b")
 
 
+def test_tables_follow_settings_logits_and_code(tmp_path, monkeypatch):
+    calls = []
+
+    def tables(settings="a", logits="x"):
+        run = runner.Run(tmp_path, tmp_path, 0)
+        run.cached("network", logits, lambda: {"logits": 0})
+        return run.tables(settings, lambda: calls.append(1) or np.float32(len(calls)))
+
+    assert [tables(), tables(settings="b"), tables(logits="y"), tables()] == [1, 2, 3, 1]
+    monkeypatch.setattr(runner, "_code", lambda: "edited")
+    assert tables() == 4
+
+
 def test_cache_format_1_opens():
     assert runner.read_cache(ROOT / "tests" / "samples" / "logits_cache_v1.npz")["logits"].tolist() == [[1, 2]]
 
