@@ -19,7 +19,7 @@ MAX_BYTES = 2 * 1024**3
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, because it may be a decimal mark
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,?\d+([eE][-+]?\d+)?")
 _SAMPLE_LINES = 200
-_CELLS_A_CHUNK = 200_000
+_CELLS_A_CHUNK = 20_000  # few enough to stay in the CPU cache and spare the garbage collector
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -177,7 +177,7 @@ def _lacks_row_name_column(header: list[str], rows: list[list[str]]) -> bool:
 def _columns(path: Path, rows: Iterator[tuple[int, list[str]]], width: int) -> tuple[np.ndarray, list[np.ndarray]]:
     lines: list[int] = []
     pieces: list[list[np.ndarray]] = [[] for _ in range(width)]
-    while chunk := list(itertools.islice(rows, max(_CELLS_A_CHUNK // width, 1))):
+    while chunk := list(itertools.islice(rows, max(_CELLS_A_CHUNK // width, 200))):
         for line, row in chunk:
             if len(row) != width:
                 if "".join(row[width:]).strip():

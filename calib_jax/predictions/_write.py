@@ -1,9 +1,7 @@
 """Writing calibrated predictions."""
 
-import csv
 import io
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -55,8 +53,17 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
     return added
 
 
-def as_plain_text(cells: Iterable[str]) -> list[str]:
-    return [f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell for cell in cells]
+def _as_cells(texts: list[str], delimiter: str) -> list[str]:
+    """Texts that a spreadsheet will neither run as formulas nor split."""
+    needs_quotes = re.compile(f'["\r\n{delimiter}]').search
+
+    def cell(text: str) -> str:
+        if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text):
+            text = f"'{text}"
+        return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
+
+    cells = {text: cell(text) for text in set(texts)}
+    return [cells[text] for text in texts]
 
 
 def _write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str) -> None:
@@ -65,13 +72,11 @@ def _write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str)
     encoding = "utf-8" if all("".join(cells).isascii() for cells in texts) else "utf-8-sig"
     del texts
     stream = io.TextIOWrapper(file, encoding, newline="")
-    writer = csv.writer(stream, delimiter=delimiter)
-    writer.writerow(as_plain_text(columns))
+    stream.write(delimiter.join(_as_cells(list(columns), delimiter)) + "\r\n")
+    # One format for a whole row is twice as fast as the csv module on formatted numbers.
+    row = delimiter.join("%.8g" if cells.dtype.kind == "f" else "%s" for cells in columns.values()) + "\r\n"
     for start in range(0, len(columns["prediction"]), _ROWS_AT_ONCE):
         chunk = (cells[start : start + _ROWS_AT_ONCE] for cells in columns.values())
-        cells = [
-            [f"{x:.8g}" for x in part.tolist()] if part.dtype.kind == "f" else as_plain_text(part.tolist())
-            for part in chunk
-        ]
-        writer.writerows(zip(*cells, strict=True))
+        parts = [part.tolist() if part.dtype.kind == "f" else _as_cells(part.tolist(), delimiter) for part in chunk]
+        stream.write("".join(row % values for values in zip(*parts, strict=True)))
     stream.detach()
