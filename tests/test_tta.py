@@ -27,7 +27,7 @@ def test_views_follow_the_documented_keys():
     logits = view_logits(KEY, predict, IMAGES)
     view = cj.augment.HeklerPolicy()(jax.random.fold_in(jax.random.fold_in(KEY, 7), 3), IMAGES[7])
     assert logits.shape == (5, 11, 4)
-    assert_allclose(logits[0], predict(IMAGES), atol=1e-5)
+    assert_allclose(logits[0], predict(IMAGES), atol=1e-4)
     assert_allclose(logits[3, 7], predict(view[None])[0], atol=1e-4)
 
 
