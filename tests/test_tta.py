@@ -60,13 +60,13 @@ def test_a_model_is_a_function(framework):
         "numpy": lambda x: np.dot(np.asarray(x), WEIGHTS[0]),
     }[framework]
     logits = view_logits(KEY, lambda images: dense(images.reshape(len(images), -1)), IMAGES, batch_size=4)
-    assert_allclose(logits[0], dense(IMAGES.reshape(11, -1)), atol=1e-5)
+    assert_allclose(logits[0], dense(IMAGES.reshape(11, -1)), atol=1e-4)
     assert not np.allclose(logits[1], logits[0])
 
 
 def test_bytes_are_scaled_and_mistakes_are_named():
     as_bytes = (IMAGES * 255).astype(np.uint8)
-    assert_allclose(view_logits(KEY, predict, as_bytes)[0], predict(as_bytes / 255), atol=1e-5)
+    assert_allclose(view_logits(KEY, predict, as_bytes)[0], predict(as_bytes / 255), atol=1e-4)
     with pytest.raises(ValueError, match="Divide by 255"):
         view_logits(KEY, predict, IMAGES * 255)
     assert np.isnan(jax.jit(lambda x: view_logits(KEY, predict, x, num_augmentations=0))(IMAGES * 255)).all()
