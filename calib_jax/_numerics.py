@@ -1,16 +1,40 @@
 """Array helpers that stay accurate in float32 and fast on every backend."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from calib_jax._checks import Array
 
 _BLOCK = 256
+_CACHED_ENTRIES = 2**18
 
 
 def along_last(vector: Array, ndim: int) -> Array:
     """Line a vector up with the last of `ndim` axes, without implicit rank promotion."""
     return vector.reshape((1,) * (ndim - 1) + (-1,))
+
+
+def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function(*arrays)`, for a function that treats each position on the first axis on its own.
+
+    On a CPU, large arrays go block by block: XLA writes intermediates to memory, and ones that fit the cache
+    are ten times faster.
+    """
+    count = len(arrays[0])
+    size = max(_CACHED_ENTRIES * count // arrays[0].size, 1)
+    if jax.default_backend() != "cpu" or count <= 2 * size:
+        return function(*arrays)
+
+    def fill(block: Array, results: Any) -> Any:
+        start = block * size  # both calls clamp this, so the last block overlaps the one before
+        part = function(*(jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays))
+        return jax.tree.map(lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part)
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
+    return jax.lax.fori_loop(0, -(-count // size), fill, empty)
 
 
 def class_index(logits: Array) -> Array:

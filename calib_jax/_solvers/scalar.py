@@ -23,19 +23,20 @@ def increasing_root(
     precision = float(jnp.finfo(start.dtype).eps)
 
     def step(state: tuple) -> tuple:
-        x, low, high, last_move, _, count = state
+        x, low, high, last_move, last_slope, _, count = state
         value, slope = value_and_slope(x)
         low, high = jnp.where(value < 0, x, low), jnp.where(value < 0, high, x)
         newton = x - value / slope
         trusted = (slope > 0) & (newton >= low) & (newton <= high) & (jnp.abs(newton - x) < 0.75 * last_move)
         new = jnp.where(trusted, newton, (low + high) / 2)
-        # A Newton step leaves an error of about its own square.
-        done = jnp.abs(new - x) <= jnp.where(trusted, precision**0.5, 16 * precision)
-        return new, low, high, jnp.abs(new - x), done | jnp.isnan(new), count + 1
+        # A Newton step leaves an error of its own square times the function's bend, which two slopes measure.
+        bend = jnp.where(count > 0, jnp.abs(1 - last_slope / slope) / (2 * last_move), 1).clip(0.02, 1)
+        done = jnp.abs(new - x) <= jnp.where(trusted, jnp.sqrt(precision / bend), 16 * precision)
+        return new, low, high, jnp.abs(new - x), slope, done | jnp.isnan(new), count + 1
 
     low, high = jnp.asarray(low, start.dtype), jnp.asarray(high, start.dtype)
-    state = (start, low, high, jnp.asarray(jnp.inf, start.dtype), False, 0)
-    return jax.lax.while_loop(lambda state: ~state[4] & (state[5] < _MAX_STEPS), step, state)[0]
+    state = (start, low, high, jnp.asarray(jnp.inf, start.dtype), jnp.zeros_like(start), False, 0)
+    return jax.lax.while_loop(lambda state: ~state[5] & (state[6] < _MAX_STEPS), step, state)[0]
 
 
 def with_implicit_gradient(function: Callable[[Array], Array], root: Array, on_bound: Array) -> Array:

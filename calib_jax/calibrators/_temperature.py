@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from calib_jax._checks import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import at_label, below_top, keep_top_class, ratio, sample_size
+from calib_jax._numerics import at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
 from calib_jax._solvers.scalar import increasing_root, minimise_on_grid, with_implicit_gradient
 
 # Bounds on log(margin / T). Measuring T in typical margins makes any scale of logits work.
@@ -51,8 +51,13 @@ def tempered(logits: Array, temperature: Array) -> Array:
 
 def typical_margin(logits: Array, weights: Array) -> Array:
     """The geometric mean of the gap from each row's top logit to the next lower one."""
-    gaps = below_top(jax.lax.stop_gradient(logits))
-    margins = -jnp.where(gaps < 0, gaps, -jnp.inf).max(axis=-1)
+
+    def runner_up(rows: Array, top: Array) -> Array:
+        return jnp.where(rows < top[..., None], rows, -jnp.inf).max(axis=-1)
+
+    logits = jax.lax.stop_gradient(logits)
+    top = logits.max(axis=-1)
+    margins = top - in_row_blocks(runner_up, logits, top)
     counted = jnp.where(margins < jnp.inf, jnp.broadcast_to(jax.lax.stop_gradient(weights), margins.shape), 0)
     return jnp.exp(ratio(jnp.sum(counted * jnp.log(jnp.where(counted > 0, margins, 1))), counted.sum(), 0))
 
@@ -68,18 +73,26 @@ def search_temperature(loss: Callable[[Array], Array], logits: Array, weights: A
 def temperature_kernel(logits: Array, labels: Array, weights: Array) -> TemperatureScaling:
     """NLL is convex in 1/T, and least where the gap below the top that the model expects is the one observed."""
     weights = jnp.where(at_label(logits, labels) > -jnp.inf, weights, 0)
-    margin = typical_margin(logits, weights)
-    gaps = jnp.minimum(-jnp.maximum(below_top(logits), -1e30) / margin, 1e15)
+    margin, top = typical_margin(logits, weights), jax.lax.stop_gradient(logits).max(axis=-1)
+
+    def in_margins(below: Array) -> Array:
+        return jnp.minimum(-jnp.maximum(below, -1e30) / margin, 1e15)
+
     shares = ratio(weights, weights.sum(), 0)
-    observed = jnp.sum(shares * at_label(gaps, labels))
+    observed = jnp.sum(shares * in_margins(at_label(logits, labels) - top))
     flawless = observed == 0
     target = jnp.log(jnp.where(flawless, 0.5 / jnp.maximum(sample_size(weights), 1), observed))
 
     def mismatch_and_slope(x: Array) -> tuple[Array, Array]:
         """On logarithmic scales the equation is nearly linear, so Newton needs few passes."""
-        odds = jnp.exp(-jnp.exp(x) * gaps)
-        total = odds.sum(axis=-1)
-        mean, square = (odds * gaps).sum(axis=-1) / total, (odds * gaps * gaps).sum(axis=-1) / total
+
+        def moments(rows: Array, top: Array) -> tuple[Array, Array]:
+            gaps = in_margins(rows - top[:, None])
+            odds = jnp.exp(-jnp.exp(x) * gaps)
+            total = odds.sum(axis=-1)
+            return (odds * gaps).sum(axis=-1) / total, (odds * gaps * gaps).sum(axis=-1) / total
+
+        mean, square = in_row_blocks(moments, logits, top)
         expected = jnp.sum(shares * mean)
         return target - jnp.log(expected), jnp.exp(x) * jnp.sum(shares * (square - mean**2)) / expected
 

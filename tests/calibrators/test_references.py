@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -30,6 +31,15 @@ def smoothed(frequencies, rows):
 def test_temperature(real, name):
     z, y, _, _ = halves(real, name)
     assert FITS["temperature"](z, y).temperature == approx(best_temperature(lambda t: nll(z / t, y)), rel=1e-5)
+
+
+@pytest.mark.optimised
+def test_temperature_and_its_gradient_in_several_blocks_of_rows():
+    z, y = synthetic(rows=701, classes=1000)
+    weights = np.arange(701) % 3
+    expected = best_temperature(lambda t: nll(z.repeat(weights, axis=0) / t, y.repeat(weights)))
+    value, slope = jax.value_and_grad(lambda s: FITS["temperature"](s * z, y, weights=weights).temperature)(1.0)
+    assert (value, slope) == approx((expected, expected), rel=1e-4)
 
 
 @pytest.mark.optimised
