@@ -9,6 +9,7 @@ from scipy import ndimage
 from scipy.special import logit
 
 from calib_jax import augment
+from calib_jax._resample import bilinear
 from calib_jax.augment._hekler import homography, resample
 
 IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)
@@ -96,3 +97,12 @@ def test_mixup_blends_images_and_targets_alike_with_a_beta_share_for_each():
     assert_allclose(targets.sum(axis=1), 1, atol=1e-6)
     assert np.diag(targets).var() == approx(1 / (4 * (2 * 0.4 + 1)), rel=0.1)
     assert_array_equal(augment.mixup(KEYS[0], identity, identity, alpha=0)[0], identity)
+
+
+@pytest.mark.parametrize("size", [(7, 5), (2, 1), (1, 4)])
+@pytest.mark.parametrize(("border", "mode"), [("mirror", "mirror"), ("reflect", "reflect"), ("edge", "nearest")])
+def test_resampling_matches_scipy_far_outside_the_image(size, border, mode):
+    rng = np.random.default_rng(0)
+    image, positions = rng.random((*size, 1), np.float32), rng.integers(-160, 160, (2, 30, 30)) / 8
+    expected = ndimage.map_coordinates(image[..., 0], positions, order=1, mode=mode)
+    assert_allclose(bilinear(jnp.asarray(image), *jnp.asarray(positions), border)[..., 0], expected, atol=1e-5)

@@ -27,7 +27,7 @@ def along(axis: int, matrix: np.ndarray, image: Array) -> Array:
 def filter_matrix(size: int, taps: np.ndarray, border: Border) -> np.ndarray:
     matrix, positions = np.zeros((size, size)), np.arange(size)
     for offset, tap in enumerate(taps, -(len(taps) // 2)):
-        matrix[positions, fold(positions + offset, size, border)] += tap
+        matrix[positions, fold(positions + offset, size, border).astype(int)] += tap
     return matrix
 
 
@@ -47,7 +47,7 @@ def gaussian(image: Array, sigma: float, border: Border = "edge", cut: float = 4
 def correlate(image: Array, kernel: np.ndarray, border: Border = "mirror") -> Array:
     """OpenCV's filter2D on [H, W, channels]."""
     radius = len(kernel) // 2
-    rows, columns = (fold(np.arange(-radius, size + radius), size, border) for size in image.shape[:2])
+    rows, columns = (fold(np.arange(-radius, size + radius), size, border).astype(int) for size in image.shape[:2])
     planes = jnp.moveaxis(image[rows][:, columns], -1, 0)[:, None]
     filtered = jax.lax.conv(planes, jnp.asarray(kernel, image.dtype)[None, None], (1, 1), "VALID", precision="highest")
     return jnp.moveaxis(filtered[:, 0], 0, -1)
