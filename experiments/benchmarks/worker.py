@@ -21,9 +21,9 @@ def _peak_megabytes() -> float:
 
 
 def _median_seconds(call: Callable[[], Any]) -> float:
-    """Of up to 50 calls: at least three, or a single one if it takes over three seconds."""
+    """Of two seconds of calls: at least three, or a single one if it takes over three seconds."""
     times: list[float] = []
-    while len(times) < 50 and (sum(times) < 1 or (len(times) < 3 and times[0] < 3)):
+    while sum(times) < 2 or (len(times) < 3 and times[0] < 3):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
