@@ -21,8 +21,9 @@ def _number(cell: str) -> float:
 
 def numbers(cells: np.ndarray) -> np.ndarray:
     """Cells as floats, with NaN for those that are not numbers."""
+    decimal_commas = any("," in cell for cell in cells[:1000].tolist())  # replacing is slow, and seldom needed
     try:
-        values = np.strings.replace(cells, ",", ".").astype(float)
+        values = (np.strings.replace(cells, ",", ".") if decimal_commas else cells).astype(float)
     except ValueError:
         values = np.array([_number(cell) for cell in cells.tolist()])
     return np.where(np.strings.find(cells, "_") >= 0, np.nan, values)  # Python reads 1_2 as twelve
