@@ -54,11 +54,13 @@ def is_label(logits: Array, labels: Array) -> Array:
 
 
 def top_class(logits: Array) -> Array:
-    """`argmax` in plain float arithmetic, which XLA's CPU backend fuses and runs ten times faster.
+    """`argmax`; for many classes in plain float arithmetic, which XLA's CPU backend runs several times faster.
 
     Any gap below the top outweighs every index. The gaps are spelled unlike `below_top`, because XLA
     writes an array that two reductions share to memory.
     """
+    if logits.shape[-1] <= 16:
+        return logits.argmax(axis=-1).astype(jnp.int32)
     logits = jax.lax.stop_gradient(logits)
     index = along_last(jnp.arange(logits.shape[-1], dtype=logits.dtype), logits.ndim)
     gaps = logits + (-logits.max(axis=-1))[..., None]

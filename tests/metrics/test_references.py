@@ -83,3 +83,10 @@ def test_a_million_equal_rows_do_not_drift():
     logits, labels = cj.from_binary_probs(np.full(1_000_000, 0.97)), np.ones(1_000_000, int)
     assert metrics.ece(logits, labels, num_bins=10) == approx(0.03, abs=1e-6)
     assert metrics.nll(logits, labels) == approx(-np.log(0.97), abs=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 16, 17, 300])
+def test_the_first_of_tied_top_classes_is_the_prediction(classes):
+    logits = np.random.default_rng(0).choice([-np.inf, -3, 5, 5 + 1e-6], (200, classes)).astype(np.float32)
+    logits[:, -1] = 5
+    assert metrics.accuracy(logits, logits.argmax(axis=1)) == 1
