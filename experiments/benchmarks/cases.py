@@ -60,9 +60,9 @@ CASES = {
     # torchmetrics drifts in float32, so agreement is judged against the float64 reference.
     "ece_10": Case("ECE, 1M x 10", "ece", (1_000_000, 10), ("torchmetrics", "float64"), 4),
     "ece_1000": Case("ECE, 50k x 1,000", "ece", (50_000, 1000), ("torchmetrics", "float64"), 4),
-    # The draws differ, so only the views' mean brightness can agree.
-    "views_32": Case("TTA views, 256 at 32 px", "views", (256, 32, 32, 3), ("kornia",), 5, 0.03),
-    "views_224": Case("TTA views, 32 at 224 px", "views", (32, 224, 224, 3), ("kornia",), 5, 0.03),
+    # The draws differ, so only the views' mean brightness can agree, to about three standard errors.
+    "views_32": Case("TTA views, 256 at 32 px", "views", (256, 32, 32, 3), ("kornia",), 5, 0.015),
+    "views_224": Case("TTA views, 32 at 224 px", "views", (32, 224, 224, 3), ("kornia",), 5, 0.04),
     "members": Case("4 members x 5 views, 256 images", "members", (256, 32, 32, 3), ("plain",), 1 / 1.15, 1e-4),
     "inference": Case("ResNet-18 inference, 64 at 64 px", "inference", (64, 64, 64, 3), ("torch",), 1 / 2, 1e-3, False),
     "training": Case(

@@ -116,6 +116,7 @@ def ece_float64(*_: np.ndarray) -> Contender:
 def views_kornia(_: np.ndarray) -> Contender:
     from kornia import augmentation
 
+    torch.manual_seed(0)
     chain = torch.nn.Sequential(
         augmentation.RandomHorizontalFlip(p=0.5),
         augmentation.RandomAffine(10, scale=(1, 1.1), padding_mode="reflection", p=0.75),
