@@ -15,7 +15,7 @@ from calib_jax._storage import save
 
 DRAWS = 50
 SHIFTS, SEVERITY = ("gaussian_noise", "gaussian_blur", "motion_blur", "contrast"), 4
-_POOL_SIZE = 500
+_POOL_SIZE, _EPOCHS = 500, 80
 _METRICS = {"accuracy": metrics.accuracy, "ece": metrics.ece, "nll": metrics.nll, "brier": metrics.brier}
 
 
@@ -36,7 +36,7 @@ def digits(seed: int) -> Setup:
     everything = data.ImageSet(np.asarray(images), source.target, tuple("0123456789"))
     train, held_out, test = data.split(everything, (150, _POOL_SIZE, len(everything) - 150 - _POOL_SIZE), seed=seed)
     views = augment.HeklerPolicy(flip_prob=0.0)  # a mirrored digit is not that digit
-    return Setup(train, held_out, test, 100, training.Recipe(epochs=80, augment=views), views)
+    return Setup(train, held_out, test, 100, training.Recipe(epochs=_EPOCHS, augment=views), views)
 
 
 def from_folder(folder: Path, seed: int) -> Setup:
@@ -48,7 +48,7 @@ def from_folder(folder: Path, seed: int) -> Setup:
     most = int(np.bincount(available.labels, minlength=len(test.class_names)).min()) * len(test.class_names)
     chosen = data.balanced_subset(available, max(min(950 + _POOL_SIZE, most), 3 * len(test.class_names)), seed=seed)
     train, held_out = data.split(chosen, (950, _POOL_SIZE), seed=seed)
-    recipe = training.Recipe(augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4))
+    recipe = training.Recipe(epochs=_EPOCHS, augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4))
     return Setup(train, held_out, test, min(50, len(held_out)), recipe, augment.HeklerPolicy())
 
 
