@@ -27,7 +27,7 @@ def _json_from(python: str, *arguments: str) -> Any:
     return json.loads(output.splitlines()[-1])
 
 
-def _run_case(key: str, peer_python: str, scaled: bool) -> dict[str, Any]:
+def _run_round(key: str, peer_python: str, scaled: bool) -> dict[str, Any]:
     def measure(name: str, scale: int = 1) -> Any:
         python = sys.executable if name in IN_OUR_ENVIRONMENT else peer_python
         return _json_from(python, "-m", "experiments.benchmarks.worker", key, name, str(scale))
@@ -40,7 +40,15 @@ def _run_case(key: str, peer_python: str, scaled: bool) -> dict[str, Any]:
     return results | ({"ours_x10": measure("ours", 10)} if scaled and case.scales else {})
 
 
-def _row(key: str, results: dict[str, Any]) -> str:
+def _medians(rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        name: {field: float(np.median([results[name][field] for results in rounds])) for field in measured}
+        for name, measured in rounds[0].items()
+    }
+
+
+def _row(key: str, rounds: list[dict[str, Any]]) -> str:
+    results = _medians(rounds)
     case, ours = CASES[key], results["ours"]
     cells = [
         case.title,
@@ -56,8 +64,10 @@ def _row(key: str, results: dict[str, Any]) -> str:
     name = min([name for name in rivals if name in agreeing] or rivals, key=lambda name: results[name]["warm"])
     peer, speed = results[name], results[name]["warm"] / ours["warm"]
     difference = results.get("float64", peer)["difference"]
-    cells += [f"{name} {1e3 * peer['warm']:.1f}", f"{peer['first']:.2f}", f"{peer['megabytes']:.0f}", f"{speed:.2f}"]
+    cells += [f"{name} {1e3 * peer['warm']:.1f}", f"{peer['first']:.2f}", f"{peer['megabytes']:.0f}"]
+    speeds = [each[name]["warm"] / each["ours"]["warm"] for each in rounds]
     cells += [
+        f"{speed:.3g} ({min(speeds):.3g} to {max(speeds):.3g})",
         f"{case.target:.3g}" + (", missed" if speed < case.target else ""),
         f"{difference:.0e}" + ("" if agreeing else ", DISAGREES"),
     ]
@@ -70,7 +80,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="write every measurement here as JSON")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--scale", action="store_true", help="also run our side at ten times the size")
+    parser.add_argument("--rounds", type=int, default=3, help="how often the contenders take turns; default: 3")
     flags = parser.parse_args()
+    if flags.rounds < 1:
+        parser.error("--rounds must be at least 1")
     record = {
         "hardware": hardware(),
         "versions": versions() | _json_from(flags.peers, "-c", _PEER_VERSIONS),
@@ -82,13 +95,14 @@ def main() -> None:
     )
     print("|---" * 11 + "|")
     for key in flags.only:
-        record["cases"][key] = _run_case(key, flags.peers, flags.scale)
+        record["cases"][key] = [_run_round(key, flags.peers, flags.scale) for _ in range(flags.rounds)]
         print(_row(key, record["cases"][key]), flush=True)
         if flags.out:
             write_text(flags.out, json.dumps(record, indent=1) + "\n")
     if flags.scale:
         print("\n| Work | Time at ten times the size | MB | MB at ten times |\n|---|---|---|---|")
-    for key, results in record["cases"].items():
+    for key, rounds in record["cases"].items():
+        results = _medians(rounds)
         if large := results.get("ours_x10"):
             small = results["ours"]
             print(
