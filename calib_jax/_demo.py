@@ -15,7 +15,7 @@ from calib_jax._storage import save
 
 DRAWS = 50
 SHIFTS, SEVERITY = ("gaussian_noise", "gaussian_blur", "motion_blur", "contrast"), 4
-_POOL_SIZE, _EPOCHS = 500, 80
+_POOL_SIZE = 500
 _METRICS = {"accuracy": metrics.accuracy, "ece": metrics.ece, "nll": metrics.nll, "brier": metrics.brier}
 
 
@@ -36,7 +36,7 @@ def digits(seed: int) -> Setup:
     everything = data.ImageSet(np.asarray(images), source.target, tuple("0123456789"))
     train, held_out, test = data.split(everything, (150, _POOL_SIZE, len(everything) - 150 - _POOL_SIZE), seed=seed)
     views = augment.HeklerPolicy(flip_prob=0.0)  # a mirrored digit is not that digit
-    return Setup(train, held_out, test, 100, training.Recipe(epochs=_EPOCHS, augment=views), views)
+    return Setup(train, held_out, test, 100, training.Recipe(augment=views), views)
 
 
 def from_folder(folder: Path, seed: int) -> Setup:
@@ -48,16 +48,16 @@ def from_folder(folder: Path, seed: int) -> Setup:
     most = int(np.bincount(available.labels, minlength=len(test.class_names)).min()) * len(test.class_names)
     chosen = data.balanced_subset(available, max(min(950 + _POOL_SIZE, most), 3 * len(test.class_names)), seed=seed)
     train, held_out = data.split(chosen, (950, _POOL_SIZE), seed=seed)
-    recipe = training.Recipe(epochs=_EPOCHS, augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4))
+    recipe = training.Recipe(augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4))
     return Setup(train, held_out, test, min(50, len(held_out)), recipe, augment.HeklerPolicy())
 
 
-def run(setup: Setup, out: Path, members: int, epochs: int | None, seed: int) -> list[dict[str, Any]]:
+def run(setup: Setup, out: Path, members: int, epochs: int, seed: int) -> list[dict[str, Any]]:
     """Write results.csv, reliability.png and calibrator.npz under `out`, and return the table's rows."""
     out.mkdir(parents=True, exist_ok=True)
     train_key, shift_key, view_key = jax.random.split(jax.random.key(seed), 3)
     model = models.create("small_cnn", len(setup.train.class_names))
-    recipe = setup.recipe if epochs is None else dataclasses.replace(setup.recipe, epochs=epochs)
+    recipe = dataclasses.replace(setup.recipe, epochs=epochs)
     variables = training.train_ensemble(
         train_key, model, setup.train.images, setup.train.labels, recipe, num_members=members
     )

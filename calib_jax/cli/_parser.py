@@ -28,7 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--data", type=Path, metavar="DIR", help="holds train.npz and test.npz (default: digits)")
     demo.add_argument("--out", type=Path, default=Path("demo-output"), metavar="DIR", help="default: %(default)s")
     demo.add_argument("--members", type=int, default=5, help="default: %(default)s")
-    demo.add_argument("--epochs", type=int, help="default: 80")
+    demo.add_argument("--epochs", type=int, default=80, help="default: %(default)s")
 
     fit = command("fit", "Fit a calibrator, and optionally a referral threshold, on validation predictions.")
     fit.add_argument("files", type=Path, nargs="+", help=_FILES)
