@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
-    """Compiling is most of the suite's time, so only tests marked `optimised` get optimised machine code."""
-    quick = request.node.get_closest_marker("optimised") is None and not os.environ.get("CALIB_JAX_OPTIMISE_ALL")
-    jax.config.update("jax_disable_most_optimizations", quick)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))  # for subprocesses and notebooks
+jax.config.update("jax_num_cpu_devices", 4)
+# Compiling is most of the suite's time. The environment carries the cache to subprocesses and notebooks.
+for name, value in {
+    "jax_compilation_cache_dir": os.environ.get(
+        "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache")
+    ),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(scope="session")

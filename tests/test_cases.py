@@ -19,7 +19,6 @@ def test_confidence_of_exactly_one():
     assert metrics.mce(binary([0.82, 1]), [1, 0], num_bins=5) == approx(0.41)
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("x64", [False, True])
 def test_value_on_a_bin_edge(x64):
     with jax.enable_x64(x64):
@@ -125,7 +124,6 @@ def test_tied_scores_in_isotonic(order):
     assert_allclose((result - fitted.smoothing / 2) / (1 - fitted.smoothing), [0, 0, 1 / 6, 1 / 3, 1, 1], atol=1e-6)
 
 
-@pytest.mark.optimised
 def test_saturation():
     logits, labels = cj.from_binary_logits([20.0, 22, 25, 30]), [0, 1, 0, 1]
     assert metrics.auroc(logits, labels) == approx(0.75)

@@ -39,7 +39,6 @@ def simulate(world, patients, rows_each, grouped):
     return np.mean(found.certified & (true_risk > 0.1)), float(found.coverage.mean())
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("world", WORLDS)
 def test_guarantee_holds_in_simulation(world):
     failures, coverage = simulate(world, 1200, 1, grouped=False)
@@ -48,7 +47,6 @@ def test_guarantee_holds_in_simulation(world):
         assert 0.35 < coverage < 2 / 3
 
 
-@pytest.mark.optimised
 def test_guarantee_needs_groups_when_rows_repeat():
     assert simulate("just too risky everywhere", 100, 12, grouped=False)[0] > 0.2
     assert simulate("just too risky everywhere", 100, 12, grouped=True)[0] <= 0.05

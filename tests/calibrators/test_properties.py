@@ -39,7 +39,6 @@ def test_rows_are_independent_and_zero_probabilities_are_legal(name):
         fitted(logits[:, :3])
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "multiclass_isotonic"])
 @pytest.mark.parametrize("labels", [LABELS, LOGITS.argmin(axis=1).astype(np.int32)], ids=["usual", "hopeless"])
 def test_predicted_class_is_kept_in_float32(name, labels):

@@ -26,14 +26,12 @@ def smoothed(frequencies, rows):
     return (rows * frequencies / frequencies.sum(axis=1, keepdims=True) + 1 / frequencies.shape[1]) / (rows + 1)
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("name", REAL)
 def test_temperature(real, name):
     z, y, _, _ = halves(real, name)
     assert FITS["temperature"](z, y).temperature == approx(best_temperature(lambda t: nll(z / t, y)), rel=1e-5)
 
 
-@pytest.mark.optimised
 def test_temperature_and_its_gradient_in_several_blocks_of_rows():
     z, y = synthetic(rows=701, classes=1000)
     weights = np.arange(701) % 3
@@ -42,7 +40,6 @@ def test_temperature_and_its_gradient_in_several_blocks_of_rows():
     assert (value, slope) == approx((expected, expected), rel=1e-4)
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("name", REAL)
 def test_ensemble_temperature(real, name):
     z, y, test, _ = halves(real, name)
@@ -65,7 +62,6 @@ def test_ensemble_temperature(real, name):
     assert_allclose(probs(ours(test)), terms(test) @ w, atol=2e-4)
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("name", REAL)
 @pytest.mark.parametrize("method", ["isotonic", "multiclass_isotonic"])
 def test_isotonic(real, name, method):
@@ -86,7 +82,6 @@ def test_isotonic(real, name, method):
     assert np.quantile(errors, 0.99) < 2e-5 and errors.max() < 5e-3
 
 
-@pytest.mark.optimised
 def test_isotonic_treats_rounded_probabilities_as_ties():
     rng = np.random.default_rng(0)
     p = rng.multinomial(10, probs(LOGITS / 4)) / 10

@@ -22,7 +22,6 @@ P = probs(LOGITS)
 CONFIDENCE, CORRECT = P.max(axis=1), P.argmax(axis=1) == LABELS
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_reference_table(real, name):
     logits, labels = real(name)
@@ -78,7 +77,6 @@ def test_retention_and_risk_coverage():
         metrics.retention(LOGITS, LABELS, [55])
 
 
-@pytest.mark.optimised
 def test_a_million_equal_rows_do_not_drift():
     logits, labels = cj.from_binary_probs(np.full(1_000_000, 0.97)), np.ones(1_000_000, int)
     assert metrics.ece(logits, labels, num_bins=10) == approx(0.03, abs=1e-6)
