@@ -16,9 +16,9 @@ from calib_jax import (
     tta,
     uncertainty,
 )
-from calib_jax._checks import CalibrationWarning
-from calib_jax._scores import from_binary_logits, from_binary_probs, from_probs
-from calib_jax._storage import load, save
+from calib_jax._core.checks import CalibrationWarning
+from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
+from calib_jax._io.saved import load, save
 
 if TYPE_CHECKING:
     from calib_jax import data, models, plots, report, training

@@ -7,8 +7,9 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from calib_jax._checks import Array, ArrayLike, as_logits, is_concrete, warn
-from calib_jax._guard import on_labelled, on_logits
+from calib_jax._core.checks import as_logits, is_concrete, warn
+from calib_jax._core.guard import on_labelled, on_logits
+from calib_jax._core.types import Array, ArrayLike
 
 T = TypeVar("T")
 KINDS: dict[str, type] = {}

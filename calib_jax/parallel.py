@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from calib_jax._mesh import BATCH, MEMBERS, Strategy, place, resolve_mesh, resolve_strategy, round_up
+from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, place, resolve_mesh, resolve_strategy, round_up
 
 __all__ = ["ensemble_predictor", "make_mesh"]
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calib_jax import calibrators, ensembles, metrics
-from calib_jax._batching import progress_bar
-from calib_jax._checks import ArrayLike, CalibrationWarning, as_labels, as_logits, as_numbers, raise_for_values
-from calib_jax._groups import assign_folds, group_codes
+from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_numbers, raise_for_values
+from calib_jax._core.groups import assign_folds, group_codes
+from calib_jax._core.types import ArrayLike
+from calib_jax._runtime.progress import progress_bar
 
 __all__ = ["METHODS", "select_calibrator"]
 

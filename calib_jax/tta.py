@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from calib_jax._batching import Images, as_float_images, check_images, in_unit_range, progress_bar, read_ahead
-from calib_jax._checks import check_count
-from calib_jax._mesh import BATCH, MEMBERS, place, resolve_mesh, round_up, to_host
+from calib_jax._core.checks import check_count
+from calib_jax._runtime.batches import read_ahead
+from calib_jax._runtime.images import Images, as_float_images, check_images, in_unit_range
+from calib_jax._runtime.mesh import BATCH, MEMBERS, place, resolve_mesh, round_up, to_host
+from calib_jax._runtime.progress import progress_bar
 from calib_jax.augment import HeklerPolicy
 from calib_jax.augment._compose import Augment
 

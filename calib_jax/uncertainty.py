@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from calib_jax._batching import progress_bar
-from calib_jax._checks import ArrayLike, as_logits, check_count, check_range
-from calib_jax._groups import group_codes
-from calib_jax._guard import on_logits
-from calib_jax._numerics import bin_index, confidence
+from calib_jax._core.checks import as_logits, check_count, check_range
+from calib_jax._core.groups import group_codes
+from calib_jax._core.guard import on_logits
+from calib_jax._core.numerics import bin_index, confidence
+from calib_jax._core.types import ArrayLike
+from calib_jax._runtime.progress import progress_bar
 
 __all__ = ["bootstrap", "ece_floor"]
 

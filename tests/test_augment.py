@@ -9,7 +9,7 @@ from scipy import ndimage
 from scipy.special import logit
 
 from calib_jax import augment
-from calib_jax._resample import bilinear
+from calib_jax._runtime.resample import bilinear
 from calib_jax.augment._hekler import homography, resample
 
 IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)

@@ -17,7 +17,7 @@ import calib_jax as cj
 from calib_jax._fitted import KINDS
 from calib_jax.cli import main
 from calib_jax.cli._parser import build_parser
-from experiments import runner
+from experiments.common import runner
 from support import ROOT, members, synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ from pytest import approx
 from scipy.stats import beta
 
 import calib_jax as cj
-from calib_jax._solvers.binomial import upper_bound
+from calib_jax._core.solvers.binomial import upper_bound
 from calib_jax.referral import certify
 
 TRIALS = 1000

@@ -12,7 +12,7 @@ import pytest
 
 import calib_jax as cj
 from calib_jax.cli._parser import build_parser
-from experiments import runner
+from experiments.common import runner
 from support import FITS, ROOT, members, succeeds, synthetic
 
 SAMPLES = ROOT / "tests" / "samples"

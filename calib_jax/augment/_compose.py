@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import check_range
+from calib_jax._core.checks import check_range
 
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
 

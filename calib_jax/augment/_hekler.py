@@ -6,8 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import check_range
-from calib_jax._resample import as_image, bilinear, pixel_grid
+from calib_jax._core.checks import check_range
+from calib_jax._runtime.resample import as_image, bilinear, pixel_grid
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

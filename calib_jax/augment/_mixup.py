@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._batching import as_float_images
-from calib_jax._checks import as_float, as_numbers, check_range, check_shape
+from calib_jax._core.checks import as_float, as_numbers, check_range, check_shape
+from calib_jax._runtime.images import as_float_images
 
 
 def mixup(key: jax.Array, images: jax.Array, targets: jax.Array, *, alpha: float) -> tuple[jax.Array, jax.Array]:

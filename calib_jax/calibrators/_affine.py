@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike, check_range
+from calib_jax._core.checks import check_range
+from calib_jax._core.numerics import along_last, at_label, sample_size, weighted_mean
+from calib_jax._core.solvers.smooth import lbfgs
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import along_last, at_label, sample_size, weighted_mean
-from calib_jax._solvers.smooth import lbfgs
 from calib_jax.calibrators._temperature import temperature_kernel
 
 _FLOOR = 30.0  # a zero probability counts as this many temperatures below the top

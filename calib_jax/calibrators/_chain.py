@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from calib_jax._checks import Array, ArrayLike
+from calib_jax._core.numerics import keep_top_class
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import keep_top_class
 from calib_jax.calibrators._isotonic import fit_isotonic
 from calib_jax.calibrators._temperature import fit_temperature
 

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike
+from calib_jax._core.numerics import below_top, finite, is_label, keep_top_class, ratio, weighted_mean
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import below_top, finite, is_label, keep_top_class, ratio, weighted_mean
 from calib_jax.calibrators._temperature import search_temperature, tempered
 
 

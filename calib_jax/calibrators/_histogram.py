@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike, check_count
+from calib_jax._core.checks import check_count
+from calib_jax._core.numerics import bin_index, bin_sums, class_index, is_label, ratio
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import bin_index, bin_sums, class_index, is_label, ratio
 from calib_jax.calibrators._smoothing import smoothed, uniform_share
 
 

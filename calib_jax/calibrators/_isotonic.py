@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike
+from calib_jax._core.numerics import keep_top_class, log_odds, ratio, tie_width
+from calib_jax._core.solvers.isotonic import fit_blocks, last_at_or_below
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import keep_top_class, log_odds, ratio, tie_width
-from calib_jax._solvers.isotonic import fit_blocks, last_at_or_below
 from calib_jax.calibrators._smoothing import smoothed, uniform_share
 
 

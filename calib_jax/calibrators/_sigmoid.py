@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike
+from calib_jax._core.numerics import along_last, is_label, log_odds, sample_size
+from calib_jax._core.solvers.smooth import logistic_regression
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import along_last, is_label, log_odds, sample_size
-from calib_jax._solvers.smooth import logistic_regression
 
 _ODDS_OF_CERTAINTY = 20.0  # stands in for the infinite log-odds of probability 0 or 1
 

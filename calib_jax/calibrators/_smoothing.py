@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array
-from calib_jax._numerics import ratio, sample_size
+from calib_jax._core.numerics import ratio, sample_size
+from calib_jax._core.types import Array
 
 
 def uniform_share(weights: Array) -> Array:

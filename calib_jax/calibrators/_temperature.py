@@ -6,10 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike
+from calib_jax._core.numerics import at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
+from calib_jax._core.solvers.scalar import increasing_root, minimise_on_grid, with_implicit_gradient
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
-from calib_jax._solvers.scalar import increasing_root, minimise_on_grid, with_implicit_gradient
 
 # Bounds on log(margin / T). Measuring T in typical margins makes any scale of logits work.
 _SOFTEST, _SHARPEST = math.log(1e-4), math.log(1e4)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import calib_jax as cj
-from calib_jax._atomic import check_output
-from calib_jax._model import Model
+from calib_jax._io.atomic import check_output
+from calib_jax.predictions._model import Model
 
 
 def demo(flags: argparse.Namespace) -> None:
-    from calib_jax import _demo
+    from calib_jax.cli import _demo
 
     setup = _demo.digits(flags.seed) if flags.data is None else _demo.from_folder(flags.data, flags.seed)
     print(

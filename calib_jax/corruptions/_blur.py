@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._checks import Array
+from calib_jax._core.types import Array
 from calib_jax.corruptions._filters import (
     centre_zoom,
     correlate,

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._checks import Array
-from calib_jax._resample import bilinear, pixel_grid
+from calib_jax._core.types import Array
+from calib_jax._runtime.resample import bilinear, pixel_grid
 from calib_jax.corruptions._filters import along, gaussian
 
 

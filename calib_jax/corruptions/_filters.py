@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._checks import Array
-from calib_jax._resample import Border, fold
+from calib_jax._core.types import Array
+from calib_jax._runtime.resample import Border, fold
 
 
 def truncate(image: Array) -> Array:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._checks import Array
+from calib_jax._core.types import Array
 from calib_jax.corruptions._filters import along, grey
 
 # The quantisation tables of ITU-T T.81, annex K.

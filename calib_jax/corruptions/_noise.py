@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array
+from calib_jax._core.types import Array
 
 
 def gaussian_noise(key: Array, image: Array, std: float) -> Array:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array
+from calib_jax._core.types import Array
 from calib_jax.corruptions._filters import centre_zoom, gaussian, grey, smear, truncate
 
 

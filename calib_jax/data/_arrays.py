@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._atomic import PathLike
-from calib_jax._checks import check_count
-from calib_jax._delimited import listed
-from calib_jax._npz import array_bytes, read_npy, read_npz
+from calib_jax._core.checks import check_count
+from calib_jax._io.atomic import PathLike
+from calib_jax._io.npz import array_bytes, read_npy, read_npz
+from calib_jax._io.tables import listed
 from calib_jax.data._image_set import ImageSet
 
 _KEYS = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._atomic import PathLike
+from calib_jax._io.atomic import PathLike
 from calib_jax.data._decoding import image_files, is_stray, streamed_files
 from calib_jax.data._image_set import ImageSet
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from calib_jax._batching import Images, check_images, progress_bar, read_ahead
-from calib_jax._checks import as_labels, check_count, check_shape, raise_for_values
-from calib_jax._delimited import listed
+from calib_jax._core.checks import as_labels, check_count, check_shape, raise_for_values
+from calib_jax._io.tables import listed
+from calib_jax._runtime.batches import read_ahead
+from calib_jax._runtime.images import Images, check_images
+from calib_jax._runtime.progress import progress_bar
 
 _PER_IMAGE = ("groups", "sites", "ids")
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._atomic import PathLike
-from calib_jax._delimited import Table, listed, read_table
+from calib_jax._io.atomic import PathLike
+from calib_jax._io.tables import Table, listed, read_table
 from calib_jax.data._image_set import ImageSet, select
 from calib_jax.data._tables import column, from_rows
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calib_jax._checks import check_count
+from calib_jax._core.checks import check_count
 from calib_jax.data._image_set import ImageSet
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike
+from calib_jax._core.numerics import at_label, below_top, ratio
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax._numerics import at_label, below_top, ratio
 from calib_jax.calibrators._chain import Fit
 from calib_jax.calibrators._temperature import fit_temperature, search_temperature, tempered
 from calib_jax.ensembles._pools import NamedPool, Pool, by_value, mean_pool

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike, as_logits, check_count
+from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.guard import on_logits
+from calib_jax._core.numerics import finite
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import static, stored_as
-from calib_jax._guard import on_logits
-from calib_jax._numerics import finite
 
 Pool = Callable[[Array], Array]
 _MEMBERS = "K, ..., C"

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike, as_logits, check_count
-from calib_jax._guard import on_labelled
-from calib_jax._numerics import bin_index, bin_sums, confidence, is_label, ratio, sample_size, top_log_odds
+from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import bin_index, bin_sums, confidence, is_label, ratio, sample_size, top_log_odds
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.metrics._ties import sum_by_level
 

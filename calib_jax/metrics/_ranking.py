@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._checks import Array, ArrayLike, as_numbers, describe_row, is_concrete
-from calib_jax._guard import nan_unless, on_labelled
-from calib_jax._numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
+from calib_jax._core.checks import as_numbers, describe_row, is_concrete
+from calib_jax._core.guard import nan_unless, on_labelled
+from calib_jax._core.numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.metrics._ties import sum_by_level
 

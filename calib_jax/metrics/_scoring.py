@@ -6,18 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._checks import Array, ArrayLike, as_logits
-from calib_jax._guard import on_labelled
-from calib_jax._numerics import (
-    at_label,
-    bin_sums,
-    confidence,
-    finite,
-    is_label,
-    ratio,
-    top_class,
-    weighted_mean,
-)
+from calib_jax._core.checks import as_logits
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import at_label, bin_sums, confidence, finite, is_label, ratio, top_class, weighted_mean
+from calib_jax._core.types import Array, ArrayLike
 
 
 def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:

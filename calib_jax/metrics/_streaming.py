@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array, ArrayLike, as_logits, check_count
+from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import bin_sums, confidence
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitted import static, stored_as
-from calib_jax._guard import on_labelled
-from calib_jax._numerics import bin_sums, confidence
 from calib_jax.metrics._binned import Bins, Reliability
 from calib_jax.metrics._scoring import mean_recall, row_brier, row_correct, row_nll
 

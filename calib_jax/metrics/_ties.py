@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from calib_jax._checks import Array
-from calib_jax._numerics import bin_sums, tie_width
+from calib_jax._core.numerics import bin_sums, tie_width
+from calib_jax._core.types import Array
 
 
 def sum_by_level(odds: Array, weights: Array, *values: Array) -> tuple[Array, ...]:

@@ -8,8 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from calib_jax._batching import as_float_images
-from calib_jax._checks import check_count, check_shape
+from calib_jax._core.checks import check_count, check_shape
+from calib_jax._runtime.images import as_float_images
 from calib_jax.models._densenet import DenseNet
 from calib_jax.models._resnet import ResNet
 from calib_jax.models._small import RahamanCNN, SmallCNN

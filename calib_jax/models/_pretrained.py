@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from calib_jax._atomic import PathLike
+from calib_jax._io.atomic import PathLike
 from calib_jax.models._catalogue import Classifier
 
 # Each family's tag on the hub and the name of its head.

@@ -1,8 +1,8 @@
 """From a file of scores to a calibrated model and an evaluation: what the command line does, as functions."""
 
-from calib_jax._model import Model
 from calib_jax.predictions._evaluate import evaluate
 from calib_jax.predictions._fit import fit
+from calib_jax.predictions._model import Model
 from calib_jax.predictions._read import read
 from calib_jax.predictions._types import Predictions
 from calib_jax.predictions._write import write_calibrated

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._delimited import MAX_BYTES, TEXT, listed, read_table
-from calib_jax._npz import array_bytes, read_npy, read_npz
+from calib_jax._io.npz import array_bytes, read_npy, read_npz
+from calib_jax._io.tables import MAX_BYTES, TEXT, listed, read_table
 from calib_jax.predictions._cells import label_indices
 from calib_jax.predictions._types import Hints, Source
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from calib_jax._delimited import Table, listed
+from calib_jax._io.tables import Table, listed
 from calib_jax.predictions._types import find_name
 
 _BINARY_WORDS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"), ("-1", "1"))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._delimited import Table, listed, name_key
+from calib_jax._io.tables import Table, listed, name_key
 from calib_jax.predictions._cells import binary_names, is_numeric, numbers
 from calib_jax.predictions._types import Hints, find_name
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from calib_jax import metrics
-from calib_jax._checks import Array, ArrayLike
-from calib_jax._model import Model
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax.ensembles import mean_pool
+from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, column_text, groups_of, required_labels
 from calib_jax.uncertainty import bootstrap, ece_floor
 

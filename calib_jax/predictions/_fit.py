@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from calib_jax._groups import assign_folds, group_codes
-from calib_jax._model import Model
+from calib_jax._core.groups import assign_folds, group_codes
+from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, groups_of, required_labels
 from calib_jax.referral import certify
 from calib_jax.selection import Selection, select_calibrator

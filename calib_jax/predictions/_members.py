@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calib_jax._delimited import listed, name_key
+from calib_jax._io.tables import listed, name_key
 from calib_jax.predictions._columns import ID_NAME, INDEX_NAME
 from calib_jax.predictions._types import Source, find_name
 

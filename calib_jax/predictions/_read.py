@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._atomic import PathLike
-from calib_jax._delimited import listed
-from calib_jax._model import Model
+from calib_jax._io.atomic import PathLike
+from calib_jax._io.tables import listed
 from calib_jax.predictions._arrays import is_numpy_file, read_arrays, read_labels
 from calib_jax.predictions._cells import label_indices
 from calib_jax.predictions._kinds import KINDS, settle_kind, to_logits
 from calib_jax.predictions._members import class_order, row_order
+from calib_jax.predictions._model import Model
 from calib_jax.predictions._tables import read_delimited
 from calib_jax.predictions._types import Hints, Predictions, Source
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._delimited import read_table
+from calib_jax._io.tables import read_table
 from calib_jax.predictions._cells import check_scores, distinct_labels, label_indices
 from calib_jax.predictions._columns import ColumnFinder
 from calib_jax.predictions._types import Hints, Source

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._delimited import listed, name_key
-from calib_jax._model import Model
+from calib_jax._io.tables import listed, name_key
+from calib_jax.predictions._model import Model
 
 
 @dataclasses.dataclass(frozen=True)

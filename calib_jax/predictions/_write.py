@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from calib_jax._atomic import PathLike, atomic_write, check_output
-from calib_jax._delimited import TEXT, name_key
-from calib_jax._model import Model
+from calib_jax._io.atomic import PathLike, atomic_write, check_output
+from calib_jax._io.tables import TEXT, name_key
+from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions
 
 _ROWS_AT_ONCE = 20_000

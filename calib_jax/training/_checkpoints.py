@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from calib_jax._atomic import PathLike, write_text
+from calib_jax._io.atomic import PathLike, write_text
 
 FORMAT_VERSION = 1
 

@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from calib_jax._atomic import PathLike
-from calib_jax._batching import Images, check_images
-from calib_jax._checks import ArrayLike, as_labels, check_count, raise_for_values
-from calib_jax._mesh import Strategy
+from calib_jax._core.checks import as_labels, check_count, raise_for_values
+from calib_jax._core.types import ArrayLike
+from calib_jax._io.atomic import PathLike
+from calib_jax._runtime.images import Images, check_images
+from calib_jax._runtime.mesh import Strategy
 from calib_jax.augment import mixup
 from calib_jax.training._loop import train
 from calib_jax.training._member import augment_batch

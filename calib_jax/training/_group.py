@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from calib_jax._mesh import BATCH, MEMBERS, place, to_host
+from calib_jax._runtime.mesh import BATCH, MEMBERS, place, to_host
 from calib_jax.training._member import Member, State
 
 

@@ -11,9 +11,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from calib_jax._atomic import PathLike
-from calib_jax._batching import Images, progress_bar, read_ahead
-from calib_jax._mesh import MEMBERS, Strategy, resolve_mesh, resolve_strategy, round_up, to_host
+from calib_jax._io.atomic import PathLike
+from calib_jax._runtime.batches import read_ahead
+from calib_jax._runtime.images import Images
+from calib_jax._runtime.mesh import MEMBERS, Strategy, resolve_mesh, resolve_strategy, round_up, to_host
+from calib_jax._runtime.progress import progress_bar
 from calib_jax.training._checkpoints import Checkpoints, describe, digest
 from calib_jax.training._group import Group, stack
 from calib_jax.training._member import Loss, Member, State

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from calib_jax._batching import as_float_images
+from calib_jax._runtime.images import as_float_images
 from calib_jax.training._recipe import Recipe, make_optimizer
 
 # {"variables": the Linen variables, "optimizer": optax's state, "key": raw key data}

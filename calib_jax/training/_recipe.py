@@ -5,7 +5,7 @@ from typing import Literal
 
 import optax
 
-from calib_jax._checks import check_count, check_range
+from calib_jax._core.checks import check_count, check_range
 from calib_jax.augment import CropAndFlip
 from calib_jax.augment._compose import Augment
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from calib_jax._batching import progress_bar
-from calib_jax._figures import save_png
+from calib_jax._runtime.progress import progress_bar
+from calib_jax.plots._figures import save_png
+from experiments.common.results import write_table
+from experiments.common.runner import Run
 from experiments.ensembles import figures, tables
 from experiments.ensembles.methods import Ensemble, validation_draws
 from experiments.ensembles.presets import Preset, arm_name
 from experiments.ensembles.stages import TaskLogits
-from experiments.results import write_table
-from experiments.runner import Run
 
 
 def analyse(run: Run, preset: Preset, logits: list[TaskLogits]) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import calib_jax as cj
-from calib_jax._figures import panels
+from calib_jax.plots._figures import panels
+from experiments.common.results import LABELS, MAIN_METRICS, column, distinct, where
 from experiments.ensembles.methods import FITS, POOLS, Ensemble
 from experiments.ensembles.tables import Row
-from experiments.results import LABELS, MAIN_METRICS, column, distinct, where
 
 
 def _curve(ax: Any, logits: Any, labels: np.ndarray, **style: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from calib_jax import augment
 from calib_jax.training import Recipe
-from experiments.networks import Network
+from experiments.common.networks import Network
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 import calib_jax as cj
-from experiments import datasets
+from experiments.common import datasets
+from experiments.common.networks import Network, trained_predictor, view_logits
+from experiments.common.runner import Arrays, Run
 from experiments.ensembles.presets import Preset, Split, Task
-from experiments.networks import Network, trained_predictor, view_logits
-from experiments.runner import Arrays, Run
 
 _EMBEDDING_SIZE = 128
 _UNLABELLED_A_TRAINING_IMAGE = 50  # bounds SimCLR's data for tiny presets

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import calib_jax as cj
+from experiments.common.results import mean_and_spread, metrics_of
 from experiments.ensembles.methods import FITS, POOLS, Ensemble
-from experiments.results import mean_and_spread, metrics_of
 
 Row = dict[str, Any]
 _DISTANCE_BINS = 10

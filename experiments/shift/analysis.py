@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from calib_jax._batching import progress_bar
-from calib_jax._figures import save_png
-from experiments.results import LABELS, column, mean_and_spread, write_table
-from experiments.runner import Run
+from calib_jax._runtime.progress import progress_bar
+from calib_jax.plots._figures import save_png
+from experiments.common.results import LABELS, column, mean_and_spread, write_table
+from experiments.common.runner import Run
 from experiments.shift import comparisons, figures, hekler
 from experiments.shift.hekler import CLEAN, Row
 from experiments.shift.presets import Preset, Skin

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import calib_jax as cj
 from calib_jax import ensembles
-from experiments.results import MAIN_METRICS, metrics_of
+from experiments.common.results import MAIN_METRICS, metrics_of
 from experiments.shift import hekler
 from experiments.shift.presets import Preset
 from experiments.shift.stages import NetworkLogits, Scored

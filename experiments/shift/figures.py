@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from calib_jax._figures import panels
-from experiments.results import LABELS, column, distinct, where
+from calib_jax.plots._figures import panels
+from experiments.common.results import LABELS, column, distinct, where
 from experiments.shift.hekler import CLEAN, FITS, Row
 
 

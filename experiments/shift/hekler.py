@@ -12,7 +12,7 @@ import numpy as np
 
 import calib_jax as cj
 from calib_jax import calibrators
-from experiments.results import MAIN_METRICS, metrics_of
+from experiments.common.results import MAIN_METRICS, metrics_of
 from experiments.shift.presets import Corrupted, Preset, Skin
 from experiments.shift.stages import NetworkLogits, Scored
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import calib_jax as cj
 from calib_jax.augment import HeklerPolicy
 from calib_jax.training import Recipe
-from experiments.networks import Network
+from experiments.common.networks import Network
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import calib_jax as cj
-from experiments import datasets
-from experiments.runner import Run
+from experiments.common import datasets
+from experiments.common.runner import Run
 from experiments.shift.presets import Corrupted, Skin
 
 SITES = {

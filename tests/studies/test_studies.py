@@ -10,7 +10,7 @@ import pytest
 from calib_jax.training._ensemble import _mixup_cross_entropy
 from calib_jax.training._group import Group
 from calib_jax.training._member import Member
-from experiments import runner
+from experiments.common import runner
 from experiments.ensembles import presets as ensemble_presets
 from experiments.ensembles import stages
 from experiments.ensembles.methods import validation_draws

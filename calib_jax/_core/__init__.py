@@ -1,0 +1,1 @@
+"""Array types, input checks, the guard, numerics and solvers: what everything else is built on."""

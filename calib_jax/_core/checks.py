@@ -1,0 +1,138 @@
+"""Input checks: shapes and dtypes always, values on the host once a compiled check has failed."""
+
+import numbers
+import warnings
+from pathlib import Path
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.types import Array, ArrayLike
+
+
+class CalibrationWarning(UserWarning):
+    """The result is usable but probably not what you want: a fit on a bound, or suspicious input."""
+
+
+def warn(message: str) -> None:
+    """Warn from the first frame outside this package."""
+    import inspect
+
+    package, frame, level = str(Path(__file__).parents[1]), inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CalibrationWarning, stacklevel=level)
+
+
+def is_concrete(*values: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer (static under jit), got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+
+
+def check_range(name: str, value: Any, low: float, high: float = np.inf) -> None:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number (static under jit), got {value!r}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must lie in [{low}, {high}], got {value}.")
+
+
+def as_numbers(name: str, value: ArrayLike) -> Any:
+    """A real array, left on the host if it is there: a compiled call moves it more cheaply."""
+    if not isinstance(value, jax.Array):
+        try:
+            value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}.")
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+
+def as_float(x: Any) -> Array:
+    return jnp.asarray(x).astype(jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+def check_shape(name: str, value: Any, shape: tuple, expected: str) -> None:
+    try:
+        chex.assert_shape(value, shape)
+    except AssertionError:
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(value.shape)}.") from None
+
+
+def as_logits(logits: ArrayLike, layout: str = "..., C", name: str = "logits") -> Any:
+    """`logits` as an array of the given layout, such as "N, C" or "K, ..., C"."""
+    logits = as_numbers(name, logits)
+    shape = tuple(... if axis == "..." else None for axis in layout.split(", "))
+    hint = " (for one binary score a row, use from_binary_logits or from_binary_probs)"
+    check_shape(name, logits, shape, f"[{layout}]{hint if logits.ndim == 1 else ''}")
+    if logits.size == 0:
+        raise ValueError(f"{name} must not be empty, got shape {tuple(logits.shape)}.")
+    if logits.shape[-1] < 2:
+        raise ValueError(f"{name} must have at least 2 classes on the last axis{hint}, got {logits.shape}.")
+    return logits
+
+
+def as_labels(labels: ArrayLike, num_rows: int) -> Any:
+    labels = as_numbers("labels", labels)
+    check_shape("labels", labels, (num_rows,), f"[{num_rows}], one class index a row")
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        raise TypeError(f"labels must be integers, got dtype {labels.dtype}. Convert with .astype(int).")
+    return labels
+
+
+def as_weights(weights: ArrayLike | None, num_rows: int) -> Any:
+    if weights is None:
+        return None
+    weights = as_numbers("weights", weights)
+    check_shape("weights", weights, (num_rows,), f"[{num_rows}], one weight a row")
+    return weights
+
+
+def describe_row(bad: np.ndarray) -> str:
+    """The first true position of a mask over leading axes, in words."""
+    *leading, row = (int(i) for i in np.argwhere(np.atleast_1d(bad))[0])
+    return f"row {row}" + (f" of member {', '.join(map(str, leading))}" if leading else "")
+
+
+def raise_for_values(logits: Any, labels: Any = None, weights: Any = None) -> None:
+    """Raise a ValueError that names the first bad row, if there is one."""
+    logits = np.asarray(logits)
+    used = np.ones(logits.shape[-2:-1], bool)
+    if weights is not None:
+        weights = np.asarray(as_float(weights))
+        if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+            raise ValueError(f"weights must be finite and non-negative, but {describe_row(bad)} is {weights[bad][0]}.")
+        if not (used := weights > 0).any():
+            raise ValueError("weights must leave at least one row, but all are 0.")
+    top = np.asarray(as_float(logits)).max(axis=-1)
+    if (bad := ~np.isfinite(top) & used).any():
+        value = np.atleast_1d(top)[np.atleast_1d(bad)][0]
+        problem = "is -inf for every class" if value < 0 else f"holds {value}"
+        raise ValueError(
+            f"logits must be finite or -inf (a zero probability), but {describe_row(bad)} {problem}. "
+            "To leave a row out of a metric or a fit, give it weight 0."
+        )
+    if labels is not None:
+        labels, classes = np.asarray(labels), logits.shape[-1]
+        if (bad := ((labels < 0) | (labels >= classes)) & used).any():
+            raise ValueError(f"labels must lie in 0..{classes - 1}, but {describe_row(bad)} is {labels[bad][0]}.")
+
+
+def warn_if_probabilities(logits: Any, weights: Any = None) -> None:
+    rows = np.asarray(logits, np.float32)
+    if weights is not None:
+        rows = rows[..., np.asarray(weights) > 0, :]
+    if (rows >= 0).all() and (np.abs(rows.sum(axis=-1) - 1) < 0.02).all():
+        warn(
+            "logits look like probabilities: every row is non-negative and sums to 1. "
+            "If they are, convert them with calib_jax.from_probs."
+        )

@@ -1,0 +1,137 @@
+"""Array helpers that stay accurate in float32 and fast on every backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._core.types import Array
+
+_BLOCK = 256
+_CACHED_ENTRIES = 2**18
+
+
+def along_last(vector: Array, ndim: int) -> Array:
+    """Line a vector up with the last of `ndim` axes, without implicit rank promotion."""
+    return vector.reshape((1,) * (ndim - 1) + (-1,))
+
+
+def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function(*arrays)`, for a function that treats each position on the first axis on its own.
+
+    On a CPU, large arrays go block by block: XLA writes intermediates to memory, and ones that fit the cache
+    are ten times faster.
+    """
+    count = len(arrays[0])
+    size = max(_CACHED_ENTRIES * count // arrays[0].size, 1)
+    if jax.default_backend() != "cpu" or count <= 2 * size:
+        return function(*arrays)
+
+    def fill(block: Array, results: Any) -> Any:
+        start = block * size  # both calls clamp this, so the last block overlaps the one before
+        part = function(*(jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays))
+        return jax.tree.map(lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part)
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
+    return jax.lax.fori_loop(0, -(-count // size), fill, empty)
+
+
+def class_index(logits: Array) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+
+
+def below_top(logits: Array) -> Array:
+    return logits - jax.lax.stop_gradient(logits).max(axis=-1)[..., None]
+
+
+def at_label(values: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(values, labels[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def is_label(logits: Array, labels: Array) -> Array:
+    return class_index(logits) == labels[..., None]
+
+
+def top_class(logits: Array) -> Array:
+    """`argmax`; for many classes in plain float arithmetic, which XLA's CPU backend runs several times faster.
+
+    Any gap below the top outweighs every index. The gaps are spelled unlike `below_top`, because XLA
+    writes an array that two reductions share to memory.
+    """
+    if logits.shape[-1] <= 16:
+        return logits.argmax(axis=-1).astype(jnp.int32)
+    logits = jax.lax.stop_gradient(logits)
+    index = along_last(jnp.arange(logits.shape[-1], dtype=logits.dtype), logits.ndim)
+    gaps = logits + (-logits.max(axis=-1))[..., None]
+    return (index - gaps * 1e38).min(axis=-1).astype(jnp.int32)
+
+
+def confidence(logits: Array) -> Array:
+    total = jnp.exp(logits - logits.max(axis=-1)[..., None]).sum(axis=-1)
+    # The select changes no value. It keeps the division out of XLA's CPU reduction, which it slows fourfold.
+    return 1 / jnp.where(total > 0, total, jnp.nan)
+
+
+def rounding(dtype: jnp.dtype) -> float:
+    """How far a probability can move on its way through a logarithm and a softmax."""
+    return 4 * float(jnp.finfo(dtype).eps)
+
+
+def finite(x: Array) -> Array:
+    """Infinities as huge numbers, so that products with 0 and gradients stay defined."""
+    return jnp.clip(x, -1e30, 1e30)
+
+
+def log_odds(logits: Array) -> Array:
+    """log(p / (1 - p)) for every class. It still ranks rows where float32 probabilities have rounded to 1."""
+    gaps = finite(below_top(logits))
+    is_top = is_label(logits, top_class(logits))
+    rest = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=-1, keepdims=True)
+    others = 1 + jnp.maximum(jnp.exp(rest) - jnp.exp(jnp.where(is_top, -jnp.inf, gaps)), 0)
+    return jnp.where(is_top, gaps - rest, gaps - jnp.log(others))
+
+
+def top_log_odds(logits: Array) -> Array:
+    is_top = is_label(logits, top_class(logits))
+    return -jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, finite(below_top(logits))), axis=-1)
+
+
+def tie_width(odds: Array) -> Array:
+    """Log-odds closer than this differ only by rounding."""
+    return 2 * rounding(odds.dtype) * jnp.maximum(jnp.abs(odds), 1)
+
+
+def keep_top_class(log_probs: Array, logits: Array) -> Array:
+    """Undo ties that a monotone map, or its rounding, has made between the top class and others."""
+    was_top = below_top(logits) == 0
+    top = jnp.where(was_top, log_probs, -jnp.inf).max(axis=-1, keepdims=True)
+    return jnp.where(was_top, log_probs, jnp.minimum(log_probs, top - rounding(top.dtype) * jnp.maximum(-top, 1)))
+
+
+def weighted_mean(values: Array, weights: Array) -> Array:
+    return jnp.sum(weights * values) / jnp.sum(weights)
+
+
+def sample_size(weights: Array) -> Array:
+    """How many rows the weights stand for: their sum, unless they were scaled down below the row count."""
+    return jnp.maximum(weights.sum(), (weights > 0).sum())
+
+
+def bin_index(probabilities: Array, num_bins: int) -> Array:
+    """Equal-width bins (lo, hi], with 0 in the first."""
+    position = jnp.ceil((probabilities - rounding(probabilities.dtype)) * num_bins) - 1
+    return position.astype(jnp.int32).clip(0, num_bins - 1)
+
+
+def bin_sums(values: Array, bins: Array, num_bins: int) -> Array:
+    """Sum [N] values into bins, block by block: one long float32 scatter-add drifts by over 1%."""
+    count = len(bins)
+    num_blocks = min(-(-count // _BLOCK), max(count // (8 * num_bins), 16))
+    slots = jnp.arange(count) // -(-count // num_blocks) * num_bins + bins
+    return jnp.zeros(num_blocks * num_bins, values.dtype).at[slots].add(values).reshape(num_blocks, -1).sum(axis=0)
+
+
+def ratio(numerator: Array, denominator: Array, empty: float = jnp.nan) -> Array:
+    """A quotient that is `empty`, with a clean gradient, where the denominator is 0."""
+    return jnp.where(denominator == 0, empty, numerator / jnp.where(denominator == 0, 1, denominator))

@@ -1,0 +1,90 @@
+"""Converting other kinds of score to logits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.checks import as_float, as_logits, as_numbers, describe_row, is_concrete
+from calib_jax._core.types import Array, ArrayLike
+
+_SUM_TOLERANCE = 0.02  # rounded or half-precision probabilities
+
+
+def from_probs(probs: ArrayLike) -> Array:
+    """Log-probabilities from probabilities [..., C]. Zeros become -inf.
+
+    Rows must be non-negative and sum to 1 within 0.02. NaN passes through, so that a padded row can be
+    left out later by its weight.
+
+    Example:
+        >>> cj.from_probs([1.0, 0.0]).tolist()
+        [0.0, -inf]
+    """
+    probs = as_logits(probs, name="probs")
+    logits, bad = _from_probs(probs)
+    if is_concrete(bad) and bad.any():
+        raise ValueError(
+            f"probs must be non-negative and sum to 1, but {describe_row(np.asarray(bad))} does not. "
+            "Logits need no conversion; divide other scores by their sum."
+        )
+    return logits
+
+
+def from_binary_logits(z: ArrayLike) -> Array:
+    """Log-probabilities [..., 2] from the log-odds [...] of class 1. NaN passes through.
+
+    Example:
+        >>> jnp.exp(cj.from_binary_logits([0.0])).tolist()
+        [[0.5, 0.5]]
+    """
+    return _from_binary_logits(_binary("z", z))
+
+
+def from_binary_probs(p: ArrayLike) -> Array:
+    """Log-probabilities [..., 2] from the probability [...] of class 1. NaN passes through.
+
+    Example:
+        >>> jnp.exp(cj.from_binary_probs([1.0])).tolist()
+        [[0.0, 1.0]]
+    """
+    p = _binary("p", p)
+    if is_concrete(p) and (bad := (np.asarray(p) < 0) | (np.asarray(p) > 1)).any():
+        raise ValueError(
+            f"p must lie in [0, 1], but {describe_row(bad)} does not. For log-odds use from_binary_logits."
+        )
+    if isinstance(p, np.ndarray) and p.dtype == np.float64:
+        # Take logarithms before narrowing, which would round probabilities near 1 to 1.
+        with np.errstate(divide="ignore"):
+            return jnp.asarray(np.stack([np.log1p(-p), np.log(p)], axis=-1))
+    return _from_binary_probs(p)
+
+
+def _binary(name: str, scores: ArrayLike) -> Array:
+    scores = as_numbers(name, scores)
+    if scores.size == 0:
+        raise ValueError(f"{name} must not be empty, got shape {scores.shape}.")
+    return scores
+
+
+def _log(p: Array) -> Array:
+    return jnp.where(p == 0, -jnp.inf, jnp.log(jnp.where(p == 0, 1, p)))
+
+
+@jax.jit
+def _from_probs(probs: Array) -> tuple[Array, Array]:
+    probs = as_float(probs)
+    total = probs.sum(axis=-1, keepdims=True)
+    bad = (probs < 0).any(axis=-1, keepdims=True) | (jnp.abs(total - 1) > _SUM_TOLERANCE)
+    return jnp.where(bad, jnp.nan, _log(probs / total)), bad[..., 0]
+
+
+@jax.jit
+def _from_binary_logits(z: Array) -> Array:
+    z = as_float(z)
+    return jax.nn.log_sigmoid(jnp.stack([-z, z], axis=-1))
+
+
+@jax.jit
+def _from_binary_probs(p: Array) -> Array:
+    p = as_float(p)
+    return _log(jnp.stack([1 - p, p], axis=-1))

@@ -1,0 +1,42 @@
+"""Reading NumPy files without unpickling, with errors that name the cause."""
+
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from calib_jax._io.atomic import PathLike
+
+
+@contextmanager
+def _explained(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        if "object" in str(error).lower() and "pickled" not in str(error):
+            raise ValueError(
+                f"{path} holds Python objects, which are never unpickled. "
+                "Save numbers as numbers and text with `.astype(str)`."
+            ) from error
+        raise ValueError(f"{path} is cut off, damaged or not a NumPy file. Save or copy it again.") from error
+
+
+def array_bytes(path: PathLike) -> dict[str, int]:
+    """The unpacked size of each array of an .npz file, read from its directory alone."""
+    with _explained(path), zipfile.ZipFile(path) as archive:
+        return {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
+
+
+def read_npz(path: PathLike, only: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file; `only` selects among them by lower-case name."""
+    names = [name for name in array_bytes(path) if only is None or name.lower() in only]
+    with _explained(path), np.load(path, allow_pickle=False) as archive:
+        return {name: np.asarray(archive[name]) for name in names}
+
+
+def read_npy(path: PathLike) -> np.ndarray:
+    """An .npy file, mapped from disk."""
+    with _explained(path):
+        return np.lib.format.open_memmap(path, mode="r")

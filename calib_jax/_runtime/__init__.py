@@ -1,0 +1,1 @@
+"""Getting images through devices: meshes, batches, progress, image checks and resampling."""

@@ -1,0 +1,62 @@
+"""Reliability, confidence and risk."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calib_jax import metrics
+from calib_jax._core.types import ArrayLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_POINTS = 2000
+
+
+def reliability(
+    ax: "Axes",
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    gap: bool = False,
+    min_count: float = 0,
+    weights: ArrayLike | None = None,
+    **style: Any,
+) -> "Axes":
+    """Accuracy against confidence, a point for each bin with more than `min_count` rows.
+
+    With `gap`, the height is accuracy minus confidence, so that under-confidence lies above 0.
+    """
+    count, confidence, accuracy = map(
+        np.asarray, metrics.reliability(logits, labels, num_bins=num_bins, weights=weights)
+    )
+    shown = count > min_count
+    if not any(line.get_gid() == "calibrated" for line in ax.lines):
+        ax.plot([0, 1], [0, 0 if gap else 1], color="0.5", linestyle=":", linewidth=1, gid="calibrated")
+    style = {"marker": "o", "markersize": 3, **style}
+    ax.plot(confidence[shown], (accuracy - gap * confidence)[shown], **style)
+    ax.set(xlabel="Confidence", ylabel="Accuracy - confidence" if gap else "Accuracy", xlim=(0, 1.02))
+    return ax
+
+
+def confidence_histogram(
+    ax: "Axes", logits: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None, **style: Any
+) -> "Axes":
+    """The number of rows in each bin of confidence."""
+    count = metrics.reliability(logits, np.zeros(len(logits), int), num_bins=num_bins, weights=weights).count
+    style = {"linewidth": 1.5, **style}
+    ax.stairs(np.asarray(count), np.linspace(0, 1, num_bins + 1), **style)
+    ax.set(xlabel="Confidence", ylabel="Rows", xlim=(0, 1.02))
+    return ax
+
+
+def risk_coverage(
+    ax: "Axes", logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, **style: Any
+) -> "Axes":
+    """The error rate among accepted rows against the share accepted, most confident first."""
+    coverage, risk, _ = map(np.asarray, metrics.risk_coverage(logits, labels, weights=weights))
+    shown = np.unique(np.linspace(0, len(risk) - 1, _MOST_POINTS).astype(int))
+    ax.plot(coverage[shown], risk[shown], **style)
+    ax.set(xlabel="Coverage", ylabel="Error among accepted", xlim=(0, 1.02))
+    return ax

@@ -1,0 +1,36 @@
+"""What `calib-jax fit` saves: a calibrator, and what it needs to read later files the same way."""
+
+from typing import Any
+
+from calib_jax._core.checks import as_logits
+from calib_jax._core.types import Array, ArrayLike
+from calib_jax._fitted import static, stored_as
+from calib_jax.referral import Certificate
+
+
+@stored_as("model")
+class Model:
+    """Call it on logits, [N, C] or for several members [K, N, C], to get calibrated log-probabilities.
+
+    Attributes:
+        calibrator: the fit itself.
+        certificate: the referral threshold, if one was asked for.
+        method: the calibrator's name.
+        class_names: in the order of the logits.
+        scores: "logits" or "probs": what the validation file held.
+    """
+
+    calibrator: Any
+    certificate: Certificate | None
+    method: str = static()
+    class_names: tuple[str, ...] = static()
+    scores: str = static()
+    num_members: int = static()
+    score_columns: tuple[str, ...] = static()  # one for a binary score; none if the file had no names
+    other_columns: tuple[str, ...] = static()
+
+    def __call__(self, logits: ArrayLike) -> Array:
+        logits = as_logits(logits)
+        if self.num_members > 1 and (logits.ndim != 3 or len(logits) != self.num_members):
+            raise ValueError(f"logits must have shape [{self.num_members}, N, C], as when fitted, got {logits.shape}.")
+        return self.calibrator(logits)
