@@ -19,12 +19,18 @@ from calib_jax import (
 from calib_jax._core.checks import CalibrationWarning
 from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
 from calib_jax._io.saved import load, save
+from calib_jax.base import Augment, Calibrator, Fit, Pool, Status, guarded, register, static
 
 if TYPE_CHECKING:
     from calib_jax import data, models, plots, report, training
 
 __all__ = [
+    "Augment",
     "CalibrationWarning",
+    "Calibrator",
+    "Fit",
+    "Pool",
+    "Status",
     "augment",
     "calibrators",
     "corruptions",
@@ -33,6 +39,7 @@ __all__ = [
     "from_binary_logits",
     "from_binary_probs",
     "from_probs",
+    "guarded",
     "load",
     "metrics",
     "models",
@@ -40,9 +47,11 @@ __all__ = [
     "plots",
     "predictions",
     "referral",
+    "register",
     "report",
     "save",
     "selection",
+    "static",
     "training",
     "tta",
     "uncertainty",

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from calib_jax._core.checks import is_concrete
+from calib_jax._core.programs import snapshot
 from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, place, resolve_mesh, resolve_strategy, round_up
 
 __all__ = ["ensemble_predictor", "make_mesh"]
@@ -36,7 +38,8 @@ def ensemble_predictor(
     """A compiled `predict(images) -> [K, N, C]` for K members stacked on the leading axis of `params`.
 
     Args:
-        apply: `apply(params, images) -> [N, C]` for one member, such as a Linen module's `apply`.
+        apply: `apply(params, images) -> [N, C]` for one member, such as a Linen module's `apply`. As under
+            `jax.jit`, a predictor keeps what `apply` read at its first call: after a change, make a new one.
         params: a pytree whose every leaf has a leading axis of size K.
         strategy: "vmap" runs members together and "loop" in turn, with equal results. The default is
             "loop" on CPU and "vmap" on accelerators.
@@ -59,7 +62,17 @@ def ensemble_predictor(
         params = jax.tree.map(lambda x: _pad(x, mesh.shape[MEMBERS]), params)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
         params = place(params, mesh, MEMBERS)
-    return functools.partial(_predict, apply, resolve_strategy(strategy), mesh, num_members, params)
+    members = functools.partial(_predict, apply, resolve_strategy(strategy), mesh, num_members)
+    programs: dict[Any, Callable] = {}
+
+    def predict(images: Any) -> jax.Array:
+        # Tracing a network takes too long to repeat for every batch.
+        leaves, structure = jax.tree.flatten(images)
+        if (kind := (structure, is_concrete(leaves), *map(jax.typeof, leaves))) not in programs:
+            programs[kind] = snapshot(members, params, images)
+        return programs[kind](params, images)
+
+    return predict
 
 
 def _pad(x: Any, multiple: int) -> Any:
@@ -67,7 +80,6 @@ def _pad(x: Any, multiple: int) -> Any:
     return x if count % multiple == 0 else x[np.minimum(np.arange(round_up(count, multiple)), count - 1)]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _predict(
     apply: Callable, strategy: Strategy, mesh: Mesh | None, num_members: int, params: Any, images: jax.Array
 ) -> jax.Array:

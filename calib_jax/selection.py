@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,27 +10,14 @@ import numpy as np
 from calib_jax import calibrators, ensembles, metrics
 from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_numbers, raise_for_values
 from calib_jax._core.groups import assign_folds, group_codes
+from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS
 from calib_jax._core.types import ArrayLike
 from calib_jax._runtime.progress import progress_bar
+from calib_jax.base import Fit
 
-__all__ = ["METHODS", "select_calibrator"]
+__all__ = ["METHODS", "Selection", "select_calibrator"]
 
-# From the simplest to the most flexible.
-_FITS: dict[str, Callable[..., Any]] = {
-    "none": calibrators.fit_identity,
-    "temperature": calibrators.fit_temperature,
-    "ensemble-temperature": calibrators.fit_ensemble_temperature,
-    "platt": calibrators.fit_platt,
-    "vector": calibrators.fit_vector,
-    "beta": calibrators.fit_beta,
-    "multiclass-isotonic": calibrators.fit_multiclass_isotonic,
-    "dirichlet": calibrators.fit_dirichlet,
-    "matrix": calibrators.fit_matrix,
-    "histogram": calibrators.fit_histogram,
-    "isotonic": calibrators.fit_isotonic,
-    "temperature+isotonic": calibrators.fit_chain,
-}
-METHODS = tuple(_FITS)
+METHODS = tuple(calibrators.METHODS)
 _POOLS = {"mean": ensembles.mean_pool, "logit": ensembles.logit_pool, "median": ensembles.median_pool}
 
 _FOLDS = 5
@@ -49,6 +36,8 @@ class Candidate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
+    """The winner's `.name`, its fit as `.fitted`, and the `.candidates`. Printing it shows the comparison."""
+
     name: str
     fitted: Any
     candidates: tuple[Candidate, ...] = ()
@@ -74,9 +63,11 @@ class _Plan(NamedTuple):
     def name(self) -> str:
         return self.method if self.pool is None else f"{self.method}, {self.pool} pool, {self.order}"
 
-    def fit(self, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> Any:
+    def fit(
+        self, fits: Mapping[str, Fit], logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> Any:
         if self.pool is None:
-            return _FITS[self.method](logits, labels, weights=weights)
+            return fits[self.method](logits, labels, weights=weights)
         if self.order == "joint":
             return ensembles.fit_joint(logits, labels, pool=_POOLS[self.pool], weights=weights)
         fit = (
@@ -84,11 +75,17 @@ class _Plan(NamedTuple):
             if self.order == "calibrate-then-pool"
             else ensembles.fit_pool_then_calibrate
         )
-        return fit(logits, labels, pool=_POOLS[self.pool], fit=_FITS[self.method], weights=weights)
+        return fit(logits, labels, pool=_POOLS[self.pool], fit=fits[self.method], weights=weights)
 
 
 def select_calibrator(
-    logits: ArrayLike, labels: ArrayLike, *, method: str = "auto", groups: ArrayLike | None = None, seed: int = 0
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    method: str = "auto",
+    groups: ArrayLike | None = None,
+    seed: int = 0,
+    fits: Mapping[str, Fit] | None = None,
 ) -> Selection:
     """Compare calibrators by 5-fold cross-validated NLL, and fit the winner on all rows. Not for use under `jit`.
 
@@ -98,41 +95,54 @@ def select_calibrator(
 
     Args:
         logits: [N, C], or [K, N, C] to choose a pool and an order as well.
-        labels: [N].
-        method: "auto", or one of `METHODS` to skip the comparison (members are then mean-pooled first).
+        labels: [N], where N may be any shape.
+        method: "auto", or a name from `METHODS` or `fits` to skip the comparison (members are then mean-pooled).
         groups: [N] patient ids, kept within one fold.
         seed: fixes the folds.
+        fits: calibrators of your own by name. They compete after ours, under the same rules.
 
-    Returns:
-        An object with `.fitted`, `.name` and `.candidates`. Printing it shows the comparison.
+    Example:
+        >>> print(cj.selection.select_calibrator([[4.0, 0.0]] * 40, [0, 0, 0, 1] * 10).name)
+        temperature
     """
-    if method != "auto" and method not in METHODS:
-        raise ValueError(f"method must be 'auto' or one of {', '.join(METHODS)}; got {method!r}.")
-    logits = as_numbers("logits", logits)
-    logits = np.asarray(as_logits(logits, "K, N, C" if logits.ndim == 3 else "N, C"))
-    labels = np.asarray(as_labels(labels, logits.shape[-2])).astype(np.int64)
+    own = dict(fits or {})
+    if taken := own.keys() & {"auto", *METHODS}:
+        raise ValueError(f"fits must have names of their own, but {taken.pop()!r} is one of ours.")
+    known = {name: entry.fit for name, entry in calibrators.METHODS.items()} | own
+    if method != "auto" and method not in known:
+        raise ValueError(
+            f"method must be 'auto' or one of {', '.join(known)}; got {method!r}. Add your own with fits={{name: fit}}."
+        )
+    logits, labels = as_numbers("logits", logits), as_numbers("labels", labels)
+    members = logits.ndim > labels.ndim + 1 and logits.shape[1:-1] == labels.shape
+    logits = np.asarray(as_logits(logits, MEMBERS_AND_ROWS if members else ROWS))
+    labels = np.asarray(as_labels(labels, logits.shape[members:-1])).astype(np.int64)
     raise_for_values(logits, labels)
-    plan = _Plan("temperature" if method == "auto" else method, "mean" if logits.ndim == 3 else None)
+    codes = group_codes(groups, labels.shape)
+    logits, labels = logits.reshape(*logits.shape[:members], -1, logits.shape[-1]), labels.ravel()
+    plan = _Plan("temperature" if method == "auto" else method, "mean" if members else None)
     candidates: tuple[Candidate, ...] = ()
     if method == "auto":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CalibrationWarning)
-            plan, candidates = _Comparison(logits, labels, group_codes(groups, len(labels)), seed).choose(plan)
-    return Selection(plan.name, plan.fit(logits, labels), candidates)
+            plan, candidates = _Comparison(known, logits, labels, codes, seed).choose(plan)
+    return Selection(plan.name, plan.fit(known, logits, labels), candidates)
 
 
 class _Comparison:
-    def __init__(self, logits: np.ndarray, labels: np.ndarray, codes: np.ndarray, seed: int) -> None:
+    def __init__(
+        self, fits: Mapping[str, Fit], logits: np.ndarray, labels: np.ndarray, codes: np.ndarray, seed: int
+    ) -> None:
         if codes.max() < 1:
             raise ValueError("Choosing a method takes at least two rows or groups. Add more, or name a method.")
         parts = min(-(-logits.size // _MOST_SCORES), max((codes.max() + 1) // 5000, 1))
         used = assign_folds(codes, parts, seed + 1) == 0
         self.logits, self.labels, self.codes = logits[..., used, :], labels[used], group_codes(codes[used], used.sum())
-        self.folds = assign_folds(self.codes, _FOLDS, seed)
+        self.fits, self.folds = fits, assign_folds(self.codes, _FOLDS, seed)
         self.losses: dict[_Plan, np.ndarray] = {}
 
     def choose(self, default: _Plan) -> tuple[_Plan, tuple[Candidate, ...]]:
-        fitted = default.fit(self.logits, self.labels)
+        fitted = default.fit(self.fits, self.logits, self.labels)
         mistakes = (1 - metrics.accuracy(fitted(self.logits), self.labels)) * len(self.labels)
         scaling = getattr(fitted, "calibrator", fitted)
         untouched = default._replace(method="none")
@@ -150,6 +160,8 @@ class _Comparison:
                 for method in methods:
                     best = self._winner(_Plan(method, best.pool), best)
                     bar.update()
+        for method in self._own_methods():  # shown even where there are too few mistakes for them to win
+            self._row_losses(_Plan(method, best.pool))
         if not needed and (best == default or not self._beats(best, untouched)):
             best = untouched
         return best, tuple(
@@ -164,14 +176,12 @@ class _Comparison:
         return [default._replace(pool=pool) for pool in pools] + [default._replace(order=order) for order in orders]
 
     def _flexible_methods(self) -> list[str]:
-        """Those that this much data can support, without near twins."""
         rows, classes = self.logits.shape[-2:]
-        methods = {"ensemble-temperature", "multiclass-isotonic"}
-        if rows >= 10 * classes:
-            methods |= {"platt", "beta"} if classes == 2 else {"vector"}
-        if rows >= 100 * classes:
-            methods |= {"temperature+isotonic"} | ({"dirichlet"} if 2 < classes <= 100 else set())
-        return [method for method in METHODS if method in methods]
+        ours = [name for name, method in calibrators.METHODS.items() if method._is_worth_trying(rows, classes)]
+        return ours + self._own_methods()
+
+    def _own_methods(self) -> list[str]:
+        return [name for name in self.fits if name not in METHODS]
 
     def _row_losses(self, plan: _Plan) -> np.ndarray:
         if plan not in self.losses:
@@ -179,7 +189,7 @@ class _Comparison:
             for fold in np.unique(self.folds):
                 # Weights hide the fold, so all folds share one shape and one compilation.
                 held_out = self.folds == fold
-                log_probs = np.asarray(plan.fit(self.logits, self.labels, ~held_out)(self.logits))
+                log_probs = np.asarray(plan.fit(self.fits, self.logits, self.labels, ~held_out)(self.logits))
                 losses[held_out] = -log_probs[held_out, self.labels[held_out]]
             self.losses[plan] = np.minimum(losses, 100)  # a zero probability must not make all methods equal
         return self.losses[plan]

@@ -1,7 +1,6 @@
 """Test-time augmentation (Hekler, Brinker and Buettner, 2023)."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from calib_jax._core.checks import check_count
+from calib_jax._core.checks import check_count, is_concrete
+from calib_jax._core.compiling import compiled
+from calib_jax._core.sharding import WHOLE, with_automatic_axes
 from calib_jax._runtime.batches import read_ahead
 from calib_jax._runtime.images import Images, as_float_images, check_images, in_unit_range
-from calib_jax._runtime.mesh import BATCH, MEMBERS, place, resolve_mesh, round_up, to_host
+from calib_jax._runtime.mesh import mesh_for_batches, place, round_up, to_host
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.augment import HeklerPolicy
-from calib_jax.augment._compose import Augment
+from calib_jax.base import Augment
 
 __all__ = ["view_logits"]
 
@@ -49,7 +50,7 @@ def view_logits(
         augment: `augment(key, image) -> image`.
         batch_size: images in each call of `predict`.
         first_index: the index of `images[0]` in its data set, when you pass a data set in parts.
-        mesh: spreads each batch over devices.
+        mesh: any mesh, to spread each batch over its devices.
         progress: show a bar on long runs.
 
     Example:
@@ -60,71 +61,87 @@ def view_logits(
     check_images(images)
     check_count("num_augmentations", num_augmentations, least=0)
     check_count("batch_size", batch_size)
-    mesh = resolve_mesh(mesh)
-    if not isinstance(augment, Hashable):
-        augment = functools.partial(augment)
+    mesh = mesh_for_batches(mesh)
+    spread = WHOLE if mesh is None else jax.P(mesh.axis_names)
     count = images.shape[0]
     batch_size = round_up(min(batch_size, count), 1 if mesh is None else mesh.size)
     # The last batch repeats the last image, so that `predict` compiles for one shape.
     batches = np.minimum(np.arange(round_up(count, batch_size)), count - 1).reshape(-1, batch_size)
 
-    def logits_of(batch: Any, rows: Any) -> list[Any]:
+    def logits_of(batch: Any, rows: Any, first: bool) -> list[Any]:
+        clean = _clean(batch)
         views = (
-            _view(augment, key, batch, first_index + rows, view) if view else _clean(batch)
-            for view in range(1 + num_augmentations)
+            compiled(_view, key, batch, first_index + rows, view, augment=augment, spread=spread)
+            for view in range(1, 1 + num_augmentations)
         )
-        return [_checked(predict(view), batch_size) for view in views]
+        logits = [predict(clean)]
+        if first:
+            _check_output(logits[0], predict, clean)
+        return logits + [predict(view) for view in views]
 
     if any(isinstance(x, jax.core.Tracer) for x in (key, images, first_index)):
-        return _traced(logits_of, jnp.asarray(images), batches, mesh)
+        return _traced(logits_of, jnp.asarray(images), batches, mesh, spread)
+    if isinstance(images, jax.Array) and jax.typeof(images).sharding.mesh.explicit_axes:
+        images = to_host(images)  # which can be indexed
 
     def read(rows: np.ndarray) -> tuple[Any, np.ndarray]:
         return images[rows], rows
 
-    parts = []
+    parts: list[Any] = []
     with progress_bar("Predicting", len(batches), progress) as bar:
         for batch, rows in map(read, batches) if isinstance(images, jax.Array) else read_ahead(read, batches):
-            if mesh is not None and not isinstance(batch, jax.core.Tracer):
-                batch = place(batch, mesh, (MEMBERS, BATCH))
-            views = logits_of(batch, rows)
+            if mesh is not None and is_concrete(batch):
+                batch = place(batch, mesh, *spread)
+            views = logits_of(batch, rows, first=not parts)
             # Joining on the host avoids compiling a concatenation for each number of batches.
-            xp: Any = jnp if any(isinstance(view, jax.core.Tracer) for view in views) else np
+            xp: Any = np if is_concrete(views) else jnp
             parts.append(xp.stack(views if xp is jnp else to_host(views)))
             bar.update()
     return _promoted(xp.concatenate(parts, axis=-2)[..., :count, :])
 
 
-def _traced(logits_of: Callable, images: jax.Array, batches: np.ndarray, mesh: Mesh | None) -> jax.Array:
+def _traced(logits_of: Callable, images: jax.Array, batches: np.ndarray, mesh: Mesh | None, spread: jax.P) -> jax.Array:
     def one_batch(rows: jax.Array) -> jax.Array:
-        batch = images[rows]
+        batch = with_automatic_axes(lambda images, rows: images[rows], images, rows, result=spread)
         if mesh is not None:
-            batch = jax.lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P((MEMBERS, BATCH))))
-        logits = jnp.stack(logits_of(batch, rows))
+            lay_out = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+            batch = lay_out(batch, jax.NamedSharding(mesh, spread))
+        logits = jnp.stack(logits_of(batch, rows, first=True))
         valid = in_unit_range(as_float_images(batch))
         return jnp.where(valid.reshape((1,) * (logits.ndim - 2) + (-1, 1)), logits, jnp.nan)
 
-    logits = jnp.moveaxis(jax.lax.map(one_batch, batches), 0, -3)
-    return _promoted(logits.reshape(*logits.shape[:-3], -1, logits.shape[-1])[..., : len(images), :])
+    def joined(logits: jax.Array) -> jax.Array:
+        logits = jnp.moveaxis(logits, 0, -3)
+        return _promoted(logits.reshape(*logits.shape[:-3], -1, logits.shape[-1])[..., : len(images), :])
+
+    return with_automatic_axes(joined, jax.lax.map(one_batch, batches))
 
 
 _clean = jax.jit(as_float_images)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _view(augment: Augment, key: jax.Array, images: jax.Array, indices: jax.Array, view: int) -> jax.Array:
-    keys = jax.vmap(lambda index: jax.random.fold_in(jax.random.fold_in(key, index), view))(indices)
-    return jax.vmap(augment)(keys, as_float_images(images))
+def _view(
+    key: jax.Array, images: jax.Array, indices: jax.Array, view: int, *, augment: Augment, spread: jax.P
+) -> jax.Array:
+    def augmented(key: jax.Array, images: jax.Array, indices: jax.Array, view: int) -> jax.Array:
+        keys = jax.vmap(lambda index: jax.random.fold_in(jax.random.fold_in(key, index), view))(indices)
+        return jax.vmap(augment)(keys, as_float_images(images))
+
+    return with_automatic_axes(augmented, key, images, indices, view, result=spread)
 
 
-def _checked(logits: Any, batch_size: int) -> Any:
-    shape = getattr(logits, "shape", None)
-    if shape is None or len(shape) < 2 or shape[-2] != batch_size:
+def _check_output(logits: Any, predict: Callable[[Any], Any], images: jax.Array) -> None:
+    shape, count = list(getattr(logits, "shape", ())), len(images)
+    fits = len(shape) >= 2 and shape[-2] == count
+    if fits and count in shape[:-2]:  # members or pixels that number as many as the images: see which axis grows
+        doubled = with_automatic_axes(lambda x: jnp.concatenate([x, x]), images)
+        fits = predict(doubled).shape[-2] == 2 * count
+    if not fits:
         raise ValueError(
-            f"predict must return logits [{batch_size}, C] for {batch_size} images, got "
-            f"{type(logits).__name__ if shape is None else tuple(shape)}. "
-            "Wrap a single binary logit in from_binary_logits."
+            f"predict must return logits [{count}, C] for {count} images, got {shape or type(logits).__name__}. "
+            "Wrap a single binary logit in from_binary_logits(z.ravel()). A logit for each pixel is not supported, "
+            "because its views would have to be warped back."
         )
-    return logits
 
 
 def _promoted(logits: Any) -> jax.Array:

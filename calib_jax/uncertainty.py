@@ -1,22 +1,27 @@
 """How much of a metric is sampling noise."""
 
-import functools
-from collections.abc import Callable
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from calib_jax._core.checks import as_logits, check_count, check_range
+from calib_jax._core.checks import as_logits, check_count, check_range, warn
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import on_logits
+from calib_jax._core.guard import ROWS, on_logits
 from calib_jax._core.numerics import bin_index, confidence
+from calib_jax._core.programs import snapshot
+from calib_jax._core.resamples import FEWEST_UNITS, percentile_ends, resampled_weights
 from calib_jax._core.types import ArrayLike
 from calib_jax._runtime.progress import progress_bar
+from calib_jax.metrics import METRICS
 
 __all__ = ["bootstrap", "ece_floor"]
 
-_WEIGHTS_AT_ONCE = 4_000_000
+_SCORES_AT_ONCE = 8_000_000
 
 
 class Interval(NamedTuple):
@@ -38,9 +43,13 @@ def bootstrap(
     A resample is a vector of row weights, so a statistic that compares two models on the same rows gets a
     paired interval. It may return a pytree. Not for use under `jit`.
 
+    Under five rows or groups, the ends are NaN. Resamples in which the statistic is NaN are left out, with a
+    warning. Noise inflates ECE and its kin, so their interval lies too high; `predictions.evaluate` corrects that.
+
     Args:
         statistic: a metric, or a function of metrics that passes `weights` on.
-        arrays: its arguments. The last, usually the labels, gives the number of rows.
+        arrays: its arguments. The last, usually the labels, gives the number of rows. With labels
+            [N, H, W], an image is a row.
         groups: [N] patient ids, to resample whole patients.
         num_resamples: how many resamples.
         confidence: the interval's level.
@@ -57,27 +66,46 @@ def bootstrap(
     if not arrays:
         raise TypeError("bootstrap needs the statistic's arguments, as in bootstrap(metrics.nll, logits, labels).")
     arrays = tuple(np.asarray(x) if isinstance(x, list) else x for x in arrays)
-    codes = group_codes(groups, len(arrays[-1]))
-    estimate = jax.tree.map(np.asarray, statistic(*arrays, weights=np.ones(len(codes), np.float32)))
-    rng, units = np.random.default_rng(seed), codes.max() + 1
-    size = max(np.size(leaf) // np.shape(leaf)[-1] for leaf in jax.tree.leaves(arrays) if np.ndim(leaf))
-    at_once = int(np.clip(_WEIGHTS_AT_ONCE // max(size, len(codes)), 1, num_resamples))
-    arrays, parts = jax.device_put(arrays), []
-    with progress_bar("Resampling", num_resamples) as bar:
-        for _ in range(0, num_resamples, at_once):
-            counts = [np.bincount(rng.integers(units, size=units), minlength=units)[codes] for _ in range(at_once)]
-            parts.append(jax.device_get(_resampled(statistic, arrays, np.array(counts, np.float32))))
+    labels = _labels_among(arrays)
+    shape = (len(arrays[-1]),) if labels is None else labels.shape
+    codes = np.repeat(group_codes(groups, shape[0]), math.prod(shape[1:]))
+    estimate = jax.tree.map(np.asarray, statistic(*arrays, weights=np.ones(shape, np.float32)))
+    if (units := codes.max() + 1) < FEWEST_UNITS:
+        warn(f"An interval takes at least {FEWEST_UNITS} rows or groups, got {units}. Its ends are NaN.")
+        unknown = jax.tree.map(lambda x: np.full(x.shape, np.nan), estimate)
+        return Interval(estimate, unknown, unknown)
+    if any(metric.binned and metric.function is getattr(statistic, "func", statistic) for metric in METRICS.values()):
+        warn("Noise inflates this metric, so its interval lies too high and can miss the truth. See ece_floor.")
+    resamples = (weights.reshape(shape) for weights, _ in resampled_weights(codes, labels, seed))
+    samples = _resampled(statistic, arrays, resamples, num_resamples)
+    undefined = max(np.isnan(x).sum(axis=0).max() for x in jax.tree.leaves(samples))
+    if undefined:
+        warn(f"The statistic was NaN in {undefined:,} of {num_resamples:,} resamples, which were left out.")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's word for the same
+        low, high = (jax.tree.map(lambda x, end=end: percentile_ends(x, confidence)[end], samples) for end in (0, 1))
+    return Interval(estimate, low, high)
+
+
+def _labels_among(arrays: tuple) -> np.ndarray | None:
+    """The last array, if it is whole numbers with one for each row of some logits."""
+    last = np.asarray(arrays[-1])
+    has_logits = any(np.shape(x)[-1 - last.ndim : -1] == last.shape for x in jax.tree.leaves(arrays[:-1]))
+    return last if last.dtype.kind in "biu" and has_logits else None
+
+
+def _resampled(statistic: Callable[..., Any], arrays: tuple, resamples: Iterator[np.ndarray], count: int) -> Any:
+    def of_each(arrays: tuple, weights: jax.Array) -> Any:
+        return jax.vmap(lambda row_weights: statistic(*arrays, weights=row_weights))(weights)
+
+    at_once = int(np.clip(_SCORES_AT_ONCE // sum(map(np.size, jax.tree.leaves(arrays))), 1, count))
+    arrays, run, parts = jax.device_put(arrays), None, []
+    with progress_bar("Resampling", count) as bar:
+        for _ in range(0, count, at_once):
+            weights = np.array(list(itertools.islice(resamples, at_once)), np.float32)
+            run = run or snapshot(of_each, arrays, weights)
+            parts.append(jax.device_get(run(arrays, weights)))
             bar.update(at_once)
-    samples = jax.tree.map(lambda *x: np.concatenate(x)[:num_resamples], *parts)
-    ends = (((1 - confidence) / 2, "lower"), ((1 + confidence) / 2, "higher"))
-    return Interval(
-        estimate, *(jax.tree.map(functools.partial(np.nanquantile, q=q, axis=0, method=m), samples) for q, m in ends)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _resampled(statistic: Callable[..., Any], arrays: tuple, weights: jax.Array) -> Any:
-    return jax.vmap(lambda row_weights: statistic(*arrays, weights=row_weights))(weights)
+    return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
 
 
 def ece_floor(logits: ArrayLike, *, num_bins: int = 15, num_draws: int = 200, seed: int = 0) -> float:
@@ -85,10 +113,14 @@ def ece_floor(logits: ArrayLike, *, num_bins: int = 15, num_draws: int = 200, se
 
     Outcomes are drawn from the confidences themselves. A measured ECE near this floor is no sign of
     miscalibration. Not for use under `jit`.
+
+    Example:
+        >>> round(cj.uncertainty.ece_floor(cj.from_binary_probs([0.8] * 100)), 2)
+        0.03
     """
     check_count("num_bins", num_bins)
     check_count("num_draws", num_draws)
-    levels = on_logits(confidence, as_logits(logits, "N, C"))
+    levels = on_logits(confidence, as_logits(logits, ROWS)).ravel()
     bins, chances, rng = np.asarray(bin_index(levels, num_bins)), np.asarray(levels, float), np.random.default_rng(seed)
     gaps = (np.bincount(bins, chances - (rng.random(len(bins)) < chances)) for _ in range(num_draws))
     return float(np.mean([np.abs(gap).sum() for gap in gaps]) / len(bins))

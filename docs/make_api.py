@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,12 @@ without arguments come from a function or a method, not from their constructor. 
 """
 # Users receive these rather than build them, so their constructors are no part of the interface.
 _NOT_CONSTRUCTED = (
+    cj.Augment,
+    cj.Fit,
+    cj.Pool,
+    cj.Status,
+    cj.predictions.Evaluation,
+    cj.selection.Selection,
     cj.CalibrationWarning,
     cj.metrics.Totals,
     cj.predictions.Model,
@@ -32,18 +38,23 @@ def public_names() -> Iterator[tuple[str, Any]]:
         for member_name in value.__all__ if inspect.ismodule(value) else ():
             yield f"{name}.{member_name}", (member := getattr(value, member_name))
             for method in vars(member) if inspect.isclass(member) else ():
-                if not method.startswith("_") and inspect.isroutine(getattr(member, method)):
+                if not method.startswith("_") and method != "apply" and inspect.isroutine(getattr(member, method)):
                     yield f"{name}.{member_name}.{method}", getattr(member, method)
+
+
+def _is_calibrator(value: Any) -> bool:
+    return inspect.isclass(value) and issubclass(value, cj.Calibrator)
 
 
 def signature(value: Any) -> str:
     """Parameters and defaults, without annotations or addresses."""
-    if not callable(value) or value in _NOT_CONSTRUCTED:
+    if not callable(value) or value in _NOT_CONSTRUCTED or _is_calibrator(value):
         return ""
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"
     ]
     text = re.sub(r"<function (\w+) at \w+>|<class '[\w.]*?(\w+)'>", r"\1\2", str(inspect.Signature(parameters)))
+    text = re.sub(r"<dataclasses._MISSING_TYPE object at \w+>", "MISSING", text)
     return re.sub(r"HeklerPolicy\(.*?\)", "HeklerPolicy()", text)
 
 
@@ -54,7 +65,9 @@ def _markdown(docstring: str) -> str:
             return f"```pycon\n{body}\n```\n"
         return f"{title}:\n\n" + re.sub(r"(?m)^(\w+): ", r"- `\1`: ", body) + "\n"
 
-    return re.sub(r"(?m)^(Args|Attributes|Returns|Raises|Example):\n((?:    .*\n?)+)", section, docstring).strip()
+    return re.sub(
+        r"(?m)^(Args|Attributes|Returns|Raises|Example|References):\n((?:    .*\n?)+)", section, docstring
+    ).strip()
 
 
 def render() -> str:
@@ -62,7 +75,7 @@ def render() -> str:
     for name, value in public_names():
         text = (
             ", ".join(f"`{item}`" for item in value)
-            if isinstance(value, tuple)
+            if isinstance(value, tuple | Mapping)
             else _markdown(inspect.getdoc(value) or "")
         )
         call = f"`{name.split('.')[-1]}{signature(value)}`\n\n" if signature(value) else ""

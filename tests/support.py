@@ -1,10 +1,13 @@
 """Made-up inputs and float64 references that several test files use."""
 
+import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
@@ -12,7 +15,7 @@ from scipy.special import log_softmax, softmax
 import calib_jax as cj
 
 ROOT = Path(__file__).parent.parent
-FITS = {name.removeprefix("fit_"): getattr(cj.calibrators, name) for name in cj.calibrators.__all__}
+FITS = {method.fit.__name__.removeprefix("fit_"): method.fit for method in cj.calibrators.METHODS.values()}
 
 
 def synthetic(seed=0, rows=120, classes=4, temperature=2.0):
@@ -52,3 +55,24 @@ def succeeds(*arguments, **environment):
     result = python(*arguments, **environment)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that are compiled within, or fetched from the cache on disk."""
+    names = []
+
+    def record(event, _seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+
+
+def with_a_new_field(cls):
+    """The settings class as a later release might have it."""
+    return dataclasses.make_dataclass(cls.__name__, [("added", int, 0)], bases=(cls,), frozen=True, kw_only=True)

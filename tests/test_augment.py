@@ -8,6 +8,7 @@ from pytest import approx
 from scipy import ndimage
 from scipy.special import logit
 
+import calib_jax as cj
 from calib_jax import augment
 from calib_jax._runtime.resample import bilinear
 from calib_jax.augment._hekler import homography, resample
@@ -106,3 +107,19 @@ def test_resampling_matches_scipy_far_outside_the_image(size, border, mode):
     image, positions = rng.random((*size, 1), np.float32), rng.integers(-160, 160, (2, 30, 30)) / 8
     expected = ndimage.map_coordinates(image[..., 0], positions, order=1, mode=mode)
     assert_allclose(bilinear(jnp.asarray(image), *jnp.asarray(positions), border)[..., 0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["HeklerPolicy", "CropAndFlip", "RahamanPolicy", "RandomResizedCrop", "SimCLRPolicy"])
+def test_images_on_another_scale_are_refused(name):
+    policy, key, image = getattr(cj.augment, name)(), jax.random.key(0), np.full((8, 8, 3), 200, np.float32)
+    for wrong in (image, image.astype(np.int32), -image / 200):
+        with pytest.raises(ValueError, match="Divide by 255"):
+            policy(key, wrong)
+    assert np.isnan(jax.jit(policy)(key, image)).all()
+
+
+def test_the_strength_of_mixup_may_be_traced():
+    def mixed(alpha):
+        return cj.augment.mixup(jax.random.key(0), np.eye(4), np.eye(4), alpha=alpha)[1]
+
+    assert_allclose(jax.vmap(mixed)(np.float32([0, 0.5])), [np.eye(4), mixed(0.5)], atol=1e-6)

@@ -3,14 +3,15 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import own
 import pytest
 
 import calib_jax as cj
 from support import FITS, members, synthetic
 
 LOGITS, LABELS = synthetic()
-ON_LABELS = [getattr(cj.metrics, name) for name in cj.metrics.__all__ if name not in ("Totals", "retention")]
-ON_LABELS += FITS.values()
+ON_LABELS = [metric.function for metric in cj.metrics.METRICS.values()]
+ON_LABELS += [cj.metrics.reliability, cj.metrics.risk_coverage, *FITS.values(), own.fit_flattening]
 
 
 def changed(array, value, row=7):

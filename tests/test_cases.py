@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
+from sklearn.metrics import roc_auc_score
 
 import calib_jax as cj
 from calib_jax import metrics
@@ -149,3 +150,36 @@ def test_too_few_rows_for_a_promise():
 
     assert not certify(40).certified and "59 is the least" in str(certify(40))
     assert [bool(certify(rows).certified) for rows in (58, 59, 100)] == [False, True, True]
+
+
+def test_one_sigmoid_column_gets_advice_that_works():
+    scores, labels = np.float32([[2], [-1], [3]]), [1, 0, 0]
+    with pytest.raises(ValueError, match=r"from_binary_logits\(scores\[\.\.\., 0\]\)"):
+        metrics.accuracy(scores, labels)
+    for logits in (cj.from_binary_logits(scores[..., 0]), cj.from_binary_logits(scores)):
+        assert metrics.accuracy(logits, labels) == approx(2 / 3)
+
+
+def test_dense_scores_do_not_chain_into_one_tie():
+    rng = np.random.default_rng(0)
+    odds = rng.normal(-4, 0.004, 200_000).astype(np.float32)
+    labels = rng.random(len(odds)) < 0.1 + 15 * (odds + 4)
+    logits = np.stack([0 * odds, odds], axis=1)
+    assert metrics.auroc(logits, labels) == approx(roc_auc_score(labels, odds), abs=1e-4)
+    risks = np.cumsum(labels[np.argsort(odds)]) / np.arange(1, len(odds) + 1)
+    assert metrics.aurc(logits, labels) == approx(risks.mean(), abs=1e-4)
+
+
+def test_shared_isotonic_regression_keeps_the_order():
+    for odds, labels in (
+        (np.log(np.arange(1, 7) / np.arange(9, 3, -1)), [0, 0, 1, 0, 1, 1]),
+        (np.array([-60, -30, -0.1, 0.1, 25, 26]), [1, 0, 0, 1, 1, 0]),
+    ):
+        logits = cj.from_binary_logits(odds)
+        calibrated = FITS["multiclass_isotonic"](logits, labels)(logits)
+        assert (np.diff(calibrated[:, 1] - calibrated[:, 0]) > 0).all()
+        assert metrics.auroc(calibrated, labels) == approx(roc_auc_score(labels, odds))
+
+
+def test_probabilities_too_small_for_float32_keep_their_order():
+    assert_allclose(cj.from_probs([[1e-60, 1], [1e-50, 1]])[:, 0], np.log([1e-60, 1e-50]), rtol=1e-6)

@@ -137,6 +137,7 @@ def test_mistakes_get_a_message_and_change_nothing(files, tmp_path, capsys, comm
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_demo(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--members", "2", "--epochs", "30"]) == 0
     assert "pool-then-calibrate + TTA" in capsys.readouterr().out

@@ -48,6 +48,7 @@ def test_jpeg_is_close_to_pillows(side, severity):
 
 @pytest.mark.parametrize(("side", "severity"), SETTINGS)
 @pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.slow
 def test_error_statistics(name, side, severity):
     def statistics(images):
         error = np.asarray(images) - PHOTOS[side] * 255

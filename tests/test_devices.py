@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import calib_jax as cj
 from support import python, succeeds
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def one_device():

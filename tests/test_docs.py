@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import calib_jax as cj
-from calib_jax._fitted import KINDS
+from calib_jax._core.frozen import KINDS
 from calib_jax.cli import main
 from calib_jax.cli._parser import build_parser
 from experiments.common import runner
@@ -23,9 +23,13 @@ from support import ROOT, members, synthetic
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_api_reference_is_current_and_its_examples_run(tmp_path, monkeypatch):
+def test_api_reference_is_current():
+    assert (ROOT / "docs" / "api.md").read_text() == make_api.render(), "run `make api`"
+
+
+@pytest.mark.slow
+def test_docstring_examples(tmp_path, monkeypatch):
     text = make_api.render()
-    assert (ROOT / "docs" / "api.md").read_text() == text, "run `make api`"
     monkeypatch.chdir(tmp_path)
     names = {"cj": cj, "jax": jax, "jnp": jax.numpy, "np": np}
     examples = doctest.DocTestParser().get_doctest(text.replace("```\n", "\n"), names, "api", None, 0)
@@ -34,8 +38,8 @@ def test_api_reference_is_current_and_its_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def users_files(tmp_path, monkeypatch):
-    monkeypatch.setitem(KINDS, "flattening", None)  # so that the example calibrator is unregistered afterwards
+def users_files(tmp_path, monkeypatch, request):
+    request.addfinalizer(lambda: KINDS.pop("mylab.flattening", None))
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(("val", "test", "new")):
         logits, labels = synthetic(seed, rows=400, classes=2, temperature=2)
@@ -52,6 +56,7 @@ def users_files(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("users_files")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_and_links(page, request):
     text, names = page.read_text(), {}
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
@@ -79,6 +84,7 @@ def run_command(words):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_notebook(path, tmp_path):
     notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=400)
     assert any(cell.get("outputs") for cell in notebook.cells)

@@ -55,6 +55,7 @@ def test_orders_match_scipy(name):
 @pytest.mark.parametrize(
     "fit", [ensembles.fit_calibrate_then_pool, ensembles.fit_joint, ensembles.fit_pool_then_calibrate]
 )
+@pytest.mark.slow
 def test_draws_vmap_and_equal_weights(fit):
     draws = np.random.default_rng(0).integers(120, size=(2, 60))
     fits = jax.jit(jax.vmap(fit, (1, 0)))(LOGITS[:, draws], LABELS[draws])

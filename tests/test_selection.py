@@ -18,6 +18,7 @@ def test_clear_evidence_earns_a_flexible_method():
     assert select_calibrator(logits + np.float32([[3, 0]]), labels).name == "platt"
 
 
+@pytest.mark.slow
 def test_members_get_a_pool_and_an_order():
     logits, labels = synthetic(rows=6000, classes=2)
     noise = np.random.default_rng(1).normal(size=logits.shape).astype(np.float32) * 5
@@ -33,6 +34,7 @@ def test_copies_of_a_patient_are_no_extra_evidence():
     assert selection.name == "temperature"
 
 
+@pytest.mark.slow
 def test_fifty_real_rows_do_about_as_well_as_temperature_scaling(real):
     logits, labels = real("cifar100_resnet20")
     auto, baseline = [], []

@@ -1,4 +1,5 @@
 import functools
+import json
 
 import jax
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax import ensembles
-from calib_jax._fitted import KINDS, parts
+from calib_jax._core.frozen import KINDS, is_builtin, parts
 from support import FITS, ROOT, members, succeeds
 
 MEMBERS, LABELS = members()
@@ -40,16 +41,18 @@ def test_a_new_process_gives_the_same_output(tmp_path):
     assert output.strip() == str(fitted([1.0, 2, 3, 4]).tolist())
 
 
-def test_format_1_samples_cover_every_kind_and_open_whole():
+@pytest.mark.parametrize("version", [1, 2])
+def test_samples_cover_every_kind_and_open_whole(version):
     """Never regenerate these samples: they stand for what users have stored."""
-    expected, seen = np.load(SAMPLES / "expected.npz"), set()
+    folder = SAMPLES.with_name(f"fitted_v{version}")
+    expected, seen = np.load(folder / "expected.npz"), set()
     for name in set(expected) - {"logits"}:
-        loaded = cj.load(SAMPLES / f"{name}.npz")
+        loaded = cj.load(folder / f"{name}.npz")
         seen |= {type(part) for part in parts(loaded)}
         logits = expected["logits"] if name in ON_MEMBERS else expected["logits"][0]
         assert_allclose(loaded.compute()["nll"] if name == "totals" else loaded(logits), expected[name], atol=1e-5)
-    assert seen == set(KINDS.values())
-    model = cj.load(SAMPLES / "model.npz")
+    assert seen == set(filter(is_builtin, KINDS.values()))
+    model = cj.load(folder / "model.npz")
     assert model.class_names == ("a", "b", "c", "d") and model.certificate.certified
 
 
@@ -80,3 +83,60 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         cj.save(path, cj.load(SAMPLES / "temperature.npz"))
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def with_field(source, target, field, change):
+    arrays = dict(np.load(source))
+    name = json.loads(str(arrays["structure"]))["fields"][field]["array"]
+    np.savez(target, **arrays | {name: change(arrays[name])})
+
+
+@pytest.mark.parametrize(
+    ("sample", "field", "change"),
+    [
+        ("temperature", "temperature", lambda x: -x),
+        ("temperature", "temperature", lambda x: 0 * x),
+        ("temperature", "temperature", lambda x: np.stack([x, x])),
+        ("joint", "temperature", lambda x: np.inf * x),
+        ("ensemble_temperature", "mixture", lambda x: 2 * x),
+        ("vector", "bias", lambda x: x[:1]),
+        ("matrix", "scale", lambda x: np.nan * x),
+        ("platt", "a", lambda x: np.inf * x),
+        ("histogram", "frequency", lambda x: -x),
+        ("isotonic", "offsets", lambda x: 1000 * x),
+        ("isotonic", "smoothing", lambda x: 0 * x),
+    ],
+)
+def test_impossible_values_are_refused(tmp_path, sample, field, change):
+    with_field(SAMPLES / f"{sample}.npz", tmp_path / "a.npz", field, change)
+    with pytest.raises(ValueError, match=r"a\.npz is damaged.*impossible values"):
+        cj.load(tmp_path / "a.npz")
+
+
+def test_any_flipped_bit_is_harmless_or_a_clear_error(tmp_path):
+    whole, path = (SAMPLES / "temperature.npz").read_bytes(), tmp_path / "a.npz"
+    expected = cj.load(SAMPLES / "temperature.npz").temperature
+    for position in range(len(whole)):
+        for bit in (0, 1 + position % 7):
+            path.write_bytes(whole[:position] + bytes([whole[position] ^ 1 << bit]) + whole[position + 1 :])
+            try:
+                assert cj.load(path).temperature == expected
+            except ValueError as error:
+                assert "a.npz" in str(error)
+
+
+def test_a_fit_that_bad_input_spoilt_is_not_saved(tmp_path):
+    spoilt = jax.jit(cj.calibrators.fit_identity)(MEMBERS[0], LABELS + 1)
+    assert spoilt.status == cj.Status.INVALID and np.isnan(spoilt(MEMBERS[0])).all()
+    with pytest.raises(ValueError, match="bad input under jit"):
+        cj.save(tmp_path / "a.npz", spoilt)
+
+
+def test_flags_of_version_1_become_a_status(tmp_path):
+    for sample, flag, value, status in (
+        ("temperature", "at_bound", True, cj.Status.AT_BOUND),
+        ("vector", "converged", False, cj.Status.NOT_CONVERGED),
+    ):
+        with_field(SAMPLES / f"{sample}.npz", tmp_path / "a.npz", flag, lambda _, value=value: np.array(value))
+        loaded = cj.load(tmp_path / "a.npz")
+        assert loaded.status == status and getattr(loaded, flag) == value

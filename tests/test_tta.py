@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax.tta import view_logits
+from support import compilations
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((11, 8, 8, 3), np.float32)
@@ -74,3 +75,55 @@ def test_bytes_are_scaled_and_mistakes_are_named():
         view_logits(KEY, predict, IMAGES[..., 0])
     with pytest.raises(ValueError, match="predict must return"):
         view_logits(KEY, lambda x: predict(x)[:, 0], IMAGES)
+
+
+def test_an_augmentation_or_a_model_that_reads_a_variable_is_read_anew():
+    factor = 0.5
+
+    def dim(_, image):
+        return factor * image
+
+    def scaled(weights, images):
+        return factor * apply(weights, images)
+
+    def results():
+        views = view_logits(KEY, predict, IMAGES, num_augmentations=1, augment=cj.augment.compose(dim))
+        return views[1], cj.parallel.ensemble_predictor(scaled, WEIGHTS)(IMAGES)[0]
+
+    assert_allclose(results(), [0.5 * predict(IMAGES)] * 2, atol=1e-4)
+    with compilations() as compiled:
+        results()
+    factor = 0.25
+    assert_allclose(results(), [0.25 * predict(IMAGES)] * 2, atol=1e-4)
+    assert compiled == []
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_any_mesh_spreads_the_batches(kind):
+    mesh, expected = jax.make_mesh((4,), ("d",), (kind,)), view_logits(KEY, predict, IMAGES[:8], num_augmentations=1)
+    images = jax.device_put(IMAGES[:8], jax.NamedSharding(mesh, jax.P("d")))
+    weights = jax.device_put(WEIGHTS[0], jax.NamedSharding(mesh, jax.P()))
+
+    def logits(images):
+        return view_logits(KEY, lambda x: apply(weights, x), images, num_augmentations=1, batch_size=3, mesh=mesh)
+
+    assert_allclose([logits(IMAGES[:8]), logits(images), jax.jit(logits)(images)], [expected] * 3, atol=1e-4)
+
+
+def test_channels_first_is_refused_only_where_images_are_warped():
+    images = np.zeros((5, 3, 12, 20), np.float32)
+    with pytest.raises(ValueError, match=r"transpose\(0, 2, 3, 1\)"):
+        view_logits(KEY, lambda x: x.mean(axis=(2, 3)), images)
+    assert view_logits(KEY, lambda x: x.mean(axis=(2, 3)), images, num_augmentations=0).shape == (1, 5, 3)
+
+
+@pytest.mark.parametrize("batch_size", [3, 8])
+@pytest.mark.parametrize("segment", [lambda x: x, lambda x: x[..., 0], lambda x: jnp.stack([x, x])])
+def test_a_logit_for_each_pixel_is_refused(segment, batch_size):
+    with pytest.raises(ValueError, match="each pixel"):
+        view_logits(KEY, segment, IMAGES, batch_size=batch_size)
+
+
+def test_as_many_members_as_images_in_a_batch():
+    ensemble = cj.parallel.ensemble_predictor(apply, WEIGHTS)
+    assert_allclose(view_logits(KEY, ensemble, IMAGES, batch_size=3)[0, 0], predict(IMAGES), atol=1e-4)

@@ -1,11 +1,14 @@
+import functools
+
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
 from scipy import stats
 
 import calib_jax as cj
 from calib_jax.uncertainty import bootstrap, ece_floor
-from support import probs, synthetic
+from support import compilations, probs, synthetic
 
 LOGITS, LABELS = synthetic(rows=400)
 
@@ -34,3 +37,37 @@ def test_repeating_a_patient_does_not_narrow_the_interval():
 def test_floor_is_the_mean_deviation_of_a_binomial():
     expected = stats.binom(400, 0.8).expect(lambda hits: np.abs(hits / 400 - 0.8))
     assert ece_floor(cj.from_binary_probs([0.8] * 400), num_draws=4000) == approx(expected, rel=0.05)
+
+
+def test_a_statistic_that_reads_a_variable_is_read_anew():
+    temperature = 1.0
+
+    def statistic(logits, labels, *, weights):
+        return cj.metrics.nll(logits / temperature, labels, weights=weights)
+
+    bootstrap(statistic, LOGITS, LABELS)
+    temperature = 2.0
+    assert_allclose(bootstrap(statistic, LOGITS, LABELS), bootstrap(cj.metrics.nll, LOGITS / 2, LABELS), rtol=1e-5)
+    with compilations() as compiled:
+        bootstrap(functools.partial(statistic), LOGITS, LABELS)
+    assert compiled == []
+
+
+def test_a_rare_class_stays_in_a_mean_over_classes():
+    logits, labels = np.float32([[2, 0]] * 400), (np.arange(400) < 2).astype(int)
+    assert_allclose(bootstrap(cj.metrics.balanced_accuracy, logits, labels), [0.5] * 3)
+    assert bootstrap(cj.metrics.accuracy, logits, labels).high == 1
+
+
+def test_images_are_resampled_whole():
+    pixels = LOGITS[:, None].repeat(3, axis=1), LABELS[:, None].repeat(3, axis=1)
+    assert_allclose(bootstrap(cj.metrics.nll, *pixels), bootstrap(cj.metrics.nll, LOGITS, LABELS), rtol=1e-5)
+
+
+def test_intervals_that_mislead_say_so():
+    with pytest.warns(cj.CalibrationWarning, match="at least 5"):
+        assert np.isnan(bootstrap(cj.metrics.nll, LOGITS, LABELS, groups=np.zeros(400))[1:]).all()
+    with pytest.warns(cj.CalibrationWarning, match="lies too high"):
+        bootstrap(functools.partial(cj.metrics.ece, num_bins=5), LOGITS, LABELS, num_resamples=2)
+    with pytest.warns(cj.CalibrationWarning, match=r"NaN in 3\d\d of 1,000 resamples, which were left out"):
+        assert bootstrap(lambda x, *, weights: x[0] * weights[0] / weights[0], np.ones(400)).low == 1

@@ -31,6 +31,10 @@ def is_concrete(*values: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def all_within(values: ArrayLike, low: float, high: float) -> bool:
+    return bool(((np.asarray(values) >= low) & (np.asarray(values) <= high)).all())
+
+
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a Python integer (static under jit), got {value!r}.")
@@ -68,45 +72,60 @@ def check_shape(name: str, value: Any, shape: tuple, expected: str) -> None:
         raise ValueError(f"{name} must have shape {expected}, got {tuple(value.shape)}.") from None
 
 
+def as_scalar(name: str, value: ArrayLike, low: float, high: float = np.inf) -> Any:
+    """A number that may be traced. Out of range it is an error, or NaN where its value is not known."""
+    value = as_numbers(name, value)
+    check_shape(name, value, (), "[], a single number")
+    if is_concrete(value):
+        check_range(name, float(value), low, high)
+        return float(value)
+    return jnp.where((value >= low) & (value <= high), value, jnp.nan)
+
+
 def as_logits(logits: ArrayLike, layout: str = "..., C", name: str = "logits") -> Any:
     """`logits` as an array of the given layout, such as "N, C" or "K, ..., C"."""
     logits = as_numbers(name, logits)
     shape = tuple(... if axis == "..." else None for axis in layout.split(", "))
     hint = " (for one binary score a row, use from_binary_logits or from_binary_probs)"
     check_shape(name, logits, shape, f"[{layout}]{hint if logits.ndim == 1 else ''}")
-    if logits.size == 0:
+    if 0 in logits.shape:
         raise ValueError(f"{name} must not be empty, got shape {tuple(logits.shape)}.")
     if logits.shape[-1] < 2:
-        raise ValueError(f"{name} must have at least 2 classes on the last axis{hint}, got {logits.shape}.")
+        raise ValueError(
+            f"{name} must have at least 2 classes on the last axis, got {logits.shape}. For one binary score a row, "
+            "use from_binary_logits(scores[..., 0]) or from_binary_probs(scores[..., 0])."
+        )
     return logits
 
 
-def as_labels(labels: ArrayLike, num_rows: int) -> Any:
-    labels = as_numbers("labels", labels)
-    check_shape("labels", labels, (num_rows,), f"[{num_rows}], one class index a row")
+def as_labels(labels: ArrayLike, rows: int | tuple[int, ...]) -> Any:
+    labels, shape = as_numbers("labels", labels), rows if isinstance(rows, tuple) else (rows,)
+    stacked = 0 < labels.ndim < len(shape) and labels.shape == shape[-labels.ndim :]
+    hint = " (pool views and members first, or use jax.vmap over them)" if stacked else ""
+    check_shape("labels", labels, shape, f"{list(shape)}, one class index a row{hint}")
     if jnp.issubdtype(labels.dtype, jnp.floating):
         raise TypeError(f"labels must be integers, got dtype {labels.dtype}. Convert with .astype(int).")
     return labels
 
 
-def as_weights(weights: ArrayLike | None, num_rows: int) -> Any:
+def as_weights(weights: ArrayLike | None, shape: tuple[int, ...]) -> Any:
     if weights is None:
         return None
     weights = as_numbers("weights", weights)
-    check_shape("weights", weights, (num_rows,), f"[{num_rows}], one weight a row")
+    check_shape("weights", weights, shape, f"{list(shape)}, one weight a row")
     return weights
 
 
 def describe_row(bad: np.ndarray) -> str:
     """The first true position of a mask over leading axes, in words."""
-    *leading, row = (int(i) for i in np.argwhere(np.atleast_1d(bad))[0])
-    return f"row {row}" + (f" of member {', '.join(map(str, leading))}" if leading else "")
+    index = np.argwhere(np.atleast_1d(bad))[0].tolist()
+    return f"row {index[-1]}" + (f" (at index {index})" if len(index) > 1 else "")
 
 
 def raise_for_values(logits: Any, labels: Any = None, weights: Any = None) -> None:
     """Raise a ValueError that names the first bad row, if there is one."""
     logits = np.asarray(logits)
-    used = np.ones(logits.shape[-2:-1], bool)
+    used = np.array(True)
     if weights is not None:
         weights = np.asarray(as_float(weights))
         if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():

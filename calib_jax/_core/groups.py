@@ -1,24 +1,36 @@
 """Rows that belong together, such as one patient's."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import describe_row, is_concrete
-from calib_jax._core.types import ArrayLike
+from calib_jax._core.sharding import with_automatic_axes
+from calib_jax._core.types import Array, ArrayLike
 
 
-def group_codes(groups: ArrayLike | None, num_rows: int) -> ArrayLike:
-    """Groups of any kind as integers from 0. Without groups, each row is its own."""
+def group_codes(groups: ArrayLike | None, rows: int | tuple[int, ...]) -> ArrayLike:
+    """Groups of any kind, shaped like the rows, as flat integers from 0. Without groups, each row is its own."""
+    shape = rows if isinstance(rows, tuple) else (int(rows),)
     if groups is None:
-        return np.arange(num_rows)
-    if np.shape(groups) != (num_rows,):
-        raise ValueError(f"groups must have shape [{num_rows}], one group a row, got {np.shape(groups)}.")
+        return np.arange(math.prod(shape))
+    if np.shape(groups) != shape:
+        raise ValueError(f"groups must have shape {list(shape)}, one group a row, got {np.shape(groups)}.")
     if not is_concrete(groups):
-        return jnp.unique(groups, size=num_rows, return_inverse=True)[1].reshape(num_rows)
+        return with_automatic_axes(_traced_codes, jnp.asarray(groups))
     groups = np.asarray(groups)
     if groups.dtype.kind in "fO" and (missing := (groups != groups) | np.equal(groups, np.array(None))).any():
         raise ValueError(f"groups must name a group for every row, but {describe_row(missing)} has none.")
-    return np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
+    return np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1].ravel()
+
+
+@jax.jit
+def _traced_codes(groups: Array) -> Array:
+    ordered, order = jax.lax.sort_key_val(groups.ravel(), jnp.arange(groups.size))
+    opens = jnp.concatenate([jnp.zeros(1, bool), ordered[1:] != ordered[:-1]])
+    return jnp.zeros_like(order).at[order].set(jnp.cumsum(opens))
 
 
 def assign_folds(codes: np.ndarray, num_folds: int, seed: int) -> np.ndarray:

@@ -1,16 +1,16 @@
 """Running a kernel compiled, with its value checks fused into the same computation.
 
-A kernel sees clean input: float logits, and rows of weight 0 blanked out. If a value is bad, its result
-turns NaN; outside a transformation the host then finds the row and raises.
+A kernel sees clean input: float logits, and rows of weight 0 blanked out. If a value is bad, its result is
+spoilt (NaN, False or -1); outside a transformation the host then finds the row and raises.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from calib_jax._core.checks import (
     as_float,
@@ -21,10 +21,20 @@ from calib_jax._core.checks import (
     raise_for_values,
     warn_if_probabilities,
 )
-from calib_jax._core.numerics import confidence
+from calib_jax._core.compiling import compiled
+from calib_jax._core.numerics import confidence, materialised
+from calib_jax._core.sharding import WHOLE, varying_like, with_automatic_axes
+from calib_jax._core.status import warn_about
 from calib_jax._core.types import Array, ArrayLike
 
 Result = TypeVar("Result")
+ROWS, MEMBERS_AND_ROWS = "..., N, C", "K, ..., N, C"
+
+
+class _Rows(NamedTuple):
+    logits: Any
+    labels: Any
+    weights: Any
 
 
 def on_labelled(
@@ -32,100 +42,144 @@ def on_labelled(
     logits: ArrayLike,
     labels: ArrayLike,
     weights: ArrayLike | None,
+    /,
     *arrays: Any,
-    layout: str = "N, C",
+    members: bool = False,
     allow_no_rows: bool = False,
     **options: Any,
 ) -> Result:
-    """`kernel(logits, labels, weights, *arrays, **options)`, where `options` are static."""
-    logits = as_logits(logits, layout)
-    labels, weights = as_labels(labels, logits.shape[-2]), as_weights(weights, logits.shape[-2])
-    # JAX would wrap 64-bit labels round into range.
-    narrow = labels.clip(None, 2**31 - 1).astype(np.int64).clip(-1) if _is_wide(labels) else labels
-    static = tuple(options.items())
-    result, flags = _labelled(kernel, static, allow_no_rows, logits, narrow, weights, arrays)
-    _report(flags, logits, labels, weights)
-    return result
+    """`kernel(logits, labels, weights, *arrays, **options)`, where `options` are static.
+
+    All leading axes become one, so the kernel's logits are [N, C], or with `members` [K, N, C].
+    """
+    logits = as_logits(logits, MEMBERS_AND_ROWS if members else ROWS)
+    if logits.ndim > 2 + members and logits.shape[members:-1] == (*np.shape(labels), 1):
+        logits = logits[..., 0, :]  # as from_binary_logits makes of a sigmoid's one column
+    shape = logits.shape[members:-1]
+    rows = _Rows(logits, as_labels(labels, shape), as_weights(weights, shape))
+    return _run(kernel, rows, arrays, options, members=members, allow_no_rows=allow_no_rows)
+
+
+def on_unlabelled(
+    kernel: Callable[..., Result], logits: ArrayLike, weights: ArrayLike | None, /, *arrays: Any, **options: Any
+) -> Result:
+    """`kernel(logits, weights, *arrays, **options)`, otherwise as `on_labelled`."""
+    logits = as_logits(logits, ROWS)
+    rows = _Rows(logits, None, as_weights(weights, logits.shape[:-1]))
+    return _run(kernel, rows, arrays, options, members=False, allow_no_rows=False)
 
 
 def on_logits(
-    kernel: Callable[..., Array], logits: ArrayLike, *arrays: Any, layout: str = "..., C", **options: Any
-) -> Array:
-    """`kernel(logits, *arrays, **options)`, for kernels that treat each row on its own."""
-    logits = as_logits(logits, layout)
-    result, flags = _rowwise(kernel, tuple(options.items()), layout.startswith("K"), logits, arrays)
-    _report(flags, logits)
+    kernel: Callable[..., Result], logits: ArrayLike, /, *arrays: Any, members: bool = False, **options: Any
+) -> Result:
+    """`kernel(logits, *arrays, **options)`, for kernels that treat each row on its own and keep the leading axes.
+
+    With `members`, the kernel removes the first axis.
+    """
+    logits = as_logits(logits, "K, ..., C" if members else "..., C")
+    result, flags = compiled(
+        _each_row, _settled(logits), arrays, kernel=kernel, options=tuple(options.items()), members=members
+    )
+    _report(flags, _Rows(logits, None, None))
     return result
 
 
-def _is_wide(labels: Any) -> bool:
-    return isinstance(labels, np.ndarray) and labels.itemsize == 8 and (labels.min() < 0 or labels.max() >= 2**31)
+def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
+    """`tree` with NaN, False or -1 wherever `valid`, which lines up with the leading axes, is false."""
+
+    def spoil(x: ArrayLike) -> Array:
+        x = jnp.asarray(x)
+        spoilt = jnp.nan if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype != bool and -1
+        mask = jnp.reshape(valid, jnp.shape(valid) + (1,) * (x.ndim - jnp.ndim(valid)))
+        return jnp.where(mask, x, np.array(spoilt).astype(x.dtype))
+
+    return jax.tree.map(spoil, tree)
 
 
-def _report(flags: Array, logits: Any, labels: Any = None, weights: Any = None) -> None:
+def _run(kernel: Callable[..., Result], rows: _Rows, arrays: tuple, options: dict[str, Any], **kind: bool) -> Result:
+    ready = _Rows(_settled(rows.logits), _narrowed(rows.labels), rows.weights)
+    result, flags = compiled(_all_rows, ready, arrays, kernel=kernel, options=tuple(options.items()), **kind)
+    _report(flags, rows)
+    warn_about(result)
+    return result
+
+
+def _settled(logits: Any) -> Any:
+    """Traced logits may be the end of a user's arithmetic, which must not be fused with ours."""
+    return logits if is_concrete(logits) else materialised(logits)
+
+
+def _narrowed(labels: Any) -> Any:
+    """JAX would wrap 64-bit labels round into range."""
+    if isinstance(labels, np.ndarray) and labels.itemsize == 8 and (labels.min() < 0 or labels.max() >= 2**31):
+        return labels.clip(None, 2**31 - 1).astype(np.int64).clip(-1)
+    return labels
+
+
+def _report(flags: Array, rows: _Rows) -> None:
     if not is_concrete(flags):
         return
     valid, within_unit_range = np.asarray(flags)
     if valid and not within_unit_range:
         return
-    if not is_concrete(logits, weights):  # under an eager grad, the values are still there
-        logits, weights = jax.lax.stop_gradient((logits, weights))
-    if not is_concrete(logits, weights):
+    if not is_concrete(rows):  # under an eager grad, the values are still there
+        rows = jax.lax.stop_gradient(rows)
+    if not is_concrete(rows):
         return
     if not valid:
-        raise_for_values(logits, labels, weights)
-    warn_if_probabilities(logits, weights)
+        raise_for_values(*rows)
+    warn_if_probabilities(rows.logits, rows.weights)
 
 
-def _top_and_validity(logits: Array) -> tuple[Array, Array]:
-    """Each row's largest logit, and whether the row is legal."""
+def _legal_and_within_unit_range(logits: Array) -> tuple[Array, Array]:
     logits = jax.lax.stop_gradient(logits)
+    top = logits.max(axis=-1)
     # NaN, +inf and a row of -inf all make the confidence NaN, and many kernels compute it anyway. The
     # maximum alone would not do: XLA's vectorised CPU max can drop a NaN.
-    return logits.max(axis=-1), ~jnp.isnan(confidence(logits))
+    return ~jnp.isnan(confidence(logits)), ((top > 0) & (top <= 1)).all()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _labelled(
-    kernel: Callable,
-    options: tuple,
-    allow_no_rows: bool,
-    logits: Array,
-    labels: Array,
-    weights: Array | None,
-    arrays: tuple,
+def _all_rows(
+    rows: _Rows, arrays: tuple, *, kernel: Callable, options: tuple, members: bool, allow_no_rows: bool
 ) -> tuple[Any, Array]:
-    logits, labels = as_float(logits), labels.astype(jnp.int32)
-    if weights is None:
-        weights, valid = jnp.ones(labels.shape, logits.dtype), jnp.array(True)
+    def checked(rows: _Rows, arrays: tuple) -> tuple[Any, Array]:
+        rows, valid = _cleaned(rows, members, allow_no_rows)
+        logits, labels, weights = varying_like(rows, (rows, arrays))
+        legal, within_unit_range = _legal_and_within_unit_range(logits)
+        inputs = (logits, weights) if labels is None else (logits, labels, weights)
+        result, valid = kernel(*inputs, *arrays, **dict(options)), valid & legal.all()
+        return spoilt_unless(valid, result), jnp.stack([valid, within_unit_range & (weights > 0).any()])
+
+    return with_automatic_axes(checked, rows, arrays)
+
+
+def _cleaned(rows: _Rows, members: bool, allow_no_rows: bool) -> tuple[_Rows, Array]:
+    """Flat rows, those of weight 0 blanked out, and whether their labels and weights are legal."""
+    classes, valid = rows.logits.shape[-1], jnp.array(True)
+    logits = as_float(rows.logits).reshape(*rows.logits.shape[:members], -1, classes)
+    labels = None if rows.labels is None else rows.labels.ravel()
+    if rows.weights is None:
+        weights = jnp.ones(logits.shape[-2], logits.dtype)
     else:
-        weights = weights.astype(logits.dtype)
-        valid = (jnp.isfinite(weights) & (weights >= 0)).all() & ((weights > 0).any() | allow_no_rows)
+        weights = rows.weights.ravel().astype(logits.dtype)
         used = weights > 0
-        blank = jnp.eye(1, logits.shape[-1], dtype=logits.dtype).reshape((1,) * (logits.ndim - 1) + (-1,))
-        logits = jnp.where(used.reshape((1,) * (logits.ndim - 2) + (-1, 1)), logits, blank)
-        labels = jnp.where(used, labels, 0)
-    top, legal = _top_and_validity(logits)
-    valid &= legal.all() & ((labels >= 0) & (labels < logits.shape[-1])).all()
-    result = kernel(logits, labels, weights, *arrays, **dict(options))
-    within_unit_range = ((top > 0) & (top <= 1)).all() & (weights > 0).any()
-    return nan_unless(valid, result), jnp.stack([valid, within_unit_range])
+        valid = (jnp.isfinite(weights) & (weights >= 0)).all() & (used.any() | allow_no_rows)
+        blank = jnp.eye(1, classes, dtype=logits.dtype).reshape((1,) * (logits.ndim - 1) + (-1,))
+        logits = jnp.where(used.reshape((1,) * members + (-1, 1)), logits, blank)
+        labels = None if labels is None else jnp.where(used, labels, 0)
+    if labels is not None:
+        labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+        valid &= ((labels >= 0) & (labels < classes)).all()
+        labels = labels.astype(jnp.int32)
+    return _Rows(logits, labels, weights), valid
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _rowwise(kernel: Callable, options: tuple, pooled: bool, logits: Array, arrays: tuple) -> tuple[Array, Array]:
-    logits = as_float(logits)
-    top, legal = _top_and_validity(logits)
-    valid = legal.all(axis=0) if pooled else legal
-    result = kernel(logits, *arrays, **dict(options))
-    result = nan_unless(valid.reshape(valid.shape + (1,) * (result.ndim - valid.ndim)), result)
-    return result, jnp.stack([valid.all(), ((top > 0) & (top <= 1)).all()])
+def _each_row(logits: Array, arrays: tuple, *, kernel: Callable, options: tuple, members: bool) -> tuple[Any, Array]:
+    def checked(logits: Array, arrays: tuple) -> tuple[Any, Array]:
+        logits = as_float(logits)
+        legal, within_unit_range = _legal_and_within_unit_range(logits)
+        result = spoilt_unless(legal.all(axis=0) if members else legal, kernel(logits, *arrays, **dict(options)))
+        return result, jnp.stack([legal.all(), within_unit_range])
 
-
-def nan_unless(valid: Array, tree: Result) -> Result:
-    def spoil(x: Array) -> Array:
-        if jnp.issubdtype(x.dtype, jnp.floating):
-            return jnp.where(valid, x, jnp.nan)
-        return x & valid if x.dtype == jnp.bool_ else x
-
-    return jax.tree.map(spoil, tree)
+    rows_spec = PartitionSpec(*tuple(jax.typeof(logits).sharding.spec)[members : logits.ndim - 1])
+    return with_automatic_axes(checked, logits, arrays, result=(rows_spec, WHOLE))

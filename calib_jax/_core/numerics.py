@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from calib_jax._core.loops import repeat
 from calib_jax._core.types import Array
 
+HUGE = 1e30  # stands in for infinity wherever a product with 0 or a gradient must stay defined
 _BLOCK = 256
 _CACHED_ENTRIES = 2**18
 
@@ -15,6 +17,21 @@ _CACHED_ENTRIES = 2**18
 def along_last(vector: Array, ndim: int) -> Array:
     """Line a vector up with the last of `ndim` axes, without implicit rank promotion."""
     return vector.reshape((1,) * (ndim - 1) + (-1,))
+
+
+@jax.jit
+def materialised(x: Array) -> Array:
+    """`x`, computed once, so that every use of it sees the same bits.
+
+    XLA otherwise repeats cheap arithmetic wherever it is used and fuses a product with the next sum, after
+    which `x - x.max()` need not be 0 at the maximum. Its CPU backend fuses through a barrier, but not through
+    a branch whose condition lies behind one.
+    """
+
+    def through_a_branch(x: Array) -> Array:
+        return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
+
+    return jax.lax.platform_dependent(x, cpu=through_a_branch, default=jax.lax.optimization_barrier)
 
 
 def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -34,7 +51,7 @@ def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
         return jax.tree.map(lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part)
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
-    return jax.lax.fori_loop(0, -(-count // size), fill, empty)
+    return repeat(fill, empty, times=-(-count // size))
 
 
 def class_index(logits: Array) -> Array:
@@ -56,7 +73,8 @@ def is_label(logits: Array, labels: Array) -> Array:
 def top_class(logits: Array) -> Array:
     """`argmax`; for many classes in plain float arithmetic, which XLA's CPU backend runs several times faster.
 
-    Any gap below the top outweighs every index. The gaps are spelled unlike `below_top`, because XLA
+    `logits` must be materialised, as the guard's are. Any gap below the top outweighs every index.
+    The gaps are spelled unlike `below_top`, because XLA
     writes an array that two reductions share to memory.
     """
     if logits.shape[-1] <= 16:
@@ -79,22 +97,36 @@ def rounding(dtype: jnp.dtype) -> float:
 
 
 def finite(x: Array) -> Array:
-    """Infinities as huge numbers, so that products with 0 and gradients stay defined."""
-    return jnp.clip(x, -1e30, 1e30)
+    return jnp.clip(x, -HUGE, HUGE)
+
+
+def is_log_of_zero(x: Array) -> Array:
+    """Whether `x` is a -inf that has been through `finite`."""
+    return x < -HUGE / 10
+
+
+def log_or_minus_infinity(p: Array) -> Array:
+    """A logarithm whose gradient at 0 is not NaN."""
+    return jnp.where(p == 0, -jnp.inf, jnp.log(jnp.where(p == 0, 1, p)))
 
 
 def log_odds(logits: Array) -> Array:
     """log(p / (1 - p)) for every class. It still ranks rows where float32 probabilities have rounded to 1."""
-    gaps = finite(below_top(logits))
-    is_top = is_label(logits, top_class(logits))
+    gaps, is_top = _gaps_and_top(logits)
     rest = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=-1, keepdims=True)
     others = 1 + jnp.maximum(jnp.exp(rest) - jnp.exp(jnp.where(is_top, -jnp.inf, gaps)), 0)
     return jnp.where(is_top, gaps - rest, gaps - jnp.log(others))
 
 
 def top_log_odds(logits: Array) -> Array:
-    is_top = is_label(logits, top_class(logits))
-    return -jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, finite(below_top(logits))), axis=-1)
+    gaps, is_top = _gaps_and_top(logits)
+    return -jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=-1)
+
+
+def _gaps_and_top(logits: Array) -> tuple[Array, Array]:
+    """Unlike `below_top`, these gaps also have a gradient in the top logit."""
+    top = top_class(logits)
+    return finite(logits - at_label(logits, top)[..., None]), is_label(logits, top)
 
 
 def tie_width(odds: Array) -> Array:
@@ -116,6 +148,11 @@ def weighted_mean(values: Array, weights: Array) -> Array:
 def sample_size(weights: Array) -> Array:
     """How many rows the weights stand for: their sum, unless they were scaled down below the row count."""
     return jnp.maximum(weights.sum(), (weights > 0).sum())
+
+
+def as_counts(weights: Array) -> Array:
+    """The weights, scaled to sum to `sample_size`."""
+    return weights * (sample_size(weights) / weights.sum())
 
 
 def bin_index(probabilities: Array, num_bins: int) -> Array:

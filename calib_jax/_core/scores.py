@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_float, as_logits, as_numbers, describe_row, is_concrete
+from calib_jax._core.numerics import log_or_minus_infinity
 from calib_jax._core.types import Array, ArrayLike
 
 _SUM_TOLERANCE = 0.02  # rounded or half-precision probabilities
@@ -22,11 +23,15 @@ def from_probs(probs: ArrayLike) -> Array:
     """
     probs = as_logits(probs, name="probs")
     logits, bad = _from_probs(probs)
-    if is_concrete(bad) and bad.any():
+    if is_concrete(bad) and np.asarray(bad).any():
         raise ValueError(
             f"probs must be non-negative and sum to 1, but {describe_row(np.asarray(bad))} does not. "
             "Logits need no conversion; divide other scores by their sum."
         )
+    if isinstance(probs, np.ndarray) and probs.dtype == np.float64:
+        # Take logarithms before narrowing, which would round the smallest probabilities to 0.
+        with np.errstate(divide="ignore"):
+            return jnp.asarray(np.log(probs / probs.sum(axis=-1, keepdims=True)))
     return logits
 
 
@@ -61,13 +66,9 @@ def from_binary_probs(p: ArrayLike) -> Array:
 
 def _binary(name: str, scores: ArrayLike) -> Array:
     scores = as_numbers(name, scores)
-    if scores.size == 0:
+    if 0 in scores.shape:
         raise ValueError(f"{name} must not be empty, got shape {scores.shape}.")
     return scores
-
-
-def _log(p: Array) -> Array:
-    return jnp.where(p == 0, -jnp.inf, jnp.log(jnp.where(p == 0, 1, p)))
 
 
 @jax.jit
@@ -75,7 +76,7 @@ def _from_probs(probs: Array) -> tuple[Array, Array]:
     probs = as_float(probs)
     total = probs.sum(axis=-1, keepdims=True)
     bad = (probs < 0).any(axis=-1, keepdims=True) | (jnp.abs(total - 1) > _SUM_TOLERANCE)
-    return jnp.where(bad, jnp.nan, _log(probs / total)), bad[..., 0]
+    return jnp.where(bad, jnp.nan, log_or_minus_infinity(probs / total)), bad[..., 0]
 
 
 @jax.jit
@@ -87,4 +88,4 @@ def _from_binary_logits(z: Array) -> Array:
 @jax.jit
 def _from_binary_probs(p: Array) -> Array:
     p = as_float(p)
-    return _log(jnp.stack([1 - p, p], axis=-1))
+    return log_or_minus_infinity(jnp.stack([1 - p, p], axis=-1))

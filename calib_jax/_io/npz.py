@@ -1,7 +1,6 @@
 """Reading NumPy files without unpickling, with errors that name the cause."""
 
 import zipfile
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -14,7 +13,9 @@ from calib_jax._io.atomic import PathLike
 def _explained(path: PathLike) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a flipped bit can end in almost any error of zipfile, its codecs or NumPy
         if "object" in str(error).lower() and "pickled" not in str(error):
             raise ValueError(
                 f"{path} holds Python objects, which are never unpickled. "
@@ -32,8 +33,18 @@ def array_bytes(path: PathLike) -> dict[str, int]:
 def read_npz(path: PathLike, only: Collection[str] | None = None) -> dict[str, np.ndarray]:
     """The arrays of an .npz file; `only` selects among them by lower-case name."""
     names = [name for name in array_bytes(path) if only is None or name.lower() in only]
-    with _explained(path), np.load(path, allow_pickle=False) as archive:
-        return {name: np.asarray(archive[name]) for name in names}
+    with _explained(path), zipfile.ZipFile(path) as archive:
+        entries = {entry.removesuffix(".npy"): entry for entry in archive.namelist()}
+        return {name: _whole_array(archive, entries[name]) for name in names}
+
+
+def _whole_array(archive: zipfile.ZipFile, entry: str) -> np.ndarray:
+    with archive.open(entry) as file:
+        if not entry.endswith(".npy"):  # such as a note that an archiver added
+            return np.asarray(file.read())
+        array = np.lib.format.read_array(file, allow_pickle=False)
+        file.read()  # the checksum is compared only at the end, which a damaged header would stop short of
+    return array
 
 
 def read_npy(path: PathLike) -> np.ndarray:

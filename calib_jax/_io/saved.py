@@ -7,18 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._fitted import KINDS
+from calib_jax._core.frozen import KINDS, fields_of, is_builtin, parts
+from calib_jax._core.status import Status, status_of
 from calib_jax._io.atomic import PathLike, atomic_write
 from calib_jax._io.npz import array_bytes, read_npz
+from calib_jax._io.upgrades import from_version_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_BYTES = 8 * 1024**3
 
 
-def save(path: PathLike, fitted: Any) -> None:
-    """Write anything that calib_jax fits to exactly `path`, as an .npz file without pickles.
+class _UnknownKindError(Exception):
+    pass
 
-    An existing file is replaced only once the new one is complete.
+
+def save(path: PathLike, fitted: Any) -> None:
+    """Write anything that calib_jax fits, or a class of yours under `register`, to exactly `path`.
+
+    The file is an .npz without pickles. An existing one is replaced only once the new one is complete.
 
     Example:
         >>> cj.save("calibrator.npz", cj.calibrators.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]))
@@ -26,58 +32,101 @@ def save(path: PathLike, fitted: Any) -> None:
         3.641
     """
     if type(fitted) not in KINDS.values():
-        raise TypeError(f"fitted must be the result of a calib_jax fit, got {type(fitted).__name__}.")
+        raise TypeError(
+            f"fitted must be the result of a calib_jax fit, got {type(fitted).__name__}. "
+            'To save a class of your own, put @calib_jax.register("mylab.name") above it.'
+        )
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_describe(fitted, arrays))
+    if (part := _unsound_part(fitted)) is not None:
+        raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")
     with atomic_write(path) as file:
         np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, structure=structure, **arrays)
 
 
 def load(path: PathLike) -> Any:
-    """Read what `save` or `calib-jax fit` wrote, with this or any earlier release."""
+    """Read what `save` or `calib-jax fit` wrote, with this or any earlier release.
+
+    It runs no code from the file and imports none, so import your own registered classes first.
+    """
     sizes = array_bytes(path)
     if not {"format_version", "structure"} <= set(sizes) or sum(sizes.values()) > _MAX_BYTES:
-        raise ValueError(f"{path} is not a saved calib_jax model. Make one with calib_jax.save or calib-jax fit.")
+        raise ValueError(
+            f"{path} is not a saved calib_jax model, or is damaged. Make one with calib_jax.save or calib-jax fit."
+        )
     arrays = read_npz(path)
     try:
         if (version := int(arrays["format_version"])) <= FORMAT_VERSION:
-            return _rebuild(json.loads(str(arrays["structure"])), arrays)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is damaged, or from a newer calib_jax ({error!r}). Upgrade, or fit it again."
-        ) from error
+            fitted = _rebuild(json.loads(str(arrays["structure"])), arrays, version)
+            if type(fitted) not in KINDS.values() or _unsound_part(fitted):
+                raise ValueError(f"its {_unsound_part(fitted) or 'header'} holds impossible values")
+            return fitted
+    except _UnknownKindError as error:
+        raise ValueError(f"{path} {error}") from None
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or from a newer calib_jax: {error}. Upgrade, or fit it again.") from error
     raise ValueError(
         f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade calib_jax."
     )
 
 
+def _unsound_part(fitted: Any) -> str | None:
+    """The name of a part whose values no fit on legal input gives."""
+    for part in parts(fitted):
+        arrays = [x for x in fields_of(part).values() if isinstance(x, jax.Array | np.ndarray)]
+        if is_builtin(type(part)):
+            known = np.isin(status_of(part), list(Status)).all() and not any(np.isnan(x).any() for x in arrays)
+            if not (known and getattr(part, "_is_sound", lambda: True)()):
+                return type(part).__name__
+        if np.any(np.asarray(status_of(part)) == Status.INVALID):
+            return type(part).__name__
+    return None
+
+
 def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype.kind in "biufc":
         name = f"array_{len(arrays)}"
         arrays[name] = np.asarray(value)
         return {"array": name}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, tuple):
-        return [_describe(item, arrays) for item in value]
-    if isinstance(value, dict):
+    if type(value) in (tuple, list):
+        items = [_describe(item, arrays) for item in value]
+        return items if type(value) is tuple else {"list": items}
+    if type(value) is dict and all(isinstance(name, str) for name in value):
         return {"dict": {name: _describe(item, arrays) for name, item in value.items()}}
     for kind, cls in KINDS.items():
         if type(value) is cls:
-            return {"kind": kind, "fields": _describe(vars(value), arrays)["dict"]}
+            origin = {} if is_builtin(cls) else {"module": cls.__module__}
+            return {"kind": kind, "fields": _describe(fields_of(value), arrays)["dict"]} | origin
     raise TypeError(
-        f"Cannot save {value!r}: a file holds no code, so only calib_jax's own pools and calibrators can be saved. "
-        "Apply your own pool yourself, and save the inner calibrator."
+        f"Cannot save {value!r}: a file holds no code, only NumPy's numbers, text, tuples, lists, dicts by name, and "
+        "classes under @calib_jax.register. Make your own pool or calibrator such a class."
     )
 
 
-def _rebuild(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _rebuild(node: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
     if isinstance(node, list):
-        return tuple(_rebuild(item, arrays) for item in node)
+        return tuple(_rebuild(item, arrays, version) for item in node)
     if not isinstance(node, dict):
         return node
     if "array" in node:
         return jnp.asarray(arrays[node["array"]])
+    if "list" in node:
+        return list(_rebuild(node["list"], arrays, version))
     if "dict" in node:
-        return {name: _rebuild(item, arrays) for name, item in node["dict"].items()}
-    return KINDS[node["kind"]](**_rebuild({"dict": node["fields"]}, arrays))
+        return {name: _rebuild(item, arrays, version) for name, item in node["dict"].items()}
+    if (kind := node["kind"]) not in KINDS:
+        raise _UnknownKindError(_how_to_register(kind, node.get("module")))
+    fields = _rebuild({"dict": node["fields"]}, arrays, version)
+    return KINDS[kind](**(from_version_1(kind, fields) if version == 1 else fields))
+
+
+def _how_to_register(kind: str, module: str | None) -> str:
+    if module is None:
+        advice = "Import the module that registers it, or upgrade calib_jax if it is one of ours"
+    elif module == "__main__":
+        advice = "It was defined in a script or a notebook: run or import that definition"
+    else:
+        advice = f"Run `import {module}`"
+    return f"holds a {kind!r}, which is not registered. {advice}, then load it again."

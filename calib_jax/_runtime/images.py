@@ -6,6 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.checks import as_numbers, check_shape, is_concrete
+
+_OVERSHOOT = 0.5  # an earlier step, such as added noise, may leave [0, 1] by this much
+_RESCALE = "Divide by 255, and move any mean and deviation normalisation into the model function."
+
 
 class Images(Protocol):
     """An [N, H, W, channels] array, or anything with that shape that an index array can read from."""
@@ -37,15 +42,35 @@ def check_images(images: Images) -> None:
         with jax.ensure_compile_time_eval():
             in_range = np.asarray(in_unit_range(images))
         if not in_range.all():
-            raise ValueError(
-                f"images must lie in [0, 1], but image {in_range.argmin()} does not. Divide by 255, "
-                "and move any mean and deviation normalisation into the model function."
-            )
+            raise ValueError(f"images must lie in [0, 1], but image {in_range.argmin()} does not. {_RESCALE}")
 
 
-def in_unit_range(images: Any) -> Any:
-    """Whether each float image lies in [0, 1], give or take the rounding of a resize."""
-    return ((images >= -1e-3) & (images <= 1 + 1e-3)).all(axis=(1, 2, 3))
+def in_unit_range(images: Any, slack: float = 1e-3) -> Any:
+    """Whether each float image lies in [0, 1], by default give or take the rounding of a resize."""
+    return ((images >= -slack) & (images <= 1 + slack)).all(axis=(-3, -2, -1))
+
+
+def as_image(image: Any) -> jax.Array:
+    """One image for an augmentation, as floats. On another scale it is an error, or NaN where that is not known."""
+    image = as_numbers("image", image)
+    check_shape("image", image, (None, None, None), "[H, W, channels] (use jax.vmap for a batch)")
+    height, width, channels = image.shape
+    if channels > 4 and height != width and (height <= 4 or height < width == channels):
+        raise ValueError(
+            f"Images must have their channels last, but one has shape {image.shape}. For [N, channels, H, W], pass "
+            "images.transpose(0, 2, 3, 1), and transpose back inside a model that wants channels first."
+        )
+    if image.dtype == np.uint8:
+        return as_float_images(image)
+    if is_concrete(image) and not in_unit_range(np.asarray(image), _OVERSHOOT):
+        raise ValueError(f"image must be uint8 or lie in [0, 1], but does not. {_RESCALE}")
+    return _nan_if_out_of_range(image)
+
+
+@jax.jit
+def _nan_if_out_of_range(image: jax.Array) -> jax.Array:
+    image = as_float_images(image)
+    return jnp.where(in_unit_range(image, _OVERSHOOT), image, jnp.nan)
 
 
 def as_float_images(images: Any) -> jax.Array:

@@ -31,6 +31,11 @@ def resolve_mesh(mesh: Mesh | None) -> Mesh | None:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * 2)
 
 
+def mesh_for_batches(mesh: Mesh | None) -> Mesh | None:
+    """Any mesh can spread a batch. One of ours is resolved as the ensemble on it was."""
+    return mesh if mesh is not None and set(mesh.axis_names) != {MEMBERS, BATCH} else resolve_mesh(mesh)
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 

@@ -5,16 +5,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.checks import as_numbers, check_shape
-from calib_jax._runtime.images import as_float_images
-
 Border = Literal["mirror", "reflect", "edge"]
-
-
-def as_image(image: Any) -> jax.Array:
-    image = as_numbers("image", image)
-    check_shape("image", image, (None, None, None), "[H, W, channels] (use jax.vmap for a batch)")
-    return as_float_images(image)
 
 
 def fold(position: Any, size: int, border: Border) -> Any:

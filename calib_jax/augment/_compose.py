@@ -1,14 +1,12 @@
 """Building an augmentation from others."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import check_range
-
-Augment = Callable[[jax.Array, jax.Array], jax.Array]
+from calib_jax.base import Augment
 
 
 # Frozen dataclasses compare by value, so equal augmentations share one compilation.

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import check_range
-from calib_jax._runtime.resample import as_image, bilinear, pixel_grid
+from calib_jax._runtime.images import as_image
+from calib_jax._runtime.resample import bilinear, pixel_grid
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_range
-from calib_jax._runtime.resample import as_image, bilinear, pixel_grid
+from calib_jax._runtime.images import as_image
+from calib_jax._runtime.resample import bilinear, pixel_grid
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class RahamanPolicy(CropAndFlip):
         rows -= jnp.floor(draws[1] * max(height - self.cutout + 1, 1))
         columns -= jnp.floor(draws[2] * max(width - self.cutout + 1, 1))
         hidden = (rows >= 0) & (rows < self.cutout) & (columns >= 0) & (columns < self.cutout)
-        return jnp.where(hidden[..., None], 0.5, image)
+        return jnp.where(hidden[..., None] & ~jnp.isnan(image), 0.5, image)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

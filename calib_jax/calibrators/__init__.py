@@ -1,18 +1,27 @@
 """Post-hoc calibrators.
 
 Each `fit_*` takes validation logits [N, C], integer labels [N] and optional row `weights`, and returns a
-callable pytree that maps logits [..., C] to log-probabilities. Fits work under `jax.jit` and `jax.vmap`.
+`Calibrator`. N may be any leading shape, such as the pixels of a batch.
 """
 
-from calib_jax.calibrators._affine import fit_dirichlet, fit_matrix, fit_vector
-from calib_jax.calibrators._chain import fit_chain, fit_identity
-from calib_jax.calibrators._ensemble_temperature import fit_ensemble_temperature
-from calib_jax.calibrators._histogram import fit_histogram
-from calib_jax.calibrators._isotonic import fit_isotonic, fit_multiclass_isotonic
-from calib_jax.calibrators._sigmoid import fit_beta, fit_platt
-from calib_jax.calibrators._temperature import fit_temperature
+from calib_jax.calibrators._affine import AffineScaling, fit_dirichlet, fit_matrix, fit_vector
+from calib_jax.calibrators._chain import Chain, fit_chain, fit_identity
+from calib_jax.calibrators._ensemble_temperature import EnsembleTemperatureScaling, fit_ensemble_temperature
+from calib_jax.calibrators._histogram import HistogramBinning, fit_histogram
+from calib_jax.calibrators._isotonic import IsotonicRegression, fit_isotonic, fit_multiclass_isotonic
+from calib_jax.calibrators._methods import METHODS
+from calib_jax.calibrators._sigmoid import SigmoidScaling, fit_beta, fit_platt
+from calib_jax.calibrators._temperature import TemperatureScaling, fit_temperature
 
 __all__ = [
+    "METHODS",
+    "AffineScaling",
+    "Chain",
+    "EnsembleTemperatureScaling",
+    "HistogramBinning",
+    "IsotonicRegression",
+    "SigmoidScaling",
+    "TemperatureScaling",
     "fit_beta",
     "fit_chain",
     "fit_dirichlet",

@@ -1,13 +1,26 @@
 """Vector and matrix scaling (Guo et al., 2017) and Dirichlet calibration (Kull et al., 2019)."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from calib_jax._core.checks import check_range
-from calib_jax._core.numerics import along_last, at_label, sample_size, weighted_mean
-from calib_jax._core.solvers.smooth import lbfgs
+from calib_jax._core.checks import all_within, as_scalar
+from calib_jax._core.frozen import register, static
+from calib_jax._core.guard import on_labelled, spoilt_unless
+from calib_jax._core.numerics import (
+    HUGE,
+    along_last,
+    at_label,
+    sample_size,
+    weighted_mean,
+)
+from calib_jax._core.solvers.lbfgs import lbfgs
+from calib_jax._core.status import Status, has_converged, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
+from calib_jax.base import Calibrator
+from calib_jax.calibrators._per_class import few_rows_status
 from calib_jax.calibrators._temperature import temperature_kernel
 
 _FLOOR = 30.0  # a zero probability counts as this many temperatures below the top
@@ -15,57 +28,94 @@ _FLOOR = 30.0  # a zero probability counts as this many temperatures below the t
 _SCALE_SPREAD, _BIAS_SPREAD, _MIXING_SPREAD = 0.05, 0.3, 0.1
 
 
-@stored_as("affine")
-class AffineScaling(Fitted):
-    """softmax(x @ scale + bias), where a vector `scale` stands for a diagonal matrix."""
+@register("affine")
+class AffineScaling(Calibrator):
+    """softmax(x @ `.scale` + `.bias`), where a vector stands for a diagonal matrix. It also has `.converged`."""
 
     scale: Array
     bias: Array
     floor: Array
-    converged: Array
     on_log_probs: bool = static()
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
-        self._check_single(self.floor)
+    def apply(self, logits: Array) -> Array:
         return jax.nn.log_softmax(_affine(_features(logits, self.floor, self.on_log_probs), self.scale, self.bias))
+
+    @property
+    def converged(self) -> Array:
+        return has_converged(self.status)
+
+    def _is_sound(self) -> bool:
+        vector = (*np.shape(self.status), self.num_classes)
+        fits = np.shape(self.bias) == vector and np.shape(self.scale) in (vector, (*vector, self.num_classes))
+        return (
+            fits
+            and all_within(self.floor, 1e-38, HUGE)
+            and all(all_within(x, -HUGE, HUGE) for x in (self.scale, self.bias))
+        )
 
 
 def fit_vector(
-    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, regularisation: float = 1.0
+    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, regularisation: ArrayLike = 1.0
 ) -> AffineScaling:
     """Vector scaling: softmax(z * scale + bias), by NLL with L-BFGS.
 
-    `regularisation` pulls the fit towards temperature scaling, with a pull that fades as rows are added;
-    0 gives the plain maximum-likelihood fit. The result has `.scale`, `.bias` and `.converged`. Like matrix
-    scaling it reads raw logits, so apply it to logits of the same kind, not to their log-softmax.
+    Like matrix scaling it reads raw logits, so apply it to logits of the same kind, not to their log-softmax.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        weights: [N]. Weight 0 leaves a row out.
+        regularisation: pulls the fit towards temperature scaling, with a pull that fades as rows are added.
+            0 gives the plain maximum-likelihood fit. It may be traced, to `vmap` or `grad` over it.
+
+    Example:
+        >>> calibrator = cj.calibrators.fit_vector([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
+        >>> print(calibrator.scale.shape, calibrator.converged)
+        (2,) True
+
+    References:
+        Guo, Pleiss, Sun and Weinberger, On calibration of modern neural networks, 2017.
     """
     return _checked_fit(logits, labels, weights, regularisation, full=False, on_log_probs=False)
 
 
 def fit_matrix(
-    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, regularisation: float = 1.0
+    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, regularisation: ArrayLike = 1.0
 ) -> AffineScaling:
     """Matrix scaling: softmax(z @ scale + bias), otherwise as `fit_vector`.
 
     Off-diagonal entries and biases are penalised (ODIR, Kull et al., 2019). The off-diagonal penalty grows
     with the number of classes, which keeps the default safe with a hundred of them.
+
+    Example:
+        >>> cj.calibrators.fit_matrix([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5).scale.shape
+        (2, 2)
     """
     return _checked_fit(logits, labels, weights, regularisation, full=True, on_log_probs=False)
 
 
 def fit_dirichlet(
-    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, regularisation: float = 1.0
+    logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, regularisation: ArrayLike = 1.0
 ) -> AffineScaling:
-    """Dirichlet calibration: `fit_matrix` on log-probabilities, so a row's offset does not matter."""
+    """Dirichlet calibration: softmax(log p @ scale + bias), which is `fit_matrix` on log-probabilities.
+
+    Example:
+        >>> calibrator = cj.calibrators.fit_dirichlet([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
+        >>> bool(jnp.allclose(calibrator([1.0, 0.0]), calibrator([6.0, 5.0])))  # a row's offset does not matter
+        True
+
+    References:
+        Kull et al., Beyond temperature scaling, 2019.
+    """
     return _checked_fit(logits, labels, weights, regularisation, full=True, on_log_probs=True)
 
 
 def _checked_fit(
-    logits: ArrayLike, labels: ArrayLike, weights: ArrayLike, regularisation: float, **kind: bool
+    logits: ArrayLike, labels: ArrayLike, weights: ArrayLike, regularisation: ArrayLike, full: bool, on_log_probs: bool
 ) -> AffineScaling:
-    check_range("regularisation", regularisation, 0)
-    return fit_with(_fit, logits, labels, weights, regularisation=regularisation, **kind)
+    strength = as_scalar("regularisation", regularisation, 0, HUGE)
+    return on_labelled(_fit, logits, labels, weights, strength, full=full, on_log_probs=on_log_probs)
 
 
 def _features(logits: Array, floor: Array, on_log_probs: bool) -> Array:
@@ -79,40 +129,47 @@ def _affine(x: Array, scale: Array, bias: Array) -> Array:
     return mixed + along_last(bias, x.ndim)
 
 
+class _Problem(NamedTuple):
+    x: Array  # the features after temperature scaling
+    centred: Array  # changes act on these, or a change of scale would also be a large change of bias
+    labels: Array
+    weights: Array
+    regularisation: Array
+
+
+def _change(params: Array, classes: int) -> tuple[Array, Array]:
+    """The scale and bias to add. Parameters are in units of their prior spread, which conditions the problem."""
+    diagonal, bias, mixing = jnp.split(params, [classes, 2 * classes])
+    diagonal, bias = _SCALE_SPREAD * diagonal, _BIAS_SPREAD * bias
+    if mixing.size == 0:
+        return diagonal, bias
+    mixing = _MIXING_SPREAD / classes * mixing.reshape(classes, classes)
+    return jnp.where(jnp.eye(classes, dtype=bool), diagonal[None], mixing), bias
+
+
+def _loss(params: Array, problem: _Problem) -> Array:
+    log_probs = jax.nn.log_softmax(problem.x + _affine(problem.centred, *_change(params, problem.x.shape[-1])))
+    penalty = problem.regularisation * jnp.sum(params**2) / (2 * sample_size(problem.weights))
+    return penalty - weighted_mean(at_label(log_probs, problem.labels), problem.weights)
+
+
 def _fit(
-    logits: Array, labels: Array, weights: Array, *, regularisation: float, full: bool, on_log_probs: bool
+    logits: Array, labels: Array, weights: Array, regularisation: Array, *, full: bool, on_log_probs: bool
 ) -> AffineScaling:
-    logits, weights = jax.lax.stop_gradient((logits, weights))
     classes = logits.shape[-1]
     scaling = temperature_kernel(logits, labels, weights)
     temperature = jnp.where(scaling.at_bound, jnp.minimum(scaling.temperature, 1), scaling.temperature)
     x = _features(logits, _FLOOR * temperature, on_log_probs) / temperature
-    # Changes act on centred features, or a change of scale would also be a large change of bias.
     centre = jax.vmap(weighted_mean, (1, None))(x, weights)
-    centred = x - centre[None]
-
-    # Parameters are in units of their prior spread, which also conditions the problem.
-    def change(params: dict[str, Array]) -> tuple[Array, Array]:
-        diagonal, bias = _SCALE_SPREAD * params["diagonal"], _BIAS_SPREAD * params["bias"]
-        if not full:
-            return diagonal, bias
-        mixing = _MIXING_SPREAD / classes * params["mixing"]
-        return jnp.where(jnp.eye(classes, dtype=bool), jnp.diag(diagonal), mixing), bias
-
-    def loss(params: dict[str, Array]) -> Array:
-        log_probs = jax.nn.log_softmax(x + _affine(centred, *change(params)))
-        penalty = sum(jnp.sum(p**2) for p in params.values()) / 2
-        return regularisation * penalty / sample_size(weights) - weighted_mean(at_label(log_probs, labels), weights)
-
-    shapes = {"diagonal": (classes,), "bias": (classes,)} | ({"mixing": (classes, classes)} if full else {})
-    params, converged = lbfgs(loss, {name: jnp.zeros(shape, x.dtype) for name, shape in shapes.items()})
-    scale, bias = change(params)
-    identity = jnp.eye(classes, dtype=x.dtype) if full else 1
-    return AffineScaling(
-        (identity + scale) / temperature,
-        _affine(-centre, scale, bias),
-        _FLOOR * temperature,
-        converged,
-        on_log_probs,
-        classes,
+    problem = _Problem(x, x - centre[None], labels, weights, jnp.asarray(regularisation, x.dtype))
+    params, converged = lbfgs(_loss, jnp.zeros(classes * (2 + full * classes), x.dtype), problem)
+    scale, bias = _change(params, classes)
+    fitted = AffineScaling(
+        scale=((jnp.eye(classes, dtype=x.dtype) if full else 1) + scale) / temperature,
+        bias=_affine(-centre, scale, bias),
+        floor=_FLOOR * temperature,
+        on_log_probs=on_log_probs,
+        num_classes=classes,
+        status=worst(status_if(~converged, Status.NOT_CONVERGED), few_rows_status(labels, weights, classes)),
     )
+    return spoilt_unless(~jnp.isnan(regularisation), fitted)

@@ -1,25 +1,30 @@
 """Calibrators in sequence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from calib_jax._core.numerics import keep_top_class
+from calib_jax._core.frozen import register, static
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import (
+    keep_top_class,
+)
+from calib_jax._core.status import Status, status_of, worst
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
+from calib_jax.base import Calibrator, Fit
 from calib_jax.calibrators._isotonic import fit_isotonic
 from calib_jax.calibrators._temperature import fit_temperature
 
-Fit = Callable[..., Any]  # fit(logits, labels, *, weights) -> a callable pytree
 
+@register("chain")
+class Chain(Calibrator):
+    """Its `.steps` in turn. With none, it only normalises."""
 
-@stored_as("chain")
-class Chain(Fitted):
     steps: tuple[Any, ...]
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
+    def apply(self, logits: Array) -> Array:
         for step in self.steps:
             logits = step(logits)
         return logits if self.steps else keep_top_class(jax.nn.log_softmax(logits), logits)
@@ -32,7 +37,7 @@ def fit_chain(
     weights: ArrayLike | None = None,
     fits: Sequence[Fit] = (fit_temperature, fit_isotonic),
 ) -> Chain:
-    """Fit each of `fits` on the output of the one before: by default TS, then IR. The result has `.steps`.
+    """Fit each of `fits` on the output of the one before: by default TS, then IR.
 
     Example:
         >>> fits = [cj.calibrators.fit_temperature, cj.calibrators.fit_multiclass_isotonic]
@@ -41,11 +46,16 @@ def fit_chain(
     """
     if callable(fits) or not all(map(callable, fits)):
         raise TypeError(f"fits must be a sequence of fit functions, such as [fit_temperature], got {fits!r}.")
-    return fit_with(_fit, logits, labels, weights, fits=tuple(fits))
+    return on_labelled(_fit, logits, labels, weights, fits=tuple(fits))
 
 
 def fit_identity(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Chain:
-    """Leave the model alone: a calibrator that only normalises, as the baseline in a comparison."""
+    """Leave the model alone: a calibrator that only normalises, as the baseline in a comparison.
+
+    Example:
+        >>> jnp.exp(cj.calibrators.fit_identity([[4.0, 0.0]], [0])([3.0, 3.0])).tolist()
+        [0.5, 0.5]
+    """
     return fit_chain(logits, labels, weights=weights, fits=())
 
 
@@ -54,4 +64,4 @@ def _fit(logits: Array, labels: Array, weights: Array, *, fits: tuple[Fit, ...])
     for fit in fits:
         steps.append(fit(logits, labels, weights=weights))
         logits = steps[-1](logits)
-    return Chain(tuple(steps), logits.shape[-1])
+    return Chain(tuple(steps), logits.shape[-1], status=worst(Status.CONVERGED.value, *map(status_of, steps)))

@@ -2,27 +2,41 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from calib_jax._core.numerics import below_top, finite, is_label, keep_top_class, ratio, weighted_mean
+from calib_jax._core.checks import all_within
+from calib_jax._core.frozen import register, static
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import (
+    finite,
+    is_label,
+    is_log_of_zero,
+    keep_top_class,
+    log_or_minus_infinity,
+    ratio,
+    weighted_mean,
+)
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax.calibrators._temperature import search_temperature, tempered
+from calib_jax.calibrators._temperature import Tempering, bounded_gaps, search_temperature, tempered
 
 
-@stored_as("ensemble_temperature")
-class EnsembleTemperatureScaling(Fitted):
-    temperature: Array
+@register("ensemble_temperature")
+class EnsembleTemperatureScaling(Tempering):
+    """The `.mixture` of softmax(z / `.temperature`), softmax(z) and the uniform distribution. It has `.at_bound`."""
+
     mixture: Array
-    at_bound: Array
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
-        self._check_single(self.temperature)
+    def apply(self, logits: Array) -> Array:
         uniform = jnp.full_like(logits, -jnp.log(self.num_classes))
         terms = (tempered(logits, self.temperature), jax.nn.log_softmax(logits), uniform)
-        shares = jnp.where(self.mixture == 0, -1e30, jnp.log(jnp.where(self.mixture == 0, 1, self.mixture)))
+        shares = finite(log_or_minus_infinity(self.mixture))
         mixed = jax.nn.logsumexp(jnp.stack([finite(term) + w for term, w in zip(terms, shares, strict=True)]), axis=0)
-        return keep_top_class(jnp.where(mixed < -1e29, -jnp.inf, mixed), logits)
+        return keep_top_class(jnp.where(is_log_of_zero(mixed), -jnp.inf, mixed), logits)
+
+    def _is_sound(self) -> bool:
+        on_simplex = all_within(self.mixture, 0, 1.001) and all_within(np.sum(self.mixture, axis=-1), 0.999, 1.001)
+        return super()._is_sound() and on_simplex and np.shape(self.mixture) == (*np.shape(self.status), 3)
 
 
 def fit_ensemble_temperature(
@@ -30,19 +44,26 @@ def fit_ensemble_temperature(
 ) -> EnsembleTemperatureScaling:
     """ETS: w0 softmax(z / T) + w1 softmax(z) + w2 / C. It keeps the predicted class.
 
-    As in the authors' code, T is fitted first and then w on the simplex, both by squared error. The result
-    has `.temperature`, `.mixture` (w) and `.at_bound`.
+    As in the authors' code, T is fitted first and then w on the simplex, both by squared error.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        weights: [N]. Weight 0 leaves a row out.
 
     Example:
         >>> calibrator = cj.calibrators.fit_ensemble_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])
         >>> print(jnp.exp(calibrator([4.0, 0.0])).round(2))
         [0.75 0.25]
+
+    References:
+        Zhang, Kailkhura and Han, Mix-n-Match, 2020.
     """
-    return fit_with(_fit, logits, labels, weights)
+    return on_labelled(_fit, logits, labels, weights)
 
 
 def _fit(logits: Array, labels: Array, weights: Array) -> EnsembleTemperatureScaling:
-    targets, gaps = is_label(logits, labels), jnp.maximum(below_top(logits), -1e20)
+    targets, gaps = is_label(logits, labels), bounded_gaps(logits)
 
     def probabilities(temperature: Array | float) -> Array:
         odds = jnp.exp(jnp.maximum(gaps * (1 / temperature), -100))
@@ -55,12 +76,12 @@ def _fit(logits: Array, labels: Array, weights: Array) -> EnsembleTemperatureSca
         error = probabilities(temperature) - targets
         return inner(error, error)
 
-    scaling = search_temperature(brier, logits, weights)
-    scaled = probabilities(scaling.temperature)
+    temperature, status = search_temperature(brier, logits, weights)
+    scaled = probabilities(temperature)
     # Steps away from the tempered term are far better conditioned than the three terms themselves.
     u, v, error = probabilities(1.0) - scaled, 1 / logits.shape[-1] - scaled, scaled - targets
     mixture = _least_on_simplex(inner(u, u), inner(u, v), inner(v, v), inner(u, error), inner(v, error))
-    return EnsembleTemperatureScaling(scaling.temperature, mixture, scaling.at_bound, logits.shape[-1])
+    return EnsembleTemperatureScaling(temperature, mixture, logits.shape[-1], status=status)
 
 
 def _least_on_simplex(uu: Array, uv: Array, vv: Array, ue: Array, ve: Array) -> Array:

@@ -2,24 +2,40 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from calib_jax._core.checks import check_count
-from calib_jax._core.numerics import bin_index, bin_sums, class_index, is_label, ratio
+from calib_jax._core.checks import all_within, check_count
+from calib_jax._core.frozen import register, static
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import (
+    bin_index,
+    bin_sums,
+    class_index,
+    is_label,
+    ratio,
+)
+from calib_jax._core.status import Status, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
+from calib_jax.base import Calibrator
+from calib_jax.calibrators._per_class import few_rows_status
 from calib_jax.calibrators._smoothing import smoothed, uniform_share
 
 
-@stored_as("histogram")
-class HistogramBinning(Fitted):
-    frequency: Array  # [C, bins]
+@register("histogram")
+class HistogramBinning(Calibrator):
+    """A `.frequency` [C, bins] for each class and bin, mixed with `.smoothing` of the uniform distribution."""
+
+    frequency: Array
     smoothing: Array
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
-        self._check_single(self.smoothing)
+    def apply(self, logits: Array) -> Array:
         bins = bin_index(jax.nn.softmax(logits), self.frequency.shape[1])
         return smoothed(jnp.asarray(self.frequency)[class_index(logits), bins], self.smoothing, logits)
+
+    def _is_sound(self) -> bool:
+        fits = np.shape(self.frequency)[:-1] == (*np.shape(self.status), self.num_classes)
+        return fits and all_within(self.frequency, 0, 1.001) and all_within(self.smoothing, 1e-7, 1)
 
 
 def fit_histogram(
@@ -28,9 +44,24 @@ def fit_histogram(
     """Histogram binning: each class's probability becomes that class's frequency in its equal-width bin.
 
     An empty bin gives its centre. Rows are normalised and smoothed as in `fit_isotonic`.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        weights: [N]. Weight 0 leaves a row out.
+        num_bins: for each class.
+
+    Example:
+        >>> logits = cj.from_binary_probs([0.1, 0.9] * 20)
+        >>> print(cj.calibrators.fit_histogram(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5, num_bins=2).frequency[1])
+        [0.25 0.75]
+
+    References:
+        Zadrozny and Elkan, Obtaining calibrated probability estimates from decision trees and naive Bayesian
+        classifiers, 2001.
     """
     check_count("num_bins", num_bins)
-    return fit_with(_fit, logits, labels, weights, num_bins=num_bins)
+    return on_labelled(_fit, logits, labels, weights, num_bins=num_bins)
 
 
 def _fit(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> HistogramBinning:
@@ -39,5 +70,11 @@ def _fit(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Hist
         centres = (jnp.arange(num_bins, dtype=logits.dtype) + 0.5) / num_bins
         return jnp.where(mass > 0, ratio(bin_sums(weights * hits, bins, num_bins), mass, 0), centres)
 
-    frequency = jax.vmap(one_class, 1)(bin_index(jax.nn.softmax(logits), num_bins), is_label(logits, labels))
-    return HistogramBinning(frequency, uniform_share(weights), logits.shape[-1])
+    probs, used = jax.nn.softmax(logits), weights[:, None] > 0
+    frequency = jax.vmap(one_class, 1)(bin_index(probs, num_bins), is_label(logits, labels))
+    widest = (probs.max(axis=0, where=used, initial=0) - probs.min(axis=0, where=used, initial=1)).max()
+    status = worst(
+        status_if((widest > 0) & (widest < 1 / num_bins), Status.TOO_FLAT),
+        few_rows_status(labels, weights, logits.shape[-1]),
+    )
+    return HistogramBinning(frequency, uniform_share(weights), logits.shape[-1], status=status)

@@ -2,44 +2,86 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from calib_jax._core.numerics import along_last, is_label, log_odds, sample_size
-from calib_jax._core.solvers.smooth import logistic_regression
+from calib_jax._core.checks import all_within
+from calib_jax._core.frozen import register, static
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import (
+    HUGE,
+    along_last,
+    as_counts,
+    is_label,
+    log_odds,
+)
+from calib_jax._core.solvers.logistic import Regression, logistic_regression
+from calib_jax._core.status import Status, has_converged, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
+from calib_jax.base import Calibrator
+from calib_jax.calibrators._per_class import few_rows_status
 
 _ODDS_OF_CERTAINTY = 20.0  # stands in for the infinite log-odds of probability 0 or 1
 
 
-@stored_as("sigmoid")
-class SigmoidScaling(Fitted):
-    """sigmoid(a log p - b log(1 - p) + c) for each class. Platt scaling is the case a = b."""
+@register("sigmoid")
+class SigmoidScaling(Calibrator):
+    """sigmoid(a log p - b log(1 - p) + c) for each class. Platt scaling is the case a = b.
+
+    It has `.a`, `.b` and `.c`, one value a class, and `.converged`.
+    """
 
     a: Array
     b: Array
     c: Array
-    converged: Array
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
-        self._check_single(self.converged)
+    def apply(self, logits: Array) -> Array:
         a, b, c = (along_last(x, logits.ndim) for x in (self.a, self.b, self.c))
         odds = _bounded_odds(logits)
         return jax.nn.log_softmax(jax.nn.log_sigmoid(a * jax.nn.log_sigmoid(odds) - b * jax.nn.log_sigmoid(-odds) + c))
+
+    @property
+    def converged(self) -> Array:
+        return has_converged(self.status)
+
+    def _is_sound(self) -> bool:
+        shape = (*np.shape(self.status), self.num_classes)
+        return all(np.shape(x) == shape and all_within(x, -HUGE, HUGE) for x in (self.a, self.b, self.c))
 
 
 def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> SigmoidScaling:
     """Platt scaling: sigmoid(a log-odds + c) for each class against the rest, normalised.
 
     Platt's targets, (n + 1) / (n + 2) for n positives and 1 / (m + 2) for m negatives, keep the fit finite.
-    The result has `.a` and `.c`, one value a class, and `.converged`.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        weights: [N]. Weight 0 leaves a row out.
+
+    Example:
+        >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
+        >>> print(cj.calibrators.fit_platt(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5).a.round(2))
+        [0.49 0.49]
+
+    References:
+        Platt, Probabilistic outputs for support vector machines, 1999.
     """
-    return fit_with(_fit, logits, labels, weights, beta=False)
+    return on_labelled(_fit, logits, labels, weights, beta=False)
 
 
 def fit_beta(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> SigmoidScaling:
-    """Beta calibration: sigmoid(a log p - b log(1 - p) + c) with a, b >= 0, otherwise as `fit_platt`."""
-    return fit_with(_fit, logits, labels, weights, beta=True)
+    """Beta calibration: sigmoid(a log p - b log(1 - p) + c) with a, b >= 0, otherwise as `fit_platt`.
+
+    Example:
+        >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
+        >>> print(jnp.exp(cj.calibrators.fit_beta(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5)(logits[1])).round(2))
+        [0.27 0.73]
+
+    References:
+        Kull, Silva Filho and Flach, Beta calibration, 2017.
+    """
+    return on_labelled(_fit, logits, labels, weights, beta=True)
 
 
 def _bounded_odds(logits: Array) -> Array:
@@ -48,28 +90,27 @@ def _bounded_odds(logits: Array) -> Array:
 
 
 def _fit(logits: Array, labels: Array, weights: Array, *, beta: bool) -> SigmoidScaling:
-    logits, weights = jax.lax.stop_gradient((logits, weights * sample_size(weights) / weights.sum()))
+    counts, classes = as_counts(weights), logits.shape[-1]
 
-    def one_class(column: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_class(column: tuple[Array, Array]) -> Regression:
         odds, hits = column
-        positives, negatives = jnp.sum(weights * hits), jnp.sum(weights * ~hits)
+        positives, negatives = jnp.sum(counts * hits), jnp.sum(counts * ~hits)
         targets = jnp.where(hits, (positives + 1) / (positives + 2), 1 / (negatives + 2))
-        if beta:
-            return _fit_beta(odds, targets, weights)
-        coefficients, _, converged = logistic_regression(jnp.stack([odds, jnp.ones_like(odds)]), targets, weights)
-        return coefficients[jnp.array([0, 0, 1])], converged
+        return _fit_beta(odds, targets, counts) if beta else logistic_regression(odds[None], targets, counts)
 
-    coefficients, converged = jax.lax.map(one_class, (_bounded_odds(logits).T, is_label(logits, labels).T))
-    a, b, c = coefficients.T
-    return SigmoidScaling(a, b, c, converged.all(), logits.shape[-1])
-
-
-def _fit_beta(odds: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
-    """The best of the fits, with each of a and b free or held at 0, that keeps both non-negative."""
-    features = jnp.stack([jax.nn.log_sigmoid(odds), -jax.nn.log_sigmoid(-odds), jnp.ones_like(odds)])
-    free = jnp.array([[1, 1, 1], [1, 0, 1], [0, 1, 1], [0, 0, 1]], odds.dtype)
-    fits, losses, converged = jax.lax.map(
-        lambda on: logistic_regression(on[:, None] * features, targets, weights), free
+    fits = jax.lax.map(one_class, (_bounded_odds(logits).T, is_label(logits, labels).T))
+    status = worst(
+        status_if(~fits.converged.all(), Status.NOT_CONVERGED),
+        status_if(fits.too_flat.all(), Status.TOO_FLAT),
+        few_rows_status(labels, weights, classes),
     )
-    best = jnp.where((fits[:, :2] >= 0).all(axis=1), losses, jnp.inf).argmin()
-    return fits[best], converged[best]
+    return SigmoidScaling(fits.slopes[:, 0], fits.slopes[:, -1], fits.intercept, classes, status=status)
+
+
+def _fit_beta(odds: Array, targets: Array, weights: Array) -> Regression:
+    """The best of the fits, with each of a and b free or held at 0, that keeps both non-negative."""
+    features = jnp.stack([jax.nn.log_sigmoid(odds), -jax.nn.log_sigmoid(-odds)])
+    free = jnp.array([[1, 1], [1, 0], [0, 1], [0, 0]], odds.dtype)
+    fits = jax.lax.map(lambda on: logistic_regression(on[:, None] * features, targets, weights), free)
+    best = jnp.where((fits.slopes >= 0).all(axis=1), fits.loss, jnp.inf).argmin()
+    return jax.tree.map(lambda x: x[best], fits)._replace(too_flat=fits.too_flat[0])

@@ -6,41 +6,69 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.numerics import at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
-from calib_jax._core.solvers.scalar import increasing_root, minimise_on_grid, with_implicit_gradient
+from calib_jax._core.checks import all_within
+from calib_jax._core.frozen import frozen, register, static
+from calib_jax._core.guard import on_labelled
+from calib_jax._core.numerics import HUGE, at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
+from calib_jax._core.solvers.grid import minimise_on_grid
+from calib_jax._core.solvers.newton import differentiable_root, increasing_root
+from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
+from calib_jax.base import Calibrator
 
 # Bounds on log(margin / T). Measuring T in typical margins makes any scale of logits work.
 _SOFTEST, _SHARPEST = math.log(1e-4), math.log(1e4)
 _GRID = (math.log(1e-3), math.log(1e2), 31)
+_WIDEST_GAP = math.sqrt(HUGE)  # so that its square is finite too
 
 
-@stored_as("temperature")
-class TemperatureScaling(Fitted):
+@frozen
+class Tempering(Calibrator):
     temperature: Array
-    at_bound: Array
+
+    @property
+    def at_bound(self) -> Array:
+        return self.status == Status.AT_BOUND.value
+
+    @property
+    def converged(self) -> Array:
+        return has_converged(self.status)
+
+    def _is_sound(self) -> bool:
+        return jnp.shape(self.temperature) == jnp.shape(self.status) and all_within(self.temperature, 1e-38, HUGE)
+
+
+@register("temperature")
+class TemperatureScaling(Tempering):
+    """softmax(z / `.temperature`). `.at_bound` says that the validation set had no best temperature."""
+
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
-        self._check_single(self.temperature)
+    def apply(self, logits: Array) -> Array:
         return keep_top_class(tempered(logits, self.temperature), logits)
 
 
 def fit_temperature(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> TemperatureScaling:
     """Temperature scaling (TS): softmax(z / T), with the T that minimises NLL. It keeps the predicted class.
 
-    The result has `.temperature` and `.at_bound`. Two kinds of validation set have no best T, and set
-    `at_bound`. With no mistakes, T is the one that expects half a mistake, but at most 1. With predictions
-    no better than chance, T is 10,000 typical top-two margins. Rows that give their label probability 0
-    have infinite NLL at every T, and are left out.
+    Two kinds of validation set have no best T, and set `at_bound`. With no mistakes, T is the one that expects
+    half a mistake, but at most 1. With predictions no better than chance, T is 10,000 typical top-two margins.
+    Rows that give their label probability 0 have infinite NLL at every T, and are left out.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        weights: [N]. Weight 0 leaves a row out.
 
     Example:
         >>> calibrator = cj.calibrators.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])
         >>> print(f"{calibrator.temperature:.3f}", jnp.exp(calibrator([4.0, 0.0])).round(2))
         3.641 [0.75 0.25]
+
+    References:
+        Guo, Pleiss, Sun and Weinberger, On calibration of modern neural networks, 2017.
     """
-    return fit_with(temperature_kernel, logits, labels, weights)
+    return on_labelled(temperature_kernel, logits, labels, weights)
 
 
 def tempered(logits: Array, temperature: Array) -> Array:
@@ -49,39 +77,46 @@ def tempered(logits: Array, temperature: Array) -> Array:
     return jax.nn.log_softmax(jnp.where(impossible, -jnp.inf, jnp.where(impossible, 0, gaps) / temperature))
 
 
+def bounded_gaps(logits: Array) -> Array:
+    """Gaps below the top that any temperature can divide."""
+    return jnp.maximum(below_top(logits), -_WIDEST_GAP)
+
+
 def typical_margin(logits: Array, weights: Array) -> Array:
     """The geometric mean of the gap from each row's top logit to the next lower one."""
 
     def runner_up(rows: Array, top: Array) -> Array:
         return jnp.where(rows < top[..., None], rows, -jnp.inf).max(axis=-1)
 
-    logits = jax.lax.stop_gradient(logits)
     top = logits.max(axis=-1)
     margins = top - in_row_blocks(runner_up, logits, top)
-    counted = jnp.where(margins < jnp.inf, jnp.broadcast_to(jax.lax.stop_gradient(weights), margins.shape), 0)
+    counted = jnp.where(margins < HUGE, jnp.broadcast_to(weights, margins.shape), 0)
     return jnp.exp(ratio(jnp.sum(counted * jnp.log(jnp.where(counted > 0, margins, 1))), counted.sum(), 0))
 
 
-def search_temperature(loss: Callable[[Array], Array], logits: Array, weights: Array) -> TemperatureScaling:
-    """The temperature that minimises a loss with possibly several minima."""
+def search_temperature(loss: Callable[[Array], Array], logits: Array, weights: Array) -> tuple[Array, Array]:
+    """The temperature that minimises a loss with possibly several minima, and the status."""
     margin = typical_margin(logits, weights)
-    grid = jnp.linspace(*_GRID, dtype=logits.dtype)
-    best, at_bound = minimise_on_grid(lambda x: loss(margin * jnp.exp(-x)), grid)
-    return TemperatureScaling(margin * jnp.exp(-best), at_bound, logits.shape[-1])
+    unit = jax.lax.stop_gradient(margin)
+    best, status = minimise_on_grid(lambda x: loss(unit * jnp.exp(-x)), jnp.linspace(*_GRID, dtype=logits.dtype))
+    # Only a bound moves with the margin.
+    return jnp.where(status == Status.AT_BOUND.value, margin, unit) * jnp.exp(-best), status
 
 
 def temperature_kernel(logits: Array, labels: Array, weights: Array) -> TemperatureScaling:
     """NLL is convex in 1/T, and least where the gap below the top that the model expects is the one observed."""
     weights = jnp.where(at_label(logits, labels) > -jnp.inf, weights, 0)
-    margin, top = typical_margin(logits, weights), jax.lax.stop_gradient(logits).max(axis=-1)
+    margin, top = typical_margin(logits, weights), logits.max(axis=-1)
+    unit = jax.lax.stop_gradient(margin)
 
     def in_margins(below: Array) -> Array:
-        return jnp.minimum(-jnp.maximum(below, -1e30) / margin, 1e15)
+        return jnp.minimum(-jnp.maximum(below, -HUGE) / unit, _WIDEST_GAP)
 
     shares = ratio(weights, weights.sum(), 0)
     observed = jnp.sum(shares * in_margins(at_label(logits, labels) - top))
     flawless = observed == 0
-    target = jnp.log(jnp.where(flawless, 0.5 / jnp.maximum(sample_size(weights), 1), observed))
+    half_a_mistake = 0.5 * (margin / unit) / jnp.maximum(sample_size(weights), 1)
+    target = jnp.log(jnp.where(flawless, half_a_mistake, observed))
 
     def mismatch_and_slope(x: Array) -> tuple[Array, Array]:
         """On logarithmic scales the equation is nearly linear, so Newton needs few passes."""
@@ -96,8 +131,11 @@ def temperature_kernel(logits: Array, labels: Array, weights: Array) -> Temperat
         expected = jnp.sum(shares * mean)
         return target - jnp.log(expected), jnp.exp(x) * jnp.sum(shares * (square - mean**2)) / expected
 
-    start = jnp.log(margin.clip(0.5, 8))
-    root = increasing_root(lambda x: jax.lax.stop_gradient(mismatch_and_slope(x)), start, _SOFTEST, _SHARPEST)
-    at_bound = flawless | (root < _SOFTEST + 1e-3) | (root > _SHARPEST - 1e-3)
-    temperature = margin * jnp.exp(-with_implicit_gradient(lambda x: mismatch_and_slope(x)[0], root, at_bound))
-    return TemperatureScaling(jnp.where(flawless, jnp.minimum(temperature, 1), temperature), at_bound, logits.shape[-1])
+    root, converged = increasing_root(mismatch_and_slope, jnp.log(unit.clip(0.5, 8)), _SOFTEST, _SHARPEST)
+    at_edge = (root < _SOFTEST + 1e-3) | (root > _SHARPEST - 1e-3)
+    root = differentiable_root(lambda x: mismatch_and_slope(x)[0], root, at_edge)
+    temperature = jnp.where(at_edge, margin, unit) * jnp.exp(-root)
+    status = jnp.where(flawless | at_edge, jnp.int32(Status.AT_BOUND), status_if(~converged, Status.NOT_CONVERGED))
+    return TemperatureScaling(
+        jnp.where(flawless, jnp.minimum(temperature, 1), temperature), logits.shape[-1], status=status
+    )

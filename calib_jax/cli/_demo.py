@@ -16,7 +16,7 @@ from calib_jax.plots._figures import panels, save_png
 DRAWS = 50
 SHIFTS, SEVERITY = ("gaussian_noise", "gaussian_blur", "motion_blur", "contrast"), 4
 _POOL_SIZE = 500
-_METRICS = {"accuracy": metrics.accuracy, "ece": metrics.ece, "nll": metrics.nll, "brier": metrics.brier}
+_METRICS = {name: metrics.METRICS[name].function for name in ("accuracy", "ece", "nll", "brier")}
 
 
 class Setup(NamedTuple):

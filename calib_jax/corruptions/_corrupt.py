@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import as_numbers, check_count
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._runtime.images import check_images, in_unit_range
-from calib_jax._runtime.resample import as_image
+from calib_jax._runtime.images import as_image, check_images, in_unit_range
 from calib_jax.corruptions import _blur, _digital, _jpeg, _noise, _spatter, _weather
 from calib_jax.corruptions._constants import LARGE, SMALL
 from calib_jax.corruptions._filters import grey, truncate

@@ -8,6 +8,7 @@ from calib_jax._core.checks import check_count
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.npz import array_bytes, read_npy, read_npz
 from calib_jax._io.tables import listed
+from calib_jax.data._decoding import warn_if_dark
 from calib_jax.data._image_set import ImageSet
 
 _KEYS = {
@@ -32,8 +33,12 @@ def load_npz(path: PathLike) -> ImageSet:
     images, labels = found.pop("images"), found.pop("labels")
     images = images[..., None] if images.ndim == 3 else images
     if images.ndim == 4 and images.shape[-1] not in (1, 3):
-        raise ValueError(f"{path}: images must have 1 or 3 channels on the last axis, got shape {images.shape}.")
+        raise ValueError(
+            f"{path}: images must have 1 or 3 channels on the last axis, got shape {images.shape}. "
+            "For [N, channels, H, W], save images.transpose(0, 2, 3, 1)."
+        )
     if images.dtype == np.uint16:
+        warn_if_dark(images.max(initial=0) / 65535, path)
         images = np.round(images / 257).astype(np.uint8)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     try:

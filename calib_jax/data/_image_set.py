@@ -1,7 +1,7 @@
 """The one interface to a labelled set of images."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -139,3 +139,13 @@ def select(kind: str, values: np.ndarray | None, wanted: Sequence[str]) -> np.nd
     if missing := chosen - set(values.tolist()):
         raise ValueError(f"No image has the {kind} {listed(sorted(missing))}. There are: {listed(np.unique(values))}.")
     return np.array([value in chosen for value in values.tolist()])
+
+
+def given_classes(classes: Sequence[str], found: Collection[str], source: object) -> tuple[str, ...]:
+    """The class names that a caller gave, once it is clear that they cover those `found`."""
+    names = tuple(map(str, classes))
+    if isinstance(classes, str) or len(set(names)) < max(len(names), 2):
+        raise ValueError(f"classes must be a list of two or more different names, got {classes!r}.")
+    if unknown := [name for name in found if name not in names]:
+        raise ValueError(f"{source} has {listed(unknown)}, which classes= does not list: {listed(names)}.")
+    return names

@@ -9,7 +9,7 @@ import numpy as np
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.tables import Table, listed, read_table
 from calib_jax.data._decoding import image_files, streamed_files
-from calib_jax.data._image_set import ImageSet
+from calib_jax.data._image_set import ImageSet, given_classes
 
 
 def load_table(
@@ -21,6 +21,7 @@ def load_table(
     group_column: str | None = None,
     site_column: str | None = None,
     size: int | None = None,
+    classes: Sequence[str] | None = None,
 ) -> ImageSet:
     """Images listed in a CSV or TSV file. Classes are in name order, or numeric order if all are integers.
 
@@ -32,15 +33,18 @@ def load_table(
         group_column: holds the patient or lesion. An image with an empty cell is a group of its own.
         site_column: holds the site.
         size: crop each image to its central square and scale it to this side.
+        classes: the names in the order of their labels, for a table that may lack some class.
     """
     rows = read_table(table, [image_column, label_column])
-    classes = column(rows, label_column)
-    names = sorted(set(classes.tolist()))
+    labels = column(rows, label_column)
+    names = sorted(set(labels.tolist()))
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
+    if classes is not None:
+        names = list(given_classes(classes, names, table))
     groups = None if group_column is None else column(rows, group_column, allow_empty=True)
     sites = None if site_column is None else column(rows, site_column, allow_empty=True)
-    return from_rows(rows, images, size, column(rows, image_column), classes, names, groups, sites)
+    return from_rows(rows, images, size, column(rows, image_column), labels, names, groups, sites)
 
 
 def column(table: Table, name: str, allow_empty: bool = False) -> np.ndarray:

@@ -5,53 +5,75 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.numerics import at_label, below_top, ratio
+from calib_jax._core.frozen import register, static
+from calib_jax._core.guard import on_labelled, spoilt_unless
+from calib_jax._core.numerics import (
+    at_label,
+    ratio,
+)
+from calib_jax._core.status import status_of, worst
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import Fitted, fit_with, static, stored_as
-from calib_jax.calibrators._chain import Fit
-from calib_jax.calibrators._temperature import fit_temperature, search_temperature, tempered
-from calib_jax.ensembles._pools import NamedPool, Pool, by_value, mean_pool
+from calib_jax.base import Calibrator, Fit, Pool
+from calib_jax.calibrators._temperature import Tempering, bounded_gaps, fit_temperature, search_temperature, tempered
+from calib_jax.ensembles._pools import NamedPool, by_value, mean_pool
 
 
-class _OnMembers(Fitted):
-    _layout = "K, N, C"
+@register("calibrate_then_pool")
+class CalibrateThenPool(Calibrator):
+    """From members [K, N, C] to [N, C]: each through its own of the stacked `.calibrators`, then the `.pool`."""
 
-
-@stored_as("calibrate_then_pool")
-class CalibrateThenPool(_OnMembers):
+    _takes_members = True
     calibrators: Any
     pool: Pool = static()
     num_members: int = static()
     num_classes: int = static()
 
-    def _apply(self, logits: Array) -> Array:
-        if len(logits) != self.num_members:
-            raise ValueError(
-                f"logits must have the {self.num_members} members that this was fitted on, got {logits.shape}."
-            )
+    def apply(self, logits: Array) -> Array:
+        _check_members(logits, self.num_members)
         return self.pool(jax.vmap(lambda calibrator, member: calibrator(member))(self.calibrators, logits))
 
 
-@stored_as("joint")
-class JointScaling(_OnMembers):
-    temperature: Array
-    at_bound: Array
+@register("joint")
+class JointScaling(Tempering):
+    """From members [K, N, C] to [N, C]: all through one `.temperature`, then the `.pool`. It has `.at_bound`."""
+
+    _takes_members = True
     pool: Pool = static()
     num_classes: int = static()
+    num_members: int | None = static(default=None)
 
-    def _apply(self, logits: Array) -> Array:
-        self._check_single(self.temperature)
+    def apply(self, logits: Array) -> Array:
+        _check_first_axis(logits, self.num_members)
         return self.pool(tempered(logits, self.temperature))
 
 
-@stored_as("pool_then_calibrate")
-class PoolThenCalibrate(_OnMembers):
+@register("pool_then_calibrate")
+class PoolThenCalibrate(Calibrator):
+    """From members [K, N, C] to [N, C]: the `.pool`, then the `.calibrator`."""
+
+    _takes_members = True
     calibrator: Any
     pool: Pool = static()
     num_classes: int = static()
+    num_members: int | None = static(default=None)
 
-    def _apply(self, logits: Array) -> Array:
+    def apply(self, logits: Array) -> Array:
+        _check_first_axis(logits, self.num_members)
         return self.calibrator(self.pool(logits))
+
+
+def _check_members(logits: Array, num_members: int) -> None:
+    if len(logits) != num_members:
+        raise ValueError(
+            f"logits must have the {num_members} members that this was fitted on as their first axis, got "
+            f"{logits.shape}. Pool any views first, with logit_pool."
+        )
+
+
+def _check_first_axis(logits: Array, num_members: int | None) -> None:
+    """[K, N, C] may have any K. With more axes, another count is more likely to be one of views."""
+    if logits.ndim > 3 and num_members is not None:
+        _check_members(logits, num_members)
 
 
 def fit_calibrate_then_pool(
@@ -64,9 +86,12 @@ def fit_calibrate_then_pool(
 ) -> CalibrateThenPool:
     """Method B: calibrate each member of logits [K, N, C] on its own, then pool. It tends to be under-confident.
 
-    The result maps [K, N, C] to [N, C]. Its `.calibrators` are the members' fits, stacked.
+    Example:
+        >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
+        >>> print(cj.ensembles.fit_calibrate_then_pool(members, [0, 0, 0, 1]).calibrators.temperature.round(2))
+        [3.64 1.82]
     """
-    return fit_with(_calibrate_then_pool, logits, labels, weights, layout="K, N, C", pool=by_value(pool), fit=fit)
+    return on_labelled(_calibrate_then_pool, logits, labels, weights, members=True, pool=by_value(pool), fit=fit)
 
 
 def fit_joint(
@@ -75,9 +100,14 @@ def fit_joint(
     """Method C: one temperature for all members of logits [K, N, C], chosen for the NLL of their pool.
 
     The paper takes the best of 100 temperatures from 0.01 to 10. Here a grid that follows the scale of the
-    logits finds the basin, and Newton's method its minimum. The result has `.temperature` and `.at_bound`.
+    logits finds the basin, and Newton's method its minimum.
+
+    Example:
+        >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
+        >>> print(jnp.exp(cj.ensembles.fit_joint(members, [0, 0, 0, 1])(members))[0].round(2))
+        [0.75 0.25]
     """
-    return fit_with(_joint, logits, labels, weights, layout="K, N, C", pool=by_value(pool))
+    return on_labelled(_joint, logits, labels, weights, members=True, pool=by_value(pool))
 
 
 def fit_pool_then_calibrate(
@@ -90,31 +120,42 @@ def fit_pool_then_calibrate(
 ) -> PoolThenCalibrate:
     """Method D: pool logits [K, N, C], then calibrate the pool. This is the order that the paper recommends.
 
-    The result maps [K, N, C] to [N, C], and has the inner fit as `.calibrator`.
+    Args:
+        logits: [K, N, C], where N may be any shape.
+        labels: [N].
+        pool: from [K, N, C] to [N, C].
+        fit: any calibrator's.
+        weights: [N]. Weight 0 leaves a row out.
 
     Example:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
         >>> fitted = cj.ensembles.fit_pool_then_calibrate(members, [0, 0, 0, 1])
         >>> print(jnp.exp(fitted(members))[0].round(2))
         [0.75 0.25]
+
+    References:
+        Rahaman and Thiery, Uncertainty quantification and deep ensembles, 2021.
     """
-    return fit_with(_pool_then_calibrate, logits, labels, weights, layout="K, N, C", pool=by_value(pool), fit=fit)
+    return on_labelled(_pool_then_calibrate, logits, labels, weights, members=True, pool=by_value(pool), fit=fit)
 
 
 def _calibrate_then_pool(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> CalibrateThenPool:
-    jax.eval_shape(pool, logits)  # a pool that cannot take these members should fail now, not when applied
+    pool(logits)  # a pool that cannot take these members should fail now, not when applied
     calibrators = jax.vmap(lambda member: fit(member, labels, weights=weights))(logits)
-    return CalibrateThenPool(calibrators, pool, len(logits), logits.shape[-1])
+    status = worst(jnp.atleast_1d(status_of(calibrators)), axis=(0, 1))
+    return CalibrateThenPool(calibrators, pool, len(logits), logits.shape[-1], status=status)
 
 
 def _pool_then_calibrate(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> PoolThenCalibrate:
-    return PoolThenCalibrate(fit(pool(logits), labels, weights=weights), pool, logits.shape[-1])
+    calibrator = fit(pool(logits), labels, weights=weights)
+    return PoolThenCalibrate(calibrator, pool, logits.shape[-1], len(logits), status=status_of(calibrator))
 
 
 def _joint(logits: Array, labels: Array, weights: Array, *, pool: Pool) -> JointScaling:
-    possible = at_label(pool(jax.lax.stop_gradient(logits)), labels) > -jnp.inf
+    untempered = pool(jax.lax.stop_gradient(logits))
+    possible = at_label(untempered, labels) > -jnp.inf
     weights = jnp.where(possible, weights, 0)
-    gaps = jnp.maximum(below_top(logits), -1e20)
+    gaps = bounded_gaps(logits)
     label_gaps = at_label(gaps, jnp.broadcast_to(labels, gaps.shape[:2]))
 
     def nll(temperature: Array) -> Array:
@@ -126,5 +167,6 @@ def _joint(logits: Array, labels: Array, weights: Array, *, pool: Pool) -> Joint
             pooled = at_label(jax.nn.log_softmax(pool(tempered(logits, temperature))), labels)
         return jnp.maximum(-ratio(jnp.sum(weights * jnp.where(possible, pooled, 0)), weights.sum(), 0), 0)
 
-    scaling = search_temperature(nll, logits, weights)
-    return JointScaling(scaling.temperature, scaling.at_bound, pool, logits.shape[-1])
+    temperature, status = search_temperature(nll, logits, weights)
+    fitted = JointScaling(temperature, pool, logits.shape[-1], len(logits), status=status)
+    return spoilt_unless(~jnp.isnan(untempered).any(), fitted)

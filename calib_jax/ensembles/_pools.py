@@ -1,31 +1,30 @@
 """Pools, all in log space, where float32 probabilities near 0 and 1 survive."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_logits
-from calib_jax._core.numerics import finite
+from calib_jax._core.numerics import finite, is_log_of_zero
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import static, stored_as
+from calib_jax.base import Pool
 
-Pool = Callable[[Array], Array]
 _MEMBERS = "K, ..., C"
 
 
 def mean_pool(logits: ArrayLike) -> Array:
-    """The mean of the members' probabilities. It is less confident than its members.
+    """The mean of the members' probabilities, from [K, ..., C] to [..., C]. It is less confident than they are.
 
     Example:
         >>> members = jnp.array([[[2.0, -1.0]], [[-2.0, -3.0]]])
         >>> print(jnp.exp(cj.ensembles.mean_pool(members)).round(2), jnp.exp(cj.ensembles.logit_pool(members)).round(2))
         [[0.84 0.16]] [[0.88 0.12]]
     """
-    return on_logits(_trimmed, logits, layout=_MEMBERS, trim=0)
+    return on_logits(_trimmed, logits, members=True, trim=0)
 
 
 def logit_pool(logits: ArrayLike) -> Array:
@@ -33,12 +32,21 @@ def logit_pool(logits: ArrayLike) -> Array:
 
     One member's zero probability rules a class out. Where that rules out every class, the classes with the
     fewest zeros remain.
+
+    Example:
+        >>> jnp.exp(cj.ensembles.logit_pool([[3.0, 0.0], [0.0, 3.0]])).tolist()
+        [0.5, 0.5]
     """
-    return on_logits(_logit_mean, logits, layout=_MEMBERS)
+    return on_logits(_logit_mean, logits, members=True)
 
 
 def median_pool(logits: ArrayLike) -> Array:
-    """Each class's median probability, normalised. A row whose medians are all 0 gets the mean instead."""
+    """Each class's median probability, normalised. A row whose medians are all 0 gets the mean instead.
+
+    Example:
+        >>> print(jnp.exp(cj.ensembles.median_pool(cj.from_binary_probs([0.1, 0.7, 0.8]))).round(2))
+        [0.3 0.7]
+    """
     logits = as_logits(logits, _MEMBERS)
     return trimmed_pool(logits, trim=(len(logits) - 1) // 2)
 
@@ -47,12 +55,16 @@ def trimmed_pool(logits: ArrayLike, *, trim: int) -> Array:
     """Each class's mean probability without its `trim` lowest and `trim` highest members, normalised.
 
     To hand it to a fit, use `functools.partial(trimmed_pool, trim=...)`.
+
+    Example:
+        >>> print(jnp.exp(cj.ensembles.trimmed_pool(cj.from_binary_probs([0.0, 0.6, 0.8, 0.9]), trim=1)).round(2))
+        [0.3 0.7]
     """
     logits = as_logits(logits, _MEMBERS)
     check_count("trim", trim, least=0)
     if 2 * trim >= len(logits):
         raise ValueError(f"trim must be less than half of the {len(logits)} members, got {trim}.")
-    return on_logits(_trimmed, logits, layout=_MEMBERS, trim=trim)
+    return on_logits(_trimmed, logits, members=True, trim=trim)
 
 
 def _trimmed(logits: Array, *, trim: int) -> Array:
@@ -60,8 +72,8 @@ def _trimmed(logits: Array, *, trim: int) -> Array:
     pooled = jax.nn.logsumexp(log_probs, axis=0)
     if trim:
         middle = jax.nn.logsumexp(_sorted(log_probs)[trim:-trim], axis=0)
-        pooled = jnp.where(middle.max(axis=-1, keepdims=True) < -1e29, pooled, middle)
-    return jax.nn.log_softmax(jnp.where(pooled < -1e29, -jnp.inf, pooled))
+        pooled = jnp.where(is_log_of_zero(middle.max(axis=-1, keepdims=True)), pooled, middle)
+    return jax.nn.log_softmax(jnp.where(is_log_of_zero(pooled), -jnp.inf, pooled))
 
 
 def _sorted(members: Array) -> Array:
@@ -72,7 +84,7 @@ def _sorted(members: Array) -> Array:
     def exchange(x: Array, first: int) -> Array:
         last = first + (len(x) - first) // 2 * 2
         a, b = x[first:last:2], x[first + 1 : last : 2]
-        pairs = jnp.stack([jnp.minimum(a, b), jnp.maximum(a, b)], axis=1).reshape(-1, *x.shape[1:])
+        pairs = jnp.stack([jnp.minimum(a, b), jnp.maximum(a, b)], axis=1).reshape(last - first, *x.shape[1:])
         return jnp.concatenate([x[:first], pairs, x[last:]])
 
     return jax.lax.fori_loop(0, (len(members) + 1) // 2, lambda _, x: exchange(exchange(x, 0), 1), members)
@@ -93,7 +105,7 @@ _BY_NAME: dict[str, Any] = {
 }
 
 
-@stored_as("pool")
+@register("pool")
 class NamedPool:
     """One of our pools as a value, so that it can be saved and equal pools share a compilation."""
 
@@ -102,6 +114,9 @@ class NamedPool:
 
     def __call__(self, logits: Array) -> Array:
         return _BY_NAME[self.name](logits, **({} if self.trim is None else {"trim": self.trim}))
+
+    def _is_sound(self) -> bool:
+        return self.name in _BY_NAME and (self.name == "trimmed") == isinstance(self.trim, int)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NamedPool) and vars(self) == vars(other)

@@ -1,5 +1,6 @@
 """Metrics of logits [N, C] against integer labels [N].
 
+N may be any leading shape, such as the pixels of a batch.
 All take optional row `weights`, return fractions rather than percent, and work under `jax.jit` and
 `jax.vmap`. Where classes tie for the top, the first one is the prediction.
 """
@@ -23,8 +24,10 @@ from calib_jax.metrics._scoring import (
     signed_ece,
 )
 from calib_jax.metrics._streaming import Totals
+from calib_jax.metrics._table import METRICS
 
 __all__ = [
+    "METRICS",
     "Totals",
     "accuracy",
     "aurc",

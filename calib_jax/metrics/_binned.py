@@ -7,7 +7,15 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import as_logits, check_count
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import bin_index, bin_sums, confidence, is_label, ratio, sample_size, top_log_odds
+from calib_jax._core.numerics import (
+    as_counts,
+    bin_index,
+    bin_sums,
+    confidence,
+    is_label,
+    ratio,
+    top_log_odds,
+)
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.metrics._ties import sum_by_level
@@ -59,6 +67,16 @@ def reliability(
     """`.count`, `.confidence` and `.accuracy` of the top class, in equal-width bins (lo, hi] of confidence.
 
     Each has length `num_bins`. An empty bin has count 0, and NaN for the other two.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.mce(logits, labels):.3f}")
+        0.200
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> cj.metrics.reliability(logits, labels, num_bins=4).accuracy.tolist()
+        [nan, nan, 0.5, 1.0]
     """
     check_count("num_bins", num_bins)
     return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="reliability")
@@ -85,10 +103,10 @@ def ece(
     check_count("num_bins", num_bins)
     if positive_class is None:
         return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="ece")
-    logits = as_logits(logits, "N, C")
+    logits = as_logits(logits)
     check_count("positive_class", positive_class, least=0)
-    if positive_class >= logits.shape[1]:
-        raise ValueError(f"positive_class must lie in 0..{logits.shape[1] - 1}, got {positive_class}.")
+    if positive_class >= logits.shape[-1]:
+        raise ValueError(f"positive_class must lie in 0..{logits.shape[-1] - 1}, got {positive_class}.")
     return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class)
 
 
@@ -101,7 +119,13 @@ def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: Ar
 def classwise_ece(
     logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
 ) -> Array:
-    """The mean over classes of `ece(positive_class=c)` (Kull et al., 2019)."""
+    """The mean over classes of `ece(positive_class=c)` (Kull et al., 2019).
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.classwise_ece(logits, labels):.3f}")
+        0.150
+    """
     check_count("num_bins", num_bins)
     return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=None)
 
@@ -109,7 +133,13 @@ def classwise_ece(
 def equal_mass_ece(
     logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
 ) -> Array:
-    """Top-class ECE in bins of equal weight. Rows of equal confidence that straddle an edge are shared out."""
+    """Top-class ECE in bins of equal weight. Rows of equal confidence that straddle an edge are shared out.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.equal_mass_ece(logits, labels):.3f}")
+        0.150
+    """
     check_count("num_bins", num_bins)
     return on_labelled(_equal_mass, logits, labels, weights, num_bins=num_bins)
 
@@ -121,6 +151,11 @@ def debiased_ece(
 
     Each equal-width bin of n rows adds gap^2 - accuracy (1 - accuracy) / (n - 1), by weight. Bins of one row
     add nothing, and a negative total gives 0. Being a root mean square, it can exceed `ece`.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.debiased_ece(logits, labels):.3f}")
+        0.000
     """
     check_count("num_bins", num_bins)
     return on_labelled(_debiased, logits, labels, weights, num_bins=num_bins)
@@ -148,7 +183,8 @@ def _equal_mass(logits: Array, labels: Array, weights: Array, *, num_bins: int) 
 
 
 def _debiased(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
-    bins = top_label_bins(logits, labels, weights * (sample_size(weights) / weights.sum()), num_bins)
+    bins = top_label_bins(logits, labels, as_counts(weights), num_bins)
     count, _, accuracy = bins.reliability(empty=0)
     squares = jnp.where(count > 1.001, bins.gaps() ** 2 - ratio(accuracy * (1 - accuracy), count - 1, 0), 0)
-    return jnp.sqrt(jnp.maximum(jnp.sum(count * squares) / count.sum(), 0))
+    mean_square = jnp.sum(count * squares) / count.sum()
+    return jnp.where(mean_square > 0, jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1)), 0)

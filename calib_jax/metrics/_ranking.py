@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_numbers, describe_row, is_concrete
-from calib_jax._core.guard import nan_unless, on_labelled
+from calib_jax._core.guard import on_labelled, spoilt_unless
 from calib_jax._core.numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_correct
@@ -48,12 +48,23 @@ def risk_coverage(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | 
 
     Each has length N, from the most confident row down. Rows of equal confidence make one point, and the
     last point is repeated to fill the length.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> cj.metrics.risk_coverage(logits, labels).risk.tolist()
+        [0.0, 0.25, 0.25, 0.25]
     """
     return on_labelled(_risk_coverage, logits, labels, weights)
 
 
 def aurc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The area under `risk_coverage`: the mean over rows of the error rate among rows at least as confident."""
+    """The area under `risk_coverage`: the mean over rows of the error rate among rows at least as confident.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.aurc(logits, labels):.3f}")
+        0.125
+    """
     return on_labelled(_aurc, logits, labels, weights)
 
 
@@ -62,6 +73,11 @@ def auroc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = N
 
     With more than two classes it is the mean of each class against the rest, over the classes that occur.
     It is NaN when all labels are the same.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.auroc(logits, labels):.3f}")
+        0.833
     """
     return on_labelled(_auroc, logits, labels, weights)
 
@@ -75,7 +91,9 @@ def _retention(logits: Array, labels: Array, weights: Array, thresholds: Array) 
 
     def above(threshold: Array) -> Retention:
         kept = jnp.where(level > threshold, weights, 0)
-        return nan_unless(_is_threshold(threshold), Retention(kept.sum(), ratio(jnp.sum(kept * correct), kept.sum())))
+        return spoilt_unless(
+            _is_threshold(threshold), Retention(kept.sum(), ratio(jnp.sum(kept * correct), kept.sum()))
+        )
 
     return jax.tree.map(lambda x: x.reshape(thresholds.shape), jax.lax.map(above, thresholds.ravel()))
 

@@ -23,29 +23,59 @@ def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None 
 
 
 def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The mean of each class's recall, over the classes that occur in `labels`."""
+    """The mean of each class's recall, over the classes that occur in `labels`.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.balanced_accuracy(logits, labels):.3f}")
+        0.500
+    """
     return on_labelled(_balanced_accuracy, logits, labels, weights)
 
 
 def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """Negative log-likelihood: the mean of -log p[label], in nats. It is infinite if any such p is 0."""
+    """Negative log-likelihood: the mean of -log p[label], in nats. It is infinite if any such p is 0.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.nll(logits, labels):.3f}")
+        0.443
+    """
     return on_labelled(_mean, logits, labels, weights, of=row_nll)
 
 
 def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two. From 0 to 2."""
+    """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two. From 0 to 2.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.brier(logits, labels):.3f}")
+        0.300
+    """
     return on_labelled(_mean, logits, labels, weights, of=row_brier)
 
 
 def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """Mean confidence minus accuracy: positive when over-confident (Rahaman and Thiery, eq. 5)."""
+    """Mean confidence minus accuracy: positive when over-confident (Rahaman and Thiery, eq. 5).
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.signed_ece(logits, labels):.3f}")
+        0.050
+    """
     return on_labelled(_mean, logits, labels, weights, of=_row_overconfidence)
 
 
 def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: ArrayLike | None = None) -> Array:
-    """The mean of -sum(p log p), in nats. `labels` plays no part; it lets this stand in a list of metrics."""
-    logits = as_logits(logits, "N, C")
-    labels = np.zeros(len(logits), np.int32) if labels is None else labels
+    """The mean of -sum(p log p), in nats. `labels` plays no part; it lets this stand in a list of metrics.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.entropy(logits, labels):.3f}")
+        0.468
+    """
+    logits = as_logits(logits)
+    labels = np.zeros(logits.shape[:-1], np.int32) if labels is None else labels
     return on_labelled(_mean, logits, labels, weights, of=_row_entropy)
 
 
@@ -53,6 +83,11 @@ def deviation_from_calibration(logits: ArrayLike, labels: ArrayLike, *, weights:
     """The mean of (y - p)^2 - p (1 - p): 0 if calibrated, negative if under-confident (Rahaman and Thiery, eq. 7).
 
     The paper defines it for two classes. This is half the sum over all classes, which is the same there.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{abs(cj.metrics.deviation_from_calibration(logits, labels)):.3f}")
+        0.000
     """
     return on_labelled(_mean, logits, labels, weights, of=_row_deviation)
 

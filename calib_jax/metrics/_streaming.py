@@ -5,19 +5,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.checks import all_within, as_logits, check_count
+from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import bin_sums, confidence
+from calib_jax._core.numerics import (
+    bin_sums,
+    confidence,
+)
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import static, stored_as
 from calib_jax.metrics._binned import Bins, Reliability
 from calib_jax.metrics._scoring import mean_recall, row_brier, row_correct, row_nll
 
 _EXACT_ROWS = 2**24  # float32 counts this far
 
 
-@stored_as("totals")
+@register("totals")
 class Totals:
     """Running sums from which the main metrics follow: a small pytree to update, merge, save and load.
 
@@ -53,8 +57,8 @@ class Totals:
 
     def update(self, logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> "Totals":
         """The totals with one more batch. A batch may be all padding."""
-        logits = as_logits(logits, "N, C")
-        if logits.shape[1] != self.num_classes:
+        logits = as_logits(logits)
+        if logits.shape[-1] != self.num_classes:
             raise ValueError(f"logits must have {self.num_classes} classes, got shape {logits.shape}.")
         return on_labelled(_update, logits, labels, weights, self, allow_no_rows=True)
 
@@ -97,6 +101,11 @@ class Totals:
             "signed_ece": jnp.sum(bins.weight * bins.gaps()) / total,
             "mce": jnp.where(total > 0, bins.mce(), jnp.nan),
         }
+
+    def _is_sound(self) -> bool:
+        expected = Totals.empty(self.num_classes, num_bins=self.num_bins).rounded
+        fits = all(np.shape(self.rounded[name])[-1:] == x.shape for name, x in expected.items() if x.ndim)
+        return fits and all(all_within(self.rounded[name], 0, np.inf) for name in expected if name != "off_centre")
 
     def _bins(self) -> Bins:
         return Bins(*(jnp.asarray(self.rounded[name]) for name in Bins._fields))

@@ -1,7 +1,5 @@
 """Networks by name: a backbone between shared preprocessing and a linear head."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -10,29 +8,9 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_shape
 from calib_jax._runtime.images import as_float_images
-from calib_jax.models._densenet import DenseNet
-from calib_jax.models._resnet import ResNet
-from calib_jax.models._small import RahamanCNN, SmallCNN
-from calib_jax.models._vgg import VGG
+from calib_jax.models._families import FAMILY_OF
 
-_BACKBONES: dict[str, Callable[..., nn.Module]] = {
-    "small_cnn": SmallCNN,
-    "rahaman_cnn": RahamanCNN,
-    "resnet18": partial(ResNet, (2, 2, 2, 2)),
-    "resnet34": partial(ResNet, (3, 4, 6, 3)),
-    "resnet50": partial(ResNet, (3, 4, 6, 3), bottleneck=True),
-    "resnet101": partial(ResNet, (3, 4, 23, 3), bottleneck=True),
-    "resnet152": partial(ResNet, (3, 8, 36, 3), bottleneck=True),
-    "densenet121": partial(DenseNet, (6, 12, 24, 16)),
-    "densenet169": partial(DenseNet, (6, 12, 32, 32)),
-    "vgg16": partial(VGG, (2, 2, 3, 3, 3)),
-    "vgg19": partial(VGG, (2, 2, 4, 4, 4)),
-    "vgg16_bn": partial(VGG, (2, 2, 3, 3, 3), normalised=True),
-    "vgg19_bn": partial(VGG, (2, 2, 4, 4, 4), normalised=True),
-}
-NAMES = tuple(_BACKBONES)
-
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+NAMES = tuple(FAMILY_OF)
 
 
 class Classifier(nn.Module):
@@ -45,15 +23,18 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
         check_shape("images", images, (None, None, None, {1, 3}), "[N, H, W, 1 or 3]")
-        x = as_float_images(images)
+        x, family = as_float_images(images), FAMILY_OF[self.architecture]
         if self.resize is not None:
             x = jax.image.resize(x, (len(x), self.resize, self.resize, x.shape[-1]), "bilinear")
-        if self.architecture != "small_cnn" and not self.small_stem and min(x.shape[1:3]) < 32:
-            raise ValueError(f"{self.architecture} needs images of 32 px or more, got {x.shape}. Pass resize=32.")
-        x = (x - jnp.array([[[_IMAGENET_MEAN]]])) / jnp.array([[[_IMAGENET_STD]]])
+        if not self.small_stem and min(x.shape[1:3]) < family.smallest_side:
+            raise ValueError(
+                f"{self.architecture} needs images of {family.smallest_side} px or more, got {x.shape}. "
+                f"Pass resize={family.smallest_side}."
+            )
+        x = (x - jnp.array([[[family.mean]]])) / jnp.array([[[family.deviation]]])
         options = {"small_stem": True} if self.small_stem else {}
-        features = _BACKBONES[self.architecture](name="backbone", **options)(x.astype(self.dtype), train)
-        head = nn.Dense(self.num_classes, use_bias=self.architecture != "rahaman_cnn", name="head")
+        features = family.backbones[self.architecture](name="backbone", **options)(x.astype(self.dtype), train)
+        head = nn.Dense(self.num_classes, use_bias=family.head_has_bias, name="head")
         return head(features.astype(jnp.float32))
 
 
@@ -85,6 +66,6 @@ def create(
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}.")
     check_count("num_classes", num_classes, least=2)
-    if small_stem and not name.startswith("resnet"):
+    if small_stem and not FAMILY_OF[name].has_small_stem:
         raise ValueError(f"small_stem is for ResNets only, got {name!r}. Use resize instead.")
     return Classifier(name, num_classes, small_stem, resize, jnp.dtype(dtype))

@@ -11,13 +11,8 @@ from flax import traverse_util
 
 from calib_jax._io.atomic import PathLike
 from calib_jax.models._catalogue import Classifier
+from calib_jax.models._families import FAMILY_OF
 
-# Each family's tag on the hub and the name of its head.
-_FAMILIES = {
-    "resnet": ("a1_in1k", "fc"),
-    "densenet": ("tv_in1k", "classifier"),
-    "vgg": ("tv_in1k", "head.fc"),
-}
 _TIMM_NAMES = {
     "kernel": "weight",
     "scale": "weight",
@@ -41,13 +36,13 @@ def load_pretrained(model: nn.Module, source: PathLike | None = None, *, keep_he
     """
     if not isinstance(model, Classifier):
         raise TypeError(f"model must come from calib_jax.models.create, got {type(model).__name__}.")
-    family = next((name for name in _FAMILIES if model.architecture.startswith(name)), None)
-    if family is None or model.small_stem:
+    family = FAMILY_OF[model.architecture]
+    if family.timm_tag is None or model.small_stem:
         raise ValueError(
             "Pretrained weights exist for ResNet, DenseNet and VGG with their ImageNet stem. "
             "For small images, create one of those with resize instead of small_stem."
         )
-    tag, head = _FAMILIES[family]
+    tag, head = family.timm_tag, family.timm_head
     source = source or f"timm/{model.architecture}.{tag}"
     tensors = _read(source)
     mismatch = f"{source} does not fit {model.architecture}: tensor"

@@ -44,7 +44,7 @@ def confidence_histogram(
     ax: "Axes", logits: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None, **style: Any
 ) -> "Axes":
     """The number of rows in each bin of confidence."""
-    count = metrics.reliability(logits, np.zeros(len(logits), int), num_bins=num_bins, weights=weights).count
+    count = metrics.reliability(logits, np.zeros(np.shape(logits)[:-1], int), num_bins=num_bins, weights=weights).count
     style = {"linewidth": 1.5, **style}
     ax.stairs(np.asarray(count), np.linspace(0, 1, num_bins + 1), **style)
     ax.set(xlabel="Confidence", ylabel="Rows", xlim=(0, 1.02))

@@ -1,8 +1,11 @@
 """From validation predictions to a model."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from calib_jax._core.groups import assign_folds, group_codes
+from calib_jax.base import Fit
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, groups_of, required_labels
 from calib_jax.referral import certify
@@ -17,6 +20,7 @@ def fit(
     confidence: float = 0.95,
     group: str | None = None,
     seed: int = 0,
+    fits: Mapping[str, Fit] | None = None,
 ) -> tuple[Model, Selection]:
     """A model to `save`, and the comparison of methods behind it.
 
@@ -28,6 +32,7 @@ def fit(
         confidence: the probability with which the threshold's guarantee holds.
         group: the column that names each row's patient.
         seed: fixes the halves and the folds.
+        fits: calibrators of your own by name, as in `selection.select_calibrator`.
     """
     logits, labels = predictions.logits, required_labels(predictions)
     codes = group_codes(groups_of(predictions, group), len(labels))
@@ -39,7 +44,7 @@ def fit(
         raise ValueError("Certifying a threshold takes far more rows or groups than this file has.")
     held_out = np.zeros(len(labels), bool) if max_risk is None else assign_folds(codes, 2, seed) == 0
     selection = select_calibrator(
-        logits[..., ~held_out, :], labels[~held_out], method=method, groups=codes[~held_out], seed=seed
+        logits[..., ~held_out, :], labels[~held_out], method=method, groups=codes[~held_out], seed=seed, fits=fits
     )
     certificate = None
     if max_risk is not None:
@@ -54,5 +59,6 @@ def fit(
         num_members=predictions.num_members,
         score_columns=predictions.score_columns,
         other_columns=tuple(predictions.columns),
+        finest_gaps=predictions.finest_gaps,
     )
     return model, selection

@@ -1,7 +1,10 @@
 """Settling, once for a whole file, whether its scores are logits or probabilities, and converting them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from calib_jax._core.numerics import HUGE
 from calib_jax.predictions._types import Hints, Source
 
 KINDS = ("logits", "probs")
@@ -49,9 +52,9 @@ def _resembles_percent(values: np.ndarray) -> bool:
 def settle_kind(source: Source, hints: Hints) -> str:
     values = source.values
     # An infinite binary logit is a certainty; among several classes only -inf has a meaning.
-    if (bad := np.isnan(values) | ((values > 1e30) & (values.shape[-1] > 1))).any():
+    if (bad := np.isnan(values) | ((values > HUGE) & (values.shape[-1] > 1))).any():
         raise _fail(source, bad, "holds {}, which is not a score. Correct it or remove the row.")
-    if values.shape[-1] > 1 and (bad := values.max(axis=-1) < -1e30).any():
+    if values.shape[-1] > 1 and (bad := values.max(axis=-1) < -HUGE).any():
         raise _fail(source, bad, "gives every class the score -inf. Correct it or remove the row.")
     resembles, expected = _resembles_probabilities(values), hints.model.scores if hints.model else None
     kind = hints.scores or source.declared
@@ -87,22 +90,31 @@ def settle_kind(source: Source, hints: Hints) -> str:
     return kind
 
 
-def to_logits(values: np.ndarray, kind: str) -> tuple[np.ndarray, int]:
-    """float32 logits, and how many zero probabilities were raised to keep NLL finite.
-
-    In a file a zero is nearly always a rounded number. It becomes 1e-5 / C of the row's largest probability,
-    or half of its smallest if that is less.
-    """
-    with np.errstate(divide="ignore"):
+def to_logits(values: np.ndarray, kind: str) -> np.ndarray:
+    """float32 logits, with -inf for a zero probability."""
+    with np.errstate(divide="ignore", over="ignore"):
         if values.shape[-1] == 1 and kind == "logits":
             logits = -np.logaddexp(0, np.concatenate([values, -values], axis=-1))
         elif values.shape[-1] == 1:
             logits = np.log(np.concatenate([1 - values, values], axis=-1).clip(0))
         else:
             logits = values if kind == "logits" else np.log(values / values.sum(axis=-1, keepdims=True))
-    zero = logits < -1e30
-    if zero.any():
-        lowest = logits.min(axis=-1, keepdims=True, where=~zero, initial=np.inf)
-        floor = logits.max(axis=-1, keepdims=True) + np.log(_ZERO_MASS / logits.shape[-1])
-        logits = np.where(zero, np.minimum(floor, lowest - np.log(2)), logits)
-    return logits.astype(np.float32), int(zero.sum())
+        logits = logits.astype(np.float32)
+    logits[logits < -HUGE] = -np.inf
+    return logits
+
+
+def finest_gaps(logits: np.ndarray) -> tuple[float, ...]:
+    """How far below its row's top the file still tells a probability from 0, in logits.
+
+    Two classes get a figure each, because a float resolves a probability near 0 far better than one near 1.
+    """
+    gaps = logits - logits.max(axis=-1, keepdims=True)
+    finest = gaps.min(axis=(0, 1), where=gaps > -np.inf, initial=np.log(_ZERO_MASS))
+    return tuple(finest.tolist()) if len(finest) == 2 else (float(finest.min()),)
+
+
+def with_zeros_raised(logits: np.ndarray, finest: Sequence[float]) -> np.ndarray:
+    """In a file a zero is nearly always a rounded number. It stays below every other, but NLL becomes finite."""
+    floor = logits.max(axis=-1, keepdims=True) + (np.array(finest) - np.log(logits.shape[-1])).astype(np.float32)
+    return np.where(logits == -np.inf, floor, logits)

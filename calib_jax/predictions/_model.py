@@ -3,12 +3,12 @@
 from typing import Any
 
 from calib_jax._core.checks import as_logits
+from calib_jax._core.frozen import register, static
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import static, stored_as
 from calib_jax.referral import Certificate
 
 
-@stored_as("model")
+@register("model")
 class Model:
     """Call it on logits, [N, C] or for several members [K, N, C], to get calibrated log-probabilities.
 
@@ -28,9 +28,10 @@ class Model:
     num_members: int = static()
     score_columns: tuple[str, ...] = static()  # one for a binary score; none if the file had no names
     other_columns: tuple[str, ...] = static()
+    finest_gaps: tuple[float, ...] = static(default=())  # below which its validation file held only zeros
 
     def __call__(self, logits: ArrayLike) -> Array:
         logits = as_logits(logits)
-        if self.num_members > 1 and (logits.ndim != 3 or len(logits) != self.num_members):
+        if self.num_members > 1 and (logits.ndim < 3 or len(logits) != self.num_members):
             raise ValueError(f"logits must have shape [{self.num_members}, N, C], as when fitted, got {logits.shape}.")
         return self.calibrator(logits)

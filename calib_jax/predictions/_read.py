@@ -9,7 +9,7 @@ from calib_jax._io.atomic import PathLike
 from calib_jax._io.tables import listed
 from calib_jax.predictions._arrays import is_numpy_file, read_arrays, read_labels
 from calib_jax.predictions._cells import label_indices
-from calib_jax.predictions._kinds import KINDS, settle_kind, to_logits
+from calib_jax.predictions._kinds import KINDS, finest_gaps, settle_kind, to_logits, with_zeros_raised
 from calib_jax.predictions._members import class_order, row_order
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._tables import read_delimited
@@ -62,13 +62,18 @@ def read(
     if odd := [path for path, kind in zip(files, kinds, strict=True) if kind != kinds[0]]:
         raise ValueError(f"{first.path} holds {kinds[0]} but {odd[0]} does not. Members must hold one kind of score.")
     class_names = first.class_names if model is None else model.class_names
-    logits, known, zeros = _joined(sources, kinds[0], class_names, id_column, "the model" if model else str(first.path))
+    logits, known = _joined(sources, kinds[0], class_names, id_column, "the model" if model else str(first.path))
     if model is not None and len(logits) != model.num_members:
         raise ValueError(f"The model was fitted on {model.num_members} members, but the input has {len(logits)}.")
     if cells is not None:
         if len(cells) != logits.shape[1]:
             raise ValueError(f"{labels} has {len(cells)} labels, but {first.path} has {logits.shape[1]} rows.")
         known = label_indices(cells, class_names, lambda row: f"{labels}, label {row + 1}")
+    finest = finest_gaps(logits)
+    if model is not None and model.finest_gaps:  # so that a zero means the same in every file that it can
+        finest = tuple(map(min, finest, model.finest_gaps))
+    if zeros := int(np.isneginf(logits).sum()):
+        logits = with_zeros_raised(logits, finest)
     return Predictions(
         logits=logits[0] if len(logits) == 1 else logits,
         labels=known,
@@ -78,20 +83,19 @@ def read(
         score_columns=first.score_columns,
         paths=(*files, *([] if labels is None else [Path(labels)])),
         notes=_notes(first, logits.shape, class_names, kinds[0], zeros),
+        finest_gaps=finest,
     )
 
 
 def _joined(
     sources: list[Source], kind: str, class_names: tuple[str, ...], id_column: str | None, owner: str
-) -> tuple[np.ndarray, np.ndarray | None, int]:
-    """All members' logits in one order of rows and classes, the labels that they agree on, and the zeros."""
-    members, known, zeros = [], None, 0
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """All members' logits in one order of rows and classes, and the labels that they agree on."""
+    members, known = [], None
     for source in sources:
         classes = class_order(source, class_names, owner)
         rows = np.arange(source.values.shape[1]) if source is sources[0] else row_order(source, sources[0], id_column)
-        logits, count = to_logits(source.values, kind)
-        members.append(logits[:, rows][..., classes])
-        zeros += count
+        members.append(to_logits(source.values, kind)[:, rows][..., classes])
         if source.labels is not None:
             labels = np.argsort(classes)[source.labels[rows]]
             if known is not None and (differs := labels != known).any():
@@ -100,7 +104,7 @@ def _joined(
                     "an earlier file. Give the files an id column, or put their rows in one order."
                 )
             known = labels
-    return np.concatenate(members), known, zeros
+    return np.concatenate(members), known
 
 
 def _notes(

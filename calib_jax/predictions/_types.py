@@ -63,6 +63,7 @@ class Predictions:
     score_columns: tuple[str, ...]
     paths: tuple[Path, ...]
     notes: tuple[str, ...]
+    finest_gaps: tuple[float, ...] = ()
 
     @property
     def num_members(self) -> int:

@@ -31,6 +31,7 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
         raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
     log_probs = model(predictions.logits)
     probs = np.exp(np.asarray(log_probs, float))
+    probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
     added = {"prediction": np.array(model.class_names, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
     if model.certificate is not None:
         added["decision"] = np.where(model.certificate.accepts(log_probs), "accept", "refer")

@@ -6,19 +6,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_logits, check_range
+from calib_jax._core.checks import all_within, as_logits, check_range
+from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import on_labelled, on_logits
-from calib_jax._core.numerics import ratio, rounding, tie_width, top_log_odds
+from calib_jax._core.guard import ROWS, on_labelled, on_logits
+from calib_jax._core.numerics import (
+    ratio,
+    rounding,
+    tie_width,
+    top_log_odds,
+)
 from calib_jax._core.solvers.binomial import divergence, upper_bound
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._fitted import static, stored_as
 from calib_jax.metrics._scoring import row_correct
 
 _MOST_CANDIDATES = 32
 
 
-@stored_as("certificate")
+@register("certificate")
 class Certificate:
     """The outcome of `certify`. Printing it explains it in words.
 
@@ -49,9 +54,15 @@ class Certificate:
         """For logits [..., C] from the same model and calibrator, whether each case is accepted."""
         return on_logits(_accepts, logits, self.log_odds)
 
+    def _is_sound(self) -> bool:
+        refers_all = np.asarray(self.log_odds) == np.inf
+        return bool((refers_all != self.certified).all()) and all_within((self.coverage, self.risk_bound), 0, 1.001)
+
     def __str__(self) -> str:
         if isinstance(self.certified, jax.core.Tracer) or np.ndim(self.certified):
             return repr(self)
+        if self.units < 0:
+            return "Not certified: the input held a bad value."
         counted = f"{int(self.units):,} {(unit := 'groups' if self.grouped else 'rows')}"
         goal = f"at most {100 * self.max_risk:g}% errors with {100 * self.confidence:g}% confidence"
         if self.certified:
@@ -82,7 +93,7 @@ def certify(
     been used to train the model or to fit its calibrator.
 
     Args:
-        logits: [N, C].
+        logits: [N, C], where N may be any leading shape. Pixels of one image are not independent: group them.
         labels: [N].
         max_risk: the highest acceptable error rate, as a fraction.
         confidence: the probability with which the guarantee holds.
@@ -96,8 +107,8 @@ def certify(
     """
     check_range("max_risk", max_risk, 1e-6, 0.999)
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
-    logits = as_logits(logits, "N, C")
-    codes = None if groups is None else group_codes(groups, len(logits))
+    logits = as_logits(logits, ROWS)
+    codes = None if groups is None else group_codes(groups, np.shape(labels))
     return on_labelled(_certify, logits, labels, None, codes, max_risk=float(max_risk), confidence=float(confidence))
 
 

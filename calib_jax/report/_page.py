@@ -8,8 +8,9 @@ from typing import Any
 
 from calib_jax import plots
 from calib_jax._io.atomic import PathLike, write_text
+from calib_jax.metrics import METRICS
 from calib_jax.plots._figures import panels
-from calib_jax.predictions._evaluate import METRIC_NAMES, Evaluation
+from calib_jax.predictions._evaluation import Evaluation
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 68rem;
@@ -70,7 +71,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def _breakdown(title: str, parts: list[dict[str, Any]], metrics: Sequence[str]) -> str:
     columns = [(metric, side) for metric in metrics for side in _COLOURS if side in parts[0]]
     shares = {"coverage": "Accepted", "risk": "Error if accepted"} if "coverage" in parts[0] else {}
-    rows = [[title, "Rows", *(f"{METRIC_NAMES[metric]} {side}" for metric, side in columns), *shares.values()]]
+    rows = [[title, "Rows", *(f"{METRICS[metric].label} {side}" for metric, side in columns), *shares.values()]]
     for part in parts:
         rows.append(
             [part["name"] or "(blank)", f"{part['rows']:,}", *(f"{part[side][metric]:.3f}" for metric, side in columns)]

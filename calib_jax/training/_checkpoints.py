@@ -1,42 +1,35 @@
 """Orbax checkpoints, one folder a member, so that a run can resume on any number of devices."""
 
-import hashlib
 import json
-import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from calib_jax._core.checks import warn
 from calib_jax._io.atomic import PathLike, write_text
+from calib_jax._io.identity import describe, hidden_digest, matches
 
 FORMAT_VERSION = 1
 
 
-def digest(tree: Any) -> str:
-    checksum = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        checksum.update(np.ascontiguousarray(leaf).tobytes())
-    return checksum.hexdigest()[:16]
-
-
-def describe(value: Any) -> str:
-    """A repr that is the same in every process."""
-    return " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())
-
-
 class Checkpoints:
-    def __init__(self, folder: PathLike, settings: dict[str, Any]) -> None:
+    """`settings` are by name. Those in `at_default` may be absent from a run that an earlier release began."""
+
+    def __init__(self, folder: PathLike, settings: dict[str, Any], at_default: Collection[str]) -> None:
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         record = self.folder / "run.json"
         if record.exists():
-            self._check(record, settings)
+            self._check(record, settings, at_default)
         elif jax.process_index() == 0:
-            write_text(record, json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=1))
+            written = {name: _as_text(name, value) for name, value in settings.items()}
+            content = {"format_version": FORMAT_VERSION, "settings": written, "hidden": _hidden(settings)}
+            write_text(record, json.dumps(content, indent=1))
 
-    def _check(self, record: Path, settings: dict[str, Any]) -> None:
+    def _check(self, record: Path, settings: dict[str, Any], at_default: Collection[str]) -> None:
         try:
             stored = json.loads(record.read_text())
             version, old = stored["format_version"], stored["settings"]
@@ -44,13 +37,21 @@ class Checkpoints:
             raise ValueError(f"{record} is damaged or not ours. Choose another checkpoint_dir.") from error
         if version > FORMAT_VERSION:
             raise ValueError(f"{self.folder} has checkpoint format {version}. Upgrade calib_jax to resume it.")
-        # Only stored settings count, so that options added later do not shut out an older run.
-        for name, value in old.items():
-            if settings.get(name) != value:
-                raise ValueError(
-                    f"{self.folder} holds a run with another {name}: {value}, not {settings.get(name)}. "
-                    "Choose another checkpoint_dir, or delete this one to start afresh."
-                )
+        for name in {**old, **settings}:
+            now = _as_text(name, settings[name]) if name in settings else "none"
+            if not (now == old[name] or matches(old[name], settings.get(name)) if name in old else name in at_default):
+                raise self._another(f"{name}: {old.get(name, 'its default')}, not {now}")
+        for name, now in _hidden(settings).items():
+            if name in old and "hidden" not in stored:
+                warn(f"{self.folder} knows the functions in {name} by name alone. Make sure that they are the same.")
+            elif name in old and stored["hidden"].get(name) != now:
+                raise self._another(f"{name}: a function in it, or something that it reads, has changed")
+
+    def _another(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self.folder} holds a run with another {what}. "
+            "Choose another checkpoint_dir, or delete this one to start afresh."
+        )
 
     def _manager(self, member: int) -> Any:
         import orbax.checkpoint as ocp
@@ -76,3 +77,12 @@ class Checkpoints:
         template = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         with self._manager(member) as manager:
             return manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(template))
+
+
+def _as_text(name: str, value: Any) -> str:
+    """A field, such as "recipe.epochs", by its description. The other settings are text already."""
+    return describe(value) if "." in name else value
+
+
+def _hidden(settings: dict[str, Any]) -> dict[str, str]:
+    return {name: found for name, value in settings.items() if (found := hidden_digest(value))}

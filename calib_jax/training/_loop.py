@@ -12,11 +12,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from calib_jax._io.atomic import PathLike
+from calib_jax._io.identity import digest, hidden_digest, is_at_default
 from calib_jax._runtime.batches import read_ahead
 from calib_jax._runtime.images import Images
 from calib_jax._runtime.mesh import MEMBERS, Strategy, resolve_mesh, resolve_strategy, round_up, to_host
 from calib_jax._runtime.progress import progress_bar
-from calib_jax.training._checkpoints import Checkpoints, describe, digest
+from calib_jax.training._checkpoints import Checkpoints
 from calib_jax.training._group import Group, stack
 from calib_jax.training._member import Loss, Member, State
 from calib_jax.training._recipe import Recipe
@@ -47,14 +48,14 @@ def train(
     images = np.asarray(images) if isinstance(images, jax.Array) else images
     recipe = dataclasses.replace(recipe, batch_size=min(recipe.batch_size, len(labels)))
     steps_an_epoch = len(labels) // recipe.batch_size
-    member = Member(model, recipe, loss, recipe.epochs * steps_an_epoch)
+    member = Member(model, recipe, loss, recipe.epochs * steps_an_epoch, hidden_digest((model, recipe)))
     mesh = resolve_mesh(mesh)
     lanes = 1 if mesh is None else mesh.shape[MEMBERS]
     at_once = members_at_once or (num_members if resolve_strategy(strategy) == "vmap" else lanes)
     group = Group(member, round_up(min(at_once, num_members), lanes), mesh)
     checkpoints = None
     if checkpoint_dir is not None:
-        checkpoints = Checkpoints(checkpoint_dir, _settings(key, member, images, labels, initial))
+        checkpoints = Checkpoints(checkpoint_dir, *_settings(key, member, images, labels, initial))
     epochs_done = [checkpoints.epochs_done(i) if checkpoints else 0 for i in range(num_members)]
     example = images[np.arange(1)]
 
@@ -75,17 +76,19 @@ def train(
     return jax.device_put(stack([trained[index] for index in range(num_members)]))
 
 
-def _settings(key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any) -> dict[str, str]:
+def _settings(
+    key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any
+) -> tuple[dict[str, Any], set[str]]:
+    """What the result depends on, and which of that is at its default."""
+    settings = {"key": digest(jax.random.key_data(key)), "model": type(member.model).__name__}
+    at_default = set()
+    for prefix, owner in (("model", member.model), ("recipe", member.recipe)):
+        for field in dataclasses.fields(owner):
+            if field.name not in ("parent", "name"):
+                settings[name := f"{prefix}.{field.name}"] = getattr(owner, field.name)
+                at_default |= {name} if is_at_default(owner, field) else set()
     sample = images[np.linspace(0, len(labels) - 1, 64).astype(int)]
-    fields = {name: getattr(member.model, name) for name in member.model.__dataclass_fields__}
-    return {
-        "key": digest(jax.random.key_data(key)),
-        "model": type(member.model).__name__,
-        **{f"model.{name}": describe(value) for name, value in fields.items() if name not in ("parent", "name")},
-        **{f"recipe.{name}": describe(value) for name, value in vars(member.recipe).items()},
-        "data set": digest((sample, labels)),
-        "set of initial weights": digest(initial),
-    }
+    return settings | {"data set": digest((sample, labels)), "set of initial weights": digest(initial)}, at_default
 
 
 def _equally_advanced(epochs_done: list[int], size: int) -> Iterator[list[int]]:

@@ -33,6 +33,7 @@ class Member:
     recipe: Recipe
     loss: Loss
     steps: int
+    closures: str | None = None  # a hash of what its functions read, so that a change is traced anew
 
     def start(self, key: jax.Array, example: jax.Array, initial: Any) -> State:
         init_key, key = jax.random.split(key)

@@ -7,7 +7,7 @@ import optax
 
 from calib_jax._core.checks import check_count, check_range
 from calib_jax.augment import CropAndFlip
-from calib_jax.augment._compose import Augment
+from calib_jax.base import Augment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

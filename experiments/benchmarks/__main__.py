@@ -13,7 +13,7 @@ import numpy as np
 from calib_jax._io.atomic import write_text
 from experiments.benchmarks.cases import CASES
 from experiments.benchmarks.worker import IN_OUR_ENVIRONMENT
-from experiments.common.runner import hardware, versions
+from experiments.common.provenance import hardware, versions
 
 _PEER_VERSIONS = (
     "import importlib.metadata as m, json; "

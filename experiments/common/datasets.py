@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import calib_jax as cj
-from experiments.common.runner import Run, fingerprint
+from experiments.common.cache import Run
+from experiments.common.provenance import fingerprint
 
 _TFDS_NAMES = {
     "cifar10": ("cifar10", "test"),
@@ -25,7 +26,8 @@ def train_and_test(data: Path, name: str, size: int | None, seed: int) -> tuple[
     if (folder / "trainLabels.csv").exists():
         return cj.data.split(cj.data.load_retinopathy(folder / "trainLabels.csv", size=size), (0.7, 0.3), seed=seed)
     if (folder / "train").is_dir():
-        return tuple(cj.data.load_folder(folder / side, size=size) for side in ("train", "val"))
+        train = cj.data.load_folder(folder / "train", size=size)
+        return train, cj.data.load_folder(folder / "val", size=size, classes=train.class_names)
     if name not in _TFDS_NAMES or not (data / "tfds").is_dir():
         raise FileNotFoundError(f"{folder} does not hold {name}. docs/data.md gives the layout of --data.")
     tfds_name, test = _TFDS_NAMES[name]

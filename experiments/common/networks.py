@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 
 import calib_jax as cj
-from experiments.common.runner import Run
+from experiments.common.cache import Run
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,22 +13,14 @@ import numpy as np
 import calib_jax as cj
 from calib_jax._io.atomic import write_text
 
-LABELS = {
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "auroc": "AUROC",
-    "ece": "ECE",
-    "signed_ece": "Signed ECE",
-    "nll": "NLL",
-    "brier": "Brier",
-    "entropy": "Entropy",
-}
+LABELS = {name: metric.label for name, metric in cj.metrics.METRICS.items()}
 MAIN_METRICS = ("accuracy", "ece", "nll", "brier")
 Scores = dict[str, np.ndarray]
 
 
 def metric(name: str, num_bins: int) -> Callable:
-    return functools.partial(cj.metrics.ece, num_bins=num_bins) if name == "ece" else getattr(cj.metrics, name)
+    entry = cj.metrics.METRICS[name]
+    return functools.partial(entry.function, num_bins=num_bins) if entry.binned else entry.function
 
 
 @functools.partial(jax.jit, static_argnames=("num_bins", "names"))

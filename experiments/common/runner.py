@@ -1,129 +1,21 @@
-"""What the studies share: flags, three stages, a cache keyed by settings, and a record of each run."""
+"""Running a study: its flags, its three stages, and a record of each."""
 
 import argparse
-import dataclasses
-import functools
-import hashlib
-import importlib.metadata
 import json
 import os
-import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
-import calib_jax
-import experiments
-from calib_jax._io.atomic import atomic_write, write_text
-from calib_jax._io.npz import read_npz
+from calib_jax._io.atomic import write_text
+from experiments.common.cache import Run
+from experiments.common.provenance import hardware, versions
+from experiments.common.settings import plain
 
-CACHE_FORMAT = 1
 STAGES = ("train", "logits", "analyse")
-Arrays = dict[str, np.ndarray]
-
-
-def plain(value: Any) -> Any:
-    """Settings as JSON values."""
-    if dataclasses.is_dataclass(value):
-        return {"type": type(value).__name__} | {name: plain(x) for name, x in vars(value).items()}
-    if isinstance(value, Mapping):
-        return {name: plain(x) for name, x in value.items()}
-    return [plain(x) for x in value] if isinstance(value, tuple | list) else value
-
-
-@functools.cache
-def fingerprint(path: Path) -> str:
-    """A hash of the name, size and both ends of every file under `path`: quick even for a large set."""
-    checksum = hashlib.sha256()
-    for file in sorted(path.rglob("[!.]*")):
-        if file.is_file():
-            size, start = file.stat().st_size, 1 << (16 if file.suffix.lower() in (".jpg", ".jpeg", ".png") else 20)
-            with open(file, "rb") as stream:
-                checksum.update(f"{file.relative_to(path)}:{size}".encode() + stream.read(start))
-                stream.seek(max(size - 4096, 0))
-                checksum.update(stream.read())
-    return checksum.hexdigest()[:16]
-
-
-def _code() -> str:
-    """A hash of our source, less the figures, so that restyling a plot recomputes nothing."""
-    files = [
-        file for root in (calib_jax.__file__, experiments.__file__) for file in sorted(Path(root).parent.rglob("*.py"))
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.name != "figures.py")).hexdigest()
-
-
-def hardware() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return {
-        "cpu": names[0] if names else platform.processor(),
-        "cores": os.cpu_count(),
-        "devices": [device.device_kind for device in jax.devices()],
-        "processes": jax.process_count(),
-    }
-
-
-def versions(*extra: str) -> dict[str, str]:
-    packages = ("calib_jax", "jax", "flax", "optax", "numpy", *extra)
-    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    data: Path
-    out: Path
-    seed: int
-    logit_files: set[str] = dataclasses.field(default_factory=set, compare=False)  # those this run has asked for
-
-    @property
-    def results(self) -> Path:
-        return self.out / "results"
-
-    def path(self, kind: str, name: str, settings: Any) -> Path:
-        """A place that belongs to these settings alone, so that a changed setting finds nothing stale."""
-        text = json.dumps([self.seed, plain(settings)], sort_keys=True)
-        return self.out / kind / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-
-    def cached(self, name: str, settings: Any, compute: Callable[[], Mapping[str, Any]]) -> Arrays:
-        path = Path(f"{self.path('logits', name, settings)}.npz")
-        self.logit_files.add(path.name)
-        if path.exists():
-            return read_cache(path)
-        arrays = {key: np.asarray(x) for key, x in compute().items()}
-        if jax.process_index() == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as file:
-                np.savez(file, allow_pickle=False, format_version=CACHE_FORMAT, **arrays)
-        if jax.process_count() > 1:  # or another process might miss the file and compute it again, alone
-            multihost_utils.sync_global_devices(name)
-        return arrays
-
-    def tables(self, settings: Any, compute: Callable[[], Any]) -> Any:
-        """Rows of numbers, kept for as long as the settings, the logits and the code behind them stay the same."""
-        path = Path(f"{self.path('tables', 'rows', [settings, sorted(self.logit_files), _code(), versions()])}.json")
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, json.dumps(compute(), default=float))
-        return json.loads(path.read_text())
-
-    def key(self, *names: Any) -> jax.Array:
-        """A random key for each purpose, fixed by the run's seed."""
-        number = int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:3])
-        return jax.random.fold_in(jax.random.key(self.seed), number)
-
-
-def read_cache(path: Path) -> Arrays:
-    arrays = read_npz(path)
-    if (version := arrays.pop("format_version")) > CACHE_FORMAT:
-        raise ValueError(f"{path} has cache format {version}. Upgrade calib_jax, or choose another --out.")
-    return arrays
 
 
 def main(

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.plots._figures import save_png
+from experiments.common.cache import Run
 from experiments.common.results import write_table
-from experiments.common.runner import Run
 from experiments.ensembles import figures, tables
 from experiments.ensembles.methods import Ensemble, validation_draws
 from experiments.ensembles.presets import Preset, arm_name

@@ -10,8 +10,8 @@ import numpy as np
 
 import calib_jax as cj
 from calib_jax import ensembles
+from experiments.common.cache import Arrays
 from experiments.common.results import Scores, metrics_of
-from experiments.common.runner import Arrays
 
 FITS: dict[str, Callable] = {
     "B": ensembles.fit_calibrate_then_pool,

@@ -9,8 +9,8 @@ import numpy as np
 
 import calib_jax as cj
 from experiments.common import datasets
+from experiments.common.cache import Arrays, Run
 from experiments.common.networks import Network, trained_predictor, view_logits
-from experiments.common.runner import Arrays, Run
 from experiments.ensembles.presets import Preset, Split, Task
 
 _EMBEDDING_SIZE = 128

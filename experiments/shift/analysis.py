@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.plots._figures import save_png
+from experiments.common.cache import Run
 from experiments.common.results import LABELS, column, mean_and_spread, write_table
-from experiments.common.runner import Run
 from experiments.shift import comparisons, figures, hekler
 from experiments.shift.hekler import CLEAN, Row
 from experiments.shift.presets import Preset, Skin

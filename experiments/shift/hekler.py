@@ -4,7 +4,7 @@ A network that is an ensemble takes part through its first member.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,13 +17,8 @@ from experiments.shift.presets import Corrupted, Preset, Skin
 from experiments.shift.stages import NetworkLogits, Scored
 
 Row = dict[str, Any]
-FITS: dict[str, Callable] = {
-    "uncalibrated": calibrators.fit_identity,
-    "TS": calibrators.fit_temperature,
-    "ETS": calibrators.fit_ensemble_temperature,
-    "IR": calibrators.fit_isotonic,
-    "IRM": calibrators.fit_multiclass_isotonic,
-}
+_METHODS = ("none", "temperature", "ensemble-temperature", "isotonic", "multiclass-isotonic")
+FITS = {calibrators.METHODS[name].label: calibrators.METHODS[name].fit for name in _METHODS}
 THRESHOLDS = np.arange(55, 100, 5) / 100
 CLEAN = "clean"
 

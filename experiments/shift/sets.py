@@ -10,7 +10,7 @@ import numpy as np
 
 import calib_jax as cj
 from experiments.common import datasets
-from experiments.common.runner import Run
+from experiments.common.cache import Run
 from experiments.shift.presets import Corrupted, Skin
 
 SITES = {

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 import calib_jax as cj
+from experiments.common.cache import Run
 from experiments.common.networks import Network, trained_predictor, view_logits
-from experiments.common.runner import Run
 from experiments.shift import sets
 from experiments.shift.presets import Corrupted, Preset, Skin
 

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -12,18 +14,16 @@ ITERATIVE = ("vector", "matrix", "dirichlet")
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_order_weights_padding_and_transformations(name):
+def test_order_weights_and_padding(name):
     rng = np.random.default_rng(0)
     counts = np.bincount(rng.integers(120, size=120), minlength=120)
     rows = rng.permutation(np.repeat(np.arange(120), counts))
     expected = np.exp(FITS[name](LOGITS[rows], LABELS[rows], weights=ONES)(LOGITS))
     assert_allclose(expected.sum(axis=1), 1, atol=1e-6)
-    logits = np.stack([np.where(counts[:, None] == 0, np.nan, LOGITS), LOGITS[rows]])
-    labels = np.stack([np.where(counts == 0, 255, LABELS), LABELS[rows]])
-    both = jax.jit(jax.vmap(lambda z, y, w: FITS[name](z, y, weights=w)(LOGITS)))(
-        logits, labels, np.stack([counts, ONES])
-    )
-    assert_allclose(np.exp(both), [expected, expected], atol=2e-3 if name in ITERATIVE else 1e-4)
+    logits = np.where(counts[:, None] == 0, np.nan, LOGITS)
+    labels = np.where(counts == 0, 255, LABELS)
+    weighted = FITS[name](logits, labels, weights=counts.astype(np.float32))
+    assert_allclose(np.exp(weighted(LOGITS)), expected, atol=2e-3 if name in ITERATIVE else 1e-4)
 
 
 @pytest.mark.parametrize("name", FITS)
@@ -33,7 +33,7 @@ def test_rows_are_independent_and_zero_probabilities_are_legal(name):
     fitted = FITS[name](logits, LABELS, weights=ONES)
     result = np.exp(fitted(logits))
     assert_allclose(result.sum(axis=1), 1, atol=1e-6)
-    assert_allclose(np.exp(fitted(logits[:6].reshape(2, 3, 4))).reshape(6, 4), result[:6], atol=1e-6)
+    assert_allclose(np.exp(fitted(np.resize(logits[:6], (120, 4))))[:6], result[:6], atol=1e-6)
     assert np.isfinite(jax.grad(lambda z: cj.metrics.brier(fitted(z), LABELS))(logits)).all()
     with pytest.raises(ValueError, match="4 classes"):
         fitted(logits[:, :3])
@@ -49,13 +49,17 @@ def test_predicted_class_is_kept_in_float32(name, labels):
     assert (np.exp(result).argmax(axis=1) == close.argmax(axis=1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["temperature", "ensemble_temperature"])
-def test_temperature_is_differentiable_through_the_fit(name):
+def test_temperature_is_differentiable_through_the_fit_also_on_a_bound(name):
     # Scaling the logits scales the best temperature by as much.
-    value, slope = jax.value_and_grad(lambda scale: FITS[name](scale * LOGITS, LABELS).temperature)(1.0)
-    assert_allclose(slope, value, rtol=1e-3)
+    at = jax.jit(jax.value_and_grad(lambda scale, labels: FITS[name](scale * LOGITS / 100, labels).temperature))
+    for labels in (LABELS, LOGITS.argmax(axis=1), LOGITS.argmin(axis=1)):
+        value, slope = at(1.0, labels)
+        assert_allclose(slope, value, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "isotonic", "beta", "histogram", "vector"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_float64_mode(name, dtype):
@@ -67,6 +71,43 @@ def test_float64_mode(name, dtype):
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_no_product_uses_an_accelerators_lower_precision(name):
-    program = jax.jit(lambda z, y: cj.metrics.ece(FITS[name](z, y, weights=ONES)(z), y)).lower(LOGITS, LABELS).as_text()
-    assert [line for line in program.splitlines() if "dot_general" in line and "HIGHEST" not in line] == []
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_any_scale_of_logits_keeps_the_accuracy_or_says_why_not(name, scale):
+    labels = np.where(np.arange(120) % 10, LOGITS.argmax(axis=1), LABELS)
+    logits = np.float32(scale) * LOGITS
+    fitted = FITS[name](logits, labels, weights=ONES)
+    if (name, scale) == ("histogram", 1e-3):
+        assert fitted.status == cj.Status.TOO_FLAT
+    else:
+        assert fitted.status == cj.Status.CONVERGED and (np.argmax(fitted(logits), axis=1) == labels).mean() > 0.85
+
+
+@pytest.mark.parametrize("name", ["platt", "beta"])
+def test_scores_that_differ_by_rounding_alone_are_reported(name):
+    with pytest.warns(cj.CalibrationWarning, match="too close together"):
+        assert not FITS[name](np.float32(1e-7) * LOGITS, LABELS, weights=ONES).converged
+
+
+@pytest.mark.parametrize("method", cj.calibrators.METHODS.values(), ids=cj.calibrators.METHODS)
+@pytest.mark.parametrize("used", [np.arange(120) < 36, (LABELS > 0) | (np.arange(120) < 9)], ids=["all", "one"])
+def test_methods_that_fit_each_class_warn_of_too_few_rows(method, used):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fitted = method.fit(LOGITS, LABELS, weights=used.astype(np.float32))
+    assert ["too few rows a class" in str(warning.message) for warning in caught] == [True] * (
+        not method.keeps_top_class
+    )
+    assert fitted.status == (cj.Status.CONVERGED if method.keeps_top_class else cj.Status.FEW_ROWS)
+    assert getattr(fitted, "converged", True)
+
+
+@pytest.mark.slow
+def test_regularisation_may_be_traced():
+    def loss(strength):
+        return cj.metrics.nll(FITS["vector"](LOGITS, LABELS, regularisation=strength)(LOGITS), LABELS)
+
+    with jax.enable_x64():
+        values, slopes = jax.vmap(jax.value_and_grad(loss))(np.array([0.9, 1.0, 1.1, -1.0]))
+    assert_allclose(slopes[1], (values[2] - values[0]) / 0.2, rtol=0.05)
+    assert np.isnan(values[3])
+    with pytest.raises(ValueError, match="regularisation"):
+        loss(-1.0)

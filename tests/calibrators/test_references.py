@@ -41,6 +41,7 @@ def test_temperature_and_its_gradient_in_several_blocks_of_rows():
 
 
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.slow
 def test_ensemble_temperature(real, name):
     z, y, test, _ = halves(real, name)
     onehot = np.eye(z.shape[1])[y]
@@ -64,7 +65,8 @@ def test_ensemble_temperature(real, name):
 
 @pytest.mark.parametrize("name", REAL)
 @pytest.mark.parametrize("method", ["isotonic", "multiclass_isotonic"])
-def test_isotonic(real, name, method):
+@pytest.mark.slow
+def test_isotonic\(real, name, method):
     z, y, test, _ = halves(real, name)
     p, onehot, q = probs(z), np.eye(z.shape[1])[y], probs(test)
 
@@ -79,7 +81,8 @@ def test_isotonic(real, name, method):
     expected = np.stack(list(map(fitted, p.T, onehot.T, q.T)), axis=1) if method == "isotonic" else fitted(p, onehot, q)
     errors = np.abs(probs(FITS[method](z, y)(test)) - smoothed(expected, len(y))).max(axis=1)
     # The worst rows lie on a ramp so steep that float32's last digit shows.
-    assert np.quantile(errors, 0.99) < 2e-5 and errors.max() < 5e-3
+    # IRM also tilts its steps, to keep the order.
+    assert np.quantile(errors, 0.99) < (2e-5 if method == "isotonic" else 1e-3) and errors.max() < 5e-3
 
 
 def test_isotonic_treats_rounded_probabilities_as_ties():
@@ -136,6 +139,7 @@ def test_unregularised_vector_scaling():
 
 
 @pytest.mark.parametrize("method", ["vector", "matrix", "dirichlet"])
+@pytest.mark.slow
 def test_defaults_are_safe_with_a_hundred_classes(real, method):
     z, y, test, test_labels = halves(real, "cifar100_resnet20")
     fitted, baseline = (FITS[name](z[:500], y[:500]) for name in (method, "temperature"))

@@ -1,9 +1,11 @@
+import cv2
 import numpy as np
 import pytest
+import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from calib_jax import data
+from calib_jax import CalibrationWarning, data
 
 GREY = np.add.outer(np.arange(16) * 12, np.arange(16) * 3).astype(np.uint8)
 RGB = np.stack([GREY, GREY.T, 255 - GREY], axis=-1)
@@ -95,3 +97,56 @@ def test_subsets_are_balanced_and_splits_keep_groups_together(seed):
     assert_array_equal(parts[1].ids, data.split(dataset, (3, 1, 1), seed=seed)[1].ids)
     with pytest.raises(ValueError, match="Ask for fewer"):
         data.balanced_subset(dataset, 399)
+
+
+def test_labels_follow_the_given_classes(tmp_path):
+    for side, names in {"train": ["bcc", "mel", "nv"], "test": ["bcc", "nv"]}.items():
+        for name in names:
+            (tmp_path / side / name).mkdir(parents=True)
+            Image.fromarray(RGB).save(tmp_path / side / name / f"{name}.png")
+    names = data.load_folder(tmp_path / "train").class_names
+    assert data.load_folder(tmp_path / "test", classes=names).labels.tolist() == [0, 2]
+    with pytest.warns(CalibrationWarning, match="classes="):
+        assert data.load_folder(tmp_path / "test").labels.tolist() == [0, 1]
+    with pytest.raises(ValueError, match="'nv', which classes= does not list"):
+        data.load_folder(tmp_path / "test", classes=["bcc", "mel"])
+    (tmp_path / "test" / "a.csv").write_text("image,label\nbcc,bcc\nnv,nv\n")
+    assert data.load_table(tmp_path / "test" / "a.csv", classes=names).labels.tolist() == [0, 2]
+
+
+def test_numbered_folders_keep_their_labels_with_a_warning(tmp_path):
+    for number in range(12):
+        (tmp_path / str(number)).mkdir()
+        Image.fromarray(RGB).save(tmp_path / str(number) / "a.png")
+    with pytest.warns(CalibrationWarning, match="'10' gets the label 2.*classes="):
+        assert data.load_folder(tmp_path).class_names[2] == "10"
+    assert data.load_folder(tmp_path, classes=range(12)).ids[10] == "10/a.png"
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tif", "colour.png", "colour.tif"])
+def test_twelve_bits_stored_in_sixteen_get_a_warning(folder, name):
+    cv2.imwrite(folder / "cat" / name, (GREY if "grey" in name else RGB).astype(np.uint16) * 16)
+    with pytest.warns(CalibrationWarning, match="multiply by 16"):
+        data.load_folder(folder)
+
+
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        (65535 - GREY.astype(np.uint16) * 257, {"photometric": "miniswhite"}),
+        (255 - GREY, {"photometric": "miniswhite"}),
+        (GREY.astype(np.int16) * 128, {}),
+        ((GREY.astype(np.uint16) * 257).astype(">u2"), {"byteorder": ">"}),
+        (GREY / np.float32(255), {}),
+    ],
+    ids=["white is 0", "white is 0 in 8 bits", "signed", "big-endian", "float"],
+)
+def test_conventions_of_tiff(folder, values, options):
+    tifffile.imwrite(folder / "cat" / "a.tif", values, **options)
+    assert_allclose(data.load_folder(folder).images[0][..., 0].astype(int), GREY, atol=1)
+
+
+def test_further_pages_of_a_tiff_are_mentioned(folder):
+    Image.fromarray(RGB).save(folder / "cat" / "a.tif", save_all=True, append_images=[Image.fromarray(RGB)])
+    with pytest.warns(CalibrationWarning, match="several pages"):
+        data.load_folder(folder)

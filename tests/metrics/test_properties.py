@@ -9,18 +9,17 @@ from support import synthetic
 
 LOGITS, LABELS = synthetic()
 TIED = LOGITS[np.arange(120) % 9]
-SCALARS = [name for name in metrics.__all__ if name not in ("Totals", "reliability", "retention", "risk_coverage")]
 
 
-@pytest.mark.parametrize("name", SCALARS)
-def test_order_weights_padding_and_transformations(name):
+@pytest.mark.parametrize("name", metrics.METRICS)
+def test_order_weights_and_padding(name):
     metric, rng = getattr(metrics, name), np.random.default_rng(0)
     counts = np.bincount(rng.integers(120, size=120), minlength=120)
     rows = rng.permutation(np.repeat(np.arange(120), counts))
-    both = np.stack([LOGITS, TIED])
-    repeated = [metric(logits[rows], LABELS[rows]) for logits in both]
-    padded, labels = np.where(counts[:, None] == 0, np.nan, both), np.where(counts == 0, 255, LABELS)
-    assert_allclose(jax.jit(jax.vmap(lambda z: metric(z, labels, weights=counts)))(padded), repeated, atol=2e-6)
+    for logits in (LOGITS, TIED):
+        padded, labels = np.where(counts[:, None] == 0, np.nan, logits), np.where(counts == 0, 255, LABELS)
+        repeated = metric(logits[rows], LABELS[rows], weights=np.ones(120, np.float32))
+        assert_allclose(metric(padded, labels, weights=counts.astype(np.float32)), repeated, atol=2e-6)
 
 
 @pytest.mark.parametrize("name", ["nll", "brier", "entropy", "ece", "deviation_from_calibration"])

@@ -54,6 +54,7 @@ def test_patches_equal_a_convolution(size, stride):
     assert_allclose(ours, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_pretrained_resnet18_recognises_imagenette(shared):
     dataset, model = cj.data.load_folder(shared / "imagenette" / "val", size=160), cj.models.create("resnet18", 1000)
     variables = jax.tree.map(lambda x: x[None], cj.models.load_pretrained(model, keep_head=True))

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import logsumexp
 
 import calib_jax as cj
 from calib_jax.predictions import read
@@ -175,3 +176,16 @@ def test_a_model_fixes_the_reading_and_refuses_contradictions(saved):
             read(saved(frame), model=model)
     model, _ = cj.predictions.fit(read(saved("z,label\n0.6,1\n-2,0\n")), method="none")
     assert_allclose(probs(read(saved("z\n0,6\n"), model=model).logits)[0, 1], 0.645656, atol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_probabilities_of_0_and_1_stay_the_most_extreme(tmp_path, classes):
+    p = np.array([0, 1e-12, 1e-7, 0.5, 0.999999, 0.9999999, 1])
+    columns = {"prob": p} if classes == 2 else {"p_0": 1 - p, "p_1": p, "p_2": 0 * p}
+    pd.DataFrame(columns).assign(label=[0, 0, 1, 0, 1, 0, 1]).to_csv(tmp_path / "a.csv", index=False)
+    read = cj.predictions.read(tmp_path / "a.csv")
+    logits = read.logits.astype(float)
+    assert np.isfinite(logits).all() and (np.diff(logits[:, 1] - logsumexp(np.delete(logits, 1, 1), axis=1)) > 0).all()
+    pd.read_csv(tmp_path / "a.csv")[-1:].to_csv(tmp_path / "alone.csv", index=False)
+    model, _ = cj.predictions.fit(read, method="none")
+    assert cj.predictions.read(tmp_path / "alone.csv", model=model).logits.tolist() == read.logits[-1:].tolist()

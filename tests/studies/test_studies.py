@@ -7,22 +7,25 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from calib_jax.augment import CropAndFlip
+from calib_jax.training import Recipe
 from calib_jax.training._ensemble import _mixup_cross_entropy
 from calib_jax.training._group import Group
 from calib_jax.training._member import Member
-from experiments.common import runner
+from experiments.common import cache, provenance
 from experiments.ensembles import presets as ensemble_presets
 from experiments.ensembles import stages
 from experiments.ensembles.methods import validation_draws
 from experiments.shift import presets as shift_presets
 from experiments.shift import sets
-from support import ROOT, succeeds
+from support import ROOT, succeeds, with_a_new_field
 
 
 @pytest.mark.parametrize(
     ("study", "figures", "columns"),
     [("ensembles", range(1, 8), {"method", "pool"}), ("shift", range(2, 6), {"method", "tta"})],
 )
+@pytest.mark.slow
 def test_smoke_runs_every_stage(shared, tmp_path, study, figures, columns):
     succeeds("-m", f"experiments.{study}", "--preset", "smoke", "--data", shared, "--out", tmp_path)
     results = tmp_path / "results"
@@ -37,7 +40,7 @@ def test_smoke_runs_every_stage(shared, tmp_path, study, figures, columns):
 
 
 def test_the_cache_follows_settings_seed_and_data(tmp_path):
-    run, calls = runner.Run(tmp_path, tmp_path, 0), []
+    run, calls = cache.Run(tmp_path, tmp_path, 0), []
     network = ensemble_presets.PRESETS["cpu"].tasks[0].network
     longer = dataclasses.replace(network, recipe=dataclasses.replace(network.recipe, epochs=7))
 
@@ -53,28 +56,29 @@ def test_the_cache_follows_settings_seed_and_data(tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "train.npz").write_text(name)
-    assert runner.fingerprint(tmp_path / "a") != runner.fingerprint(tmp_path / "b")
+    assert provenance.fingerprint(tmp_path / "a") != provenance.fingerprint(tmp_path / "b")
 
 
 def test_tables_follow_settings_logits_and_code(tmp_path, monkeypatch):
     calls = []
 
     def tables(settings="a", logits="x"):
-        run = runner.Run(tmp_path, tmp_path, 0)
+        run = cache.Run(tmp_path, tmp_path, 0)
         run.cached("network", logits, lambda: {"logits": 0})
         return run.tables(settings, lambda: calls.append(1) or np.float32(len(calls)))
 
     assert [tables(), tables(settings="b"), tables(logits="y"), tables()] == [1, 2, 3, 1]
-    monkeypatch.setattr(runner, "_code", lambda: "edited")
+    monkeypatch.setattr(cache, "code_digest", lambda: "edited")
     assert tables() == 4
 
 
 def test_cache_format_1_opens():
-    assert runner.read_cache(ROOT / "tests" / "samples" / "logits_cache_v1.npz")["logits"].tolist() == [[1, 2]]
+    assert cache.read_cache(ROOT / "tests" / "samples" / "logits_cache_v1.npz")["logits"].tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 def test_no_image_or_lesion_is_on_two_sides(shared, tmp_path):
-    run = runner.Run(shared, tmp_path, 0)
+    run = cache.Run(shared, tmp_path, 0)
     parts = stages.sides(run, ensemble_presets.PRESETS["cpu"].tasks[0].split)
     assert [len(part) for part in parts] == [950, 500, 10_000]
     assert len({image.tobytes() for part in parts for image in part.images}) == 11_450
@@ -88,7 +92,7 @@ def test_released_corrupted_sets_are_read_when_given(tmp_path):
     (tmp_path / "CIFAR-10-C").mkdir()
     np.save(tmp_path / "CIFAR-10-C" / "fog.npy", np.arange(10, dtype=np.uint8).reshape(10, 1, 1, 1))
     np.save(tmp_path / "CIFAR-10-C" / "labels.npy", np.arange(10) % 2)
-    released = sets.corrupted_set(runner.Run(tmp_path, tmp_path, 0), shift_presets.Corrupted("cifar10"), "fog", 2)
+    released = sets.corrupted_set(cache.Run(tmp_path, tmp_path, 0), shift_presets.Corrupted("cifar10"), "fog", 2)
     assert released.images.ravel().tolist() == [2, 3]
 
 
@@ -107,7 +111,7 @@ def test_paper_skin_sets_come_from_the_published_layouts(tmp_path):
         (tmp_path / name).write_text(text)
         for image in "abcd":
             Image.new("RGB", (4, 4)).save((tmp_path / name).with_name(f"{image}.jpg"))
-    run, skin = runner.Run(tmp_path, tmp_path, 0), shift_presets.PRESETS["paper"].tasks[2].data
+    run, skin = cache.Run(tmp_path, tmp_path, 0), shift_presets.PRESETS["paper"].tasks[2].data
     assert sets._home_lesions(run, skin).ids.tolist() == ["a", "c"]
     assert sets.external_site(run, skin, "Sydney").labels.tolist() == [1]
 
@@ -120,6 +124,7 @@ PAPER = ensemble_presets.PRESETS["paper"].tasks
     [(PAPER[0].network, 32), (PAPER[2].network, 224), (shift_presets.PRESETS["paper"].tasks[0].networks[0], 32)],
     ids=["rahaman_cnn", "resnet34", "fine-tuning"],
 )
+@pytest.mark.slow
 def test_paper_presets_trace(network, side):
     assert {task.network for task in PAPER} == {PAPER[0].network, PAPER[2].network} and PAPER[0].network.members == 30
     count, batch = network.members, network.recipe.batch_size
@@ -130,3 +135,28 @@ def test_paper_presets_trace(network, side):
     )
     after, loss = jax.eval_shape(Group(member, count, None).step, state, images, np.zeros((count, batch), np.int32), 0)
     assert loss.shape == (count,) and jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
+
+
+@pytest.mark.parametrize(
+    ("presets", "keys"),
+    [
+        (ensemble_presets, ["8a92eaa76b8e", "597cca365b01", "a6ec8fe08068"]),
+        (shift_presets, ["ab5b4ca463ce", "04ca14b5b6c7", "bc0a9db7559a"]),
+    ],
+)
+def test_keys_are_those_of_the_first_release(tmp_path, presets, keys):
+    run = cache.Run(tmp_path, tmp_path, 0)
+    assert [run.path("logits", "x", preset).name for preset in presets.PRESETS.values()] == [f"x-{key}" for key in keys]
+
+
+def test_keys_survive_a_new_field_and_tell_closures_apart(tmp_path):
+    def key(recipe):
+        return cache.Run(tmp_path, tmp_path, 0).path("logits", "x", recipe)
+
+    def dimming(factor):
+        return Recipe(augment=lambda _, image: factor * image)
+
+    recipe, policy = with_a_new_field(Recipe), with_a_new_field(CropAndFlip)
+    assert key(Recipe()) == key(recipe(augment=policy())) and key(dimming(0.5)) == key(dimming(0.5))
+    others = [Recipe(), recipe(added=1), Recipe(augment=policy(added=1)), dimming(0.5), dimming(0.6)]
+    assert len(set(map(key, others))) == 5

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import calib_jax as cj
 from calib_jax.training._recipe import one_cycle
-from support import ROOT, python
+from support import ROOT, python, with_a_new_field
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,7 @@ def test_members_learn_and_differ(trained):
     assert not np.allclose(logits[0], logits[1], atol=0.01)
 
 
+@pytest.mark.slow
 def test_vmap_equals_loop(trained):
     assert_allclose(tiny.logits(tiny.train(strategy="vmap", members_at_once=2)), tiny.logits(trained), atol=1e-4)
 
@@ -43,6 +44,7 @@ def test_schedule_is_one_linear_cycle():
     assert_allclose([schedule(step) for step in (0, 5, 25, 75, 100)], [0, 0.06, 0.3, 0.1, 0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, trained):
     assert python(tiny.__file__, "die", tmp_path).returncode == -signal.SIGKILL
     assert (tmp_path / "member_0" / "4").exists() and not (tmp_path / "member_1" / "4").exists()
@@ -77,6 +79,7 @@ def test_nan_and_bad_labels_stop_the_run():
         cj.training.train_ensemble(jax.random.key(0), tiny.Net(), tiny.IMAGES, tiny.LABELS + 1, tiny.RECIPE)
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_with_float32_weights():
     model = cj.models.create("small_cnn", 3, dtype=jnp.bfloat16)
     variables = cj.training.train_ensemble(jax.random.key(0), model, tiny.IMAGES, tiny.LABELS, tiny.RECIPE)
@@ -86,6 +89,7 @@ def test_bfloat16_trains_with_float32_weights():
     )
 
 
+@pytest.mark.slow
 def test_embedding_learns_to_ignore_its_augmentation():
     def tint(key, image):
         return image.at[..., 0].set(jax.random.uniform(key))
@@ -99,3 +103,31 @@ def test_embedding_learns_to_ignore_its_augmentation():
         distances.append(np.diag(cdist(a, b, "cosine")).mean())
     assert distances[1] < distances[0] / 3
     assert_allclose(cj.training.nearest_distance(a, b) ** 2 / 2, cdist(a, b, "cosine").min(axis=1), atol=1e-5)
+
+
+def test_a_released_checkpoint_survives_new_fields_at_their_default(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "samples" / "checkpoint_v1", tmp_path / "run")
+    recipe, policy = with_a_new_field(cj.training.Recipe), with_a_new_field(cj.augment.CropAndFlip)
+    later = recipe(epochs=4, batch_size=15, augment=policy(pad=1))
+    assert_array_equal(
+        tiny.train(recipe=later, num_members=1, checkpoint_dir=folder)["params"]["head"]["bias"], [[1, 2, 3]]
+    )
+    for change in ({"added": 1}, {"augment": policy(pad=1, added=1)}, {"augment": policy()}):
+        with pytest.raises(ValueError, match="another recipe"):
+            tiny.train(recipe=dataclasses.replace(later, **change), num_members=1, checkpoint_dir=folder)
+
+
+@pytest.mark.slow
+def test_a_closure_is_known_by_what_it_reads(tmp_path):
+    factor = 1.0
+    recipe = dataclasses.replace(tiny.RECIPE, epochs=1, augment=lambda _, image: factor * image)
+
+    def head(**options):
+        return tiny.train(recipe=recipe, num_members=1, **options)["params"]["head"]["kernel"]
+
+    first = head(checkpoint_dir=tmp_path)
+    assert_array_equal(head(checkpoint_dir=tmp_path), first)
+    factor = 0.0
+    assert not np.allclose(head(), first)
+    with pytest.raises(ValueError, match=r"another recipe\.augment"):
+        head(checkpoint_dir=tmp_path)

@@ -1,12 +1,18 @@
 """Upper confidence bounds on an error rate, accurate in float32 for any number of trials."""
 
 import math
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlog1py
 
+from calib_jax._core.loops import repeat
 from calib_jax._core.types import Array
+
+
+class _Bracket(NamedTuple):
+    low: Array
+    high: Array
 
 
 def divergence(observed: Array, rate: Array | float) -> Array:
@@ -41,11 +47,11 @@ def upper_bound(loss: Array, trials: Array, log_level: Array, fractional: Array,
     Hoeffding-Bentkus bound (Bates et al., 2021).
     """
 
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: Array, bracket: _Bracket) -> _Bracket:
         low, high = bracket
         rate = (low + high) / 2
         tail = log_tail(jnp.ceil(loss - 1e-4).clip(0), trials, rate, most_trials)
         log_p = jnp.where(fractional, jnp.minimum(tail + 1, -trials * divergence(loss / trials, rate)), tail)
-        return jnp.where(log_p <= log_level, low, rate), jnp.where(log_p <= log_level, rate, high)
+        return _Bracket(jnp.where(log_p <= log_level, low, rate), jnp.where(log_p <= log_level, rate, high))
 
-    return jax.lax.fori_loop(0, 32, halve, (loss / jnp.maximum(trials, 1), jnp.ones_like(loss)))[1]
+    return repeat(halve, _Bracket(loss / jnp.maximum(trials, 1), jnp.ones_like(loss)), times=32).high

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from calib_jax._core.loops import iterate, repeat
 from calib_jax._core.numerics import at_label, bin_sums, ratio, tie_width
 from calib_jax._core.types import Array
 
@@ -18,6 +19,14 @@ class Blocks(NamedTuple):
     offsets: Array
 
 
+class _Pooling(NamedTuple):
+    hits: Array
+    mass: Array
+    first_slot: Array
+    opens: Array  # whether a block stays apart from the one before
+    done: Array
+
+
 def last_at_or_below(edges: Array, offsets: Array, x: Array) -> Array:
     """For x [..., M], the last position in each map's stretch of `edges` not above x, else the first."""
     first, stop = (jnp.broadcast_to(bound, x.shape) for bound in (offsets[:-1], offsets[1:]))
@@ -29,7 +38,7 @@ def last_at_or_below(edges: Array, offsets: Array, x: Array) -> Array:
             edges.at[ahead].get(mode="promise_in_bounds", wrap_negative_indices=False) <= x, ahead, position
         )
 
-    return jax.lax.fori_loop(jnp.int32(0), num_steps, halve, first)
+    return repeat(halve, first, times=num_steps)
 
 
 def fit_blocks(scores: Array, labels: Array, weights: Array, shared: bool) -> Blocks:
@@ -61,24 +70,27 @@ def _pool_adjacent_violators(
     """PAVA that pools every violating neighbour in each round, so that rounds are few and run in parallel."""
     size = len(mass)
 
-    def pool(state: tuple) -> tuple:
-        hits, mass, first, opens, _ = state
+    def pool(state: _Pooling) -> _Pooling:
         # Empty slots and the unused tail drop out.
-        block = jnp.where(mass > 0, jnp.cumsum(opens, dtype=jnp.int32) - 1, size)
-        hits, mass = (jnp.zeros_like(x).at[block].add(x, mode="drop") for x in (hits, mass))
-        first = jnp.full_like(first, size).at[block].min(first, mode="drop")
+        block = jnp.where(state.mass > 0, jnp.cumsum(state.opens, dtype=jnp.int32) - 1, size)
+        hits, mass = (jnp.zeros_like(x).at[block].add(x, mode="drop") for x in (state.hits, state.mass))
+        first = jnp.full_like(state.first_slot, size).at[block].min(state.first_slot, mode="drop")
         mean, owner = ratio(hits, mass, 0), maps.at[first].get(mode="clip")
         opens = ((mean > jnp.roll(mean, 1)) | (owner != jnp.roll(owner, 1))).at[0].set(True) & (mass > 0)
-        return hits, mass, first, opens, (opens != (mass > 0)).any()
+        return _Pooling(hits, mass, first, opens, (opens == (mass > 0)).all())
 
-    state = (hits, mass, jnp.arange(size, dtype=jnp.int32), mass > 0, jnp.array(True))
-    hits, mass, first, _, _ = jax.lax.while_loop(lambda state: state[4], pool, state)
-    block_of_slot = jnp.cumsum(jnp.zeros(size, jnp.int32).at[first].set(1, mode="drop")) - 1
-    end = jnp.full_like(ends, -jnp.inf).at[block_of_slot.clip(0)].max(ends)
-    owner = maps.at[first].get(mode="fill", fill_value=num_maps)
+    slots = _Pooling(hits, mass, jnp.arange(size, dtype=jnp.int32), mass > 0, jnp.array(False))
+    pooled = iterate(pool, slots, until=lambda state: state.done)
+    first = pooled.first_slot
+    block = (jnp.cumsum(jnp.zeros(size, jnp.int32).at[first].set(1, mode="drop")) - 1).clip(0)
+
+    def with_gradient(total: Array, by_slot: Array) -> Array:
+        """The loop's sum, which is the more accurate, with the derivative of a plain one."""
+        return total.at[block].add(by_slot - jax.lax.stop_gradient(by_slot))
+
     return Blocks(
-        starts.at[first].get(mode="fill", fill_value=jnp.inf),
-        end,
-        ratio(hits, mass, 0),
-        _offsets(owner, num_maps),
+        start=starts.at[first].get(mode="fill", fill_value=jnp.inf),
+        end=jnp.full_like(ends, -jnp.inf).at[block].max(ends),
+        value=ratio(with_gradient(pooled.hits, hits), with_gradient(pooled.mass, mass), 0),
+        offsets=_offsets(maps.at[first].get(mode="fill", fill_value=num_maps), num_maps),
     )

@@ -1,0 +1,70 @@
+"""Traced programs that compare by what they compute, so that equal ones share a compilation."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from calib_jax._core.checks import is_concrete
+
+# Custom derivatives are new objects in every trace, and matter only to a call that may be differentiated.
+_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+
+
+def snapshot(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """`function` as it is now, compiled for arguments of these types.
+
+    `jax.jit` looks a function up by identity, so it misses a change to what the function reads, and compiles
+    an equal one again. This traces afresh and looks the trace up. Arrays that it closes over become arguments.
+    """
+    closed, shapes = jax.make_jaxpr(lambda *traced: function(*traced), return_shape=True)(*arguments)
+    run = _executable(_Program(closed.jaxpr, with_rules=not is_concrete(arguments, closed.consts)))
+    structure = jax.tree.structure(shapes)
+    return lambda *arguments: jax.tree.unflatten(structure, run(closed.consts, *jax.tree.leaves(arguments)))
+
+
+class _Program:
+    def __init__(self, jaxpr: Jaxpr, with_rules: bool) -> None:
+        self.jaxpr, self.key = jaxpr, (with_rules, _equations(jaxpr, with_rules))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+@functools.lru_cache(maxsize=256)
+def _executable(program: _Program) -> Callable[..., Any]:
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+
+
+def _equations(jaxpr: Jaxpr, with_rules: bool) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(variable: Any) -> Hashable:
+        if isinstance(variable, Literal):
+            return variable.aval, np.asarray(variable.val).tobytes()
+        return variable.aval, numbers.setdefault(variable, len(numbers))
+
+    def parameter(value: Any) -> Hashable:
+        if isinstance(value, tuple | list):
+            return tuple(map(parameter, value))
+        if isinstance(value, ClosedJaxpr):
+            return value if value.consts else _equations(value.jaxpr, with_rules)
+        return _equations(value, with_rules) if isinstance(value, Jaxpr) else value
+
+    def equation(step: Any) -> Hashable:
+        cached = step.primitive.name == "jit"  # JAX hands out one object for each such trace
+        parameters = tuple(
+            (key, value if cached else parameter(value))
+            for key, value in step.params.items()
+            if with_rules or key not in _DERIVATIVE_RULES
+        )
+        return step.primitive, step.ctx, parameters, tuple(map(name, [*step.invars, *step.outvars]))
+
+    inputs = tuple(map(name, jaxpr.constvars)), tuple(map(name, jaxpr.invars))
+    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))

@@ -1,0 +1,51 @@
+"""The minimum of a smooth convex loss of many parameters, by optax's L-BFGS."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._core.loops import iterate
+from calib_jax._core.sharding import varying_like
+from calib_jax._core.solvers.implicit import Loss, differentiable_minimum
+from calib_jax._core.types import Array
+
+_MAX_STEPS = 500
+_PATIENCE = 5
+
+
+class _State(NamedTuple):
+    params: Array
+    optimizer: Any
+    slope: Array
+    stalled: Array
+    steps: Array
+
+
+def lbfgs(loss: Loss, start: Array, data: Any) -> tuple[Array, Array]:
+    """The vector that minimises `loss(params, data)`, differentiable in `data`, and whether it converged."""
+    import optax
+
+    optimizer = optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(20, increase_factor=jnp.inf))
+    precision, constants = jnp.finfo(start.dtype).eps, jax.lax.stop_gradient(data)
+
+    def objective(params: Array) -> Array:
+        return loss(params, constants)
+
+    def step(state: _State) -> _State:
+        value, gradient = jax.value_and_grad(objective)(state.params)
+        update, memory = optimizer.update(
+            gradient, state.optimizer, state.params, value=value, grad=gradient, value_fn=objective
+        )
+        gain = value - optax.tree.get(memory, "value")
+        params = jnp.where(gain >= 0, state.params + update, state.params)
+        # Once rounding hides the gain several times running, there is nothing left to find.
+        stalled = jnp.where(gain > precision * value, 0, state.stalled + jnp.where(gain >= 0, 1, _PATIENCE))
+        return _State(params, memory, jnp.linalg.norm(gradient), stalled, state.steps + 1)
+
+    first = _State(start, optimizer.init(start), jnp.asarray(jnp.inf, start.dtype), jnp.array(0), jnp.array(0))
+    last = iterate(
+        step, varying_like(first, data), until=lambda state: (state.steps >= _MAX_STEPS) | (state.stalled >= _PATIENCE)
+    )
+    converged = (last.stalled >= _PATIENCE) & (last.slope < 1e-2)
+    return differentiable_minimum(loss, last.params, data, converged), converged

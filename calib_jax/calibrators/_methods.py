@@ -1,0 +1,49 @@
+"""The one table of methods, which selection, the command, the studies and the tests read."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from calib_jax.base import Fit
+from calib_jax.calibrators._affine import fit_dirichlet, fit_matrix, fit_vector
+from calib_jax.calibrators._chain import fit_chain, fit_identity
+from calib_jax.calibrators._ensemble_temperature import fit_ensemble_temperature
+from calib_jax.calibrators._histogram import fit_histogram
+from calib_jax.calibrators._isotonic import fit_isotonic, fit_multiclass_isotonic
+from calib_jax.calibrators._sigmoid import fit_beta, fit_platt
+from calib_jax.calibrators._temperature import fit_temperature
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A row of `METHODS`: the `.fit`, a short `.label` for tables, and whether it `.keeps_top_class`."""
+
+    fit: Fit
+    label: str
+    keeps_top_class: bool = False
+    # When "auto" tries it: given this many rows a class, and at these class counts, where it has no near twin.
+    _rows_a_class: float = math.inf
+    _classes: tuple[float, float] = (2, math.inf)
+
+    def _is_worth_trying(self, rows: int, classes: int) -> bool:
+        return rows >= self._rows_a_class * classes and self._classes[0] <= classes <= self._classes[1]
+
+
+# From the simplest to the most flexible.
+METHODS: Mapping[str, Method] = MappingProxyType(
+    {
+        "none": Method(fit_identity, "uncalibrated", keeps_top_class=True),
+        "temperature": Method(fit_temperature, "TS", keeps_top_class=True),
+        "ensemble-temperature": Method(fit_ensemble_temperature, "ETS", keeps_top_class=True, _rows_a_class=0),
+        "platt": Method(fit_platt, "Platt", _rows_a_class=10, _classes=(2, 2)),
+        "vector": Method(fit_vector, "vector", _rows_a_class=10, _classes=(3, math.inf)),
+        "beta": Method(fit_beta, "beta", _rows_a_class=10, _classes=(2, 2)),
+        "multiclass-isotonic": Method(fit_multiclass_isotonic, "IRM", keeps_top_class=True, _rows_a_class=0),
+        "dirichlet": Method(fit_dirichlet, "Dirichlet", _rows_a_class=100, _classes=(3, 100)),
+        "matrix": Method(fit_matrix, "matrix"),
+        "histogram": Method(fit_histogram, "histogram"),
+        "isotonic": Method(fit_isotonic, "IR"),
+        "temperature+isotonic": Method(fit_chain, "TS + IR", _rows_a_class=100),
+    }
+)

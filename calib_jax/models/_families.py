@@ -1,0 +1,58 @@
+"""One description for each family of networks: its builders, its preprocessing and the names of its weights."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import flax.linen as nn
+
+from calib_jax.models._densenet import DenseNet
+from calib_jax.models._resnet import ResNet
+from calib_jax.models._small import RahamanCNN, SmallCNN
+from calib_jax.models._vgg import VGG
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    backbones: dict[str, Callable[..., nn.Module]]
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # ImageNet's
+    deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
+    smallest_side: int = 32
+    has_small_stem: bool = False
+    head_has_bias: bool = True
+    timm_tag: str | None = None  # of its weights on the hub, if it has any
+    timm_head: str = "head"
+
+
+_FAMILIES = (
+    Family({"small_cnn": SmallCNN}, smallest_side=1),
+    Family({"rahaman_cnn": RahamanCNN}, head_has_bias=False),
+    Family(
+        {
+            "resnet18": partial(ResNet, (2, 2, 2, 2)),
+            "resnet34": partial(ResNet, (3, 4, 6, 3)),
+            "resnet50": partial(ResNet, (3, 4, 6, 3), bottleneck=True),
+            "resnet101": partial(ResNet, (3, 4, 23, 3), bottleneck=True),
+            "resnet152": partial(ResNet, (3, 8, 36, 3), bottleneck=True),
+        },
+        has_small_stem=True,
+        timm_tag="a1_in1k",
+        timm_head="fc",
+    ),
+    Family(
+        {"densenet121": partial(DenseNet, (6, 12, 24, 16)), "densenet169": partial(DenseNet, (6, 12, 32, 32))},
+        timm_tag="tv_in1k",
+        timm_head="classifier",
+    ),
+    Family(
+        {
+            "vgg16": partial(VGG, (2, 2, 3, 3, 3)),
+            "vgg19": partial(VGG, (2, 2, 4, 4, 4)),
+            "vgg16_bn": partial(VGG, (2, 2, 3, 3, 3), normalised=True),
+            "vgg19_bn": partial(VGG, (2, 2, 4, 4, 4), normalised=True),
+        },
+        timm_tag="tv_in1k",
+        timm_head="head.fc",
+    ),
+)
+FAMILY_OF = {name: family for family in _FAMILIES for name in family.backbones}

@@ -1,0 +1,73 @@
+"""A run's folder, in which everything is stored under a hash of its settings."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from calib_jax._io.atomic import atomic_write, write_text
+from calib_jax._io.npz import read_npz
+from experiments.common.provenance import code_digest, versions
+from experiments.common.settings import identifying
+
+CACHE_FORMAT = 1
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    data: Path
+    out: Path
+    seed: int
+    logit_files: set[str] = dataclasses.field(default_factory=set, compare=False)  # those this run has asked for
+
+    @property
+    def results(self) -> Path:
+        return self.out / "results"
+
+    def path(self, kind: str, name: str, settings: Any) -> Path:
+        """A place that belongs to these settings alone, so that a changed setting finds nothing stale."""
+        text = json.dumps([self.seed, identifying(settings)], sort_keys=True)
+        return self.out / kind / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+    def cached(self, name: str, settings: Any, compute: Callable[[], Mapping[str, Any]]) -> Arrays:
+        path = Path(f"{self.path('logits', name, settings)}.npz")
+        self.logit_files.add(path.name)
+        if path.exists():
+            return read_cache(path)
+        arrays = {key: np.asarray(x) for key, x in compute().items()}
+        if jax.process_index() == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                np.savez(file, allow_pickle=False, format_version=CACHE_FORMAT, **arrays)
+        if jax.process_count() > 1:  # or another process might miss the file and compute it again, alone
+            multihost_utils.sync_global_devices(name)
+        return arrays
+
+    def tables(self, settings: Any, compute: Callable[[], Any]) -> Any:
+        """Rows of numbers, kept for as long as the settings, the logits and the code behind them stay the same."""
+        path = Path(
+            f"{self.path('tables', 'rows', [settings, sorted(self.logit_files), code_digest(), versions()])}.json"
+        )
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, json.dumps(compute(), default=float))
+        return json.loads(path.read_text())
+
+    def key(self, *names: Any) -> jax.Array:
+        """A random key for each purpose, fixed by the run's seed."""
+        number = int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:3])
+        return jax.random.fold_in(jax.random.key(self.seed), number)
+
+
+def read_cache(path: Path) -> Arrays:
+    arrays = read_npz(path)
+    if (version := arrays.pop("format_version")) > CACHE_FORMAT:
+        raise ValueError(f"{path} has cache format {version}. Upgrade calib_jax, or choose another --out.")
+    return arrays

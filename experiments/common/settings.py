@@ -1,0 +1,47 @@
+"""Settings as JSON values, for the record and as keys of the cache."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from calib_jax._io.identity import describe, hidden_digest, is_at_default
+
+# The fields that keys held in release 0.1. Never add to this: a later field enters a key only when it is not at its
+# default, so that it orphans nothing. Its default must therefore mean what was done before.
+_FIRST_FIELDS = {
+    "Recipe": "epochs batch_size learning_rate warmup weight_decay optimizer mixup augment frozen",
+    "CropAndFlip": "pad flip_prob",
+    "RahamanPolicy": "pad flip_prob cutout gamma channel_scale channel_shift",
+    "RandomResizedCrop": "min_area flip_prob",
+    "SimCLRPolicy": "min_area flip_prob strength",
+    "HeklerPolicy": "flip_prob rotation rotation_prob zoom zoom_prob warp warp_prob brightness brightness_prob "
+    "contrast contrast_prob",
+    "_Composition": "steps",
+    "_Sometimes": "augment probability",
+    "Network": "architecture recipe members pretrained resize members_at_once",
+    "Split": "dataset train_size validation_size pool_size image_size test_size",
+    "Corrupted": "dataset train_size test_size corrupted_size corruptions severities",
+    "Skin": "source image_size shares most_images dataset",
+}
+
+
+def plain(value: Any, counts: Callable[[Any, dataclasses.Field], bool] = lambda *_: True) -> Any:
+    """Settings as JSON values, with the fields that `counts`. A function stands as its name and a hash."""
+    if dataclasses.is_dataclass(value):
+        fields = [field.name for field in dataclasses.fields(value) if counts(value, field)]
+        return {"type": type(value).__name__} | {name: plain(getattr(value, name), counts) for name in fields}
+    if isinstance(value, Mapping):
+        return {name: plain(x, counts) for name, x in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(x, counts) for x in value]
+    return value if (hidden := hidden_digest(value)) is None else f"{describe(value)} {hidden}"
+
+
+def identifying(settings: Any) -> Any:
+    """What a key of the cache holds."""
+
+    def counts(owner: Any, field: dataclasses.Field) -> bool:
+        first = _FIRST_FIELDS.get(type(owner).__name__)
+        return first is None or field.name in first.split() or not is_at_default(owner, field)
+
+    return plain(settings, counts)

@@ -1,0 +1,86 @@
+"""Every fit, metric, pool and decision, found from the public names, in one form for the conformance suite."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import own
+from numpy.testing import assert_allclose
+
+import calib_jax as cj
+from support import members, synthetic
+
+MODULES = (cj.calibrators, cj.metrics, cj.ensembles, cj.referral)
+# A value for each argument that has no default.
+REQUIRED = {"trim": 1, "thresholds": np.float32([0.3, 0.7]), "max_risk": 0.9}
+# What a result can do with new logits.
+ROW_METHODS = ("__call__", "accepts")
+# Their solver stops where float32 no longer sees the loss fall, which another order of sums moves.
+LOOSE = ("fit_vector", "fit_matrix", "fit_dirichlet")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    function: Callable
+    takes_members: bool = False
+
+    @property
+    def parameters(self):
+        return inspect.signature(self.function).parameters
+
+    def inputs(self, seed=0, rows=120, classes=4):
+        return members(seed, 3, rows=rows, classes=classes) if self.takes_members else synthetic(seed, rows, classes)
+
+    def call(self, logits, labels, **options):
+        required = {name: value for name, value in REQUIRED.items() if name in self.parameters}
+        if "weights" in self.parameters:  # with them, other tests' compilations serve here too
+            required["weights"] = np.ones(labels.shape, np.float32)
+        return self.function(logits, *([labels] if "labels" in self.parameters else []), **required | options)
+
+    def by_row(self, logits, labels, **options):
+        """What it offers that works row by row, as a function of logits, or None."""
+        if "labels" not in self.parameters and "weights" not in self.parameters:
+            return functools.partial(self.call, labels=None)
+        result = self.call(logits, labels, **options)
+        return next((getattr(result, name) for name in ROW_METHODS if hasattr(result, name)), None)
+
+    def answer(self, logits, labels, **options):
+        """Floats to compare: the result, or what it makes of other rows."""
+        if (use := self.by_row(logits, labels, **options)) is None:
+            result = self.call(logits, labels, **options)
+        else:
+            result = use(0.9 * logits + 0.1 * logits[..., ::-1])
+            result = jnp.exp(result) if jnp.issubdtype(result.dtype, jnp.floating) else result
+        return jax.tree.map(lambda x: x.astype(logits.dtype), result)
+
+    def check(self, actual, expected):
+        tolerance = 5e-3 if self.name in LOOSE else 2e-4
+        jax.tree.map(lambda a, b: assert_allclose(a, b, atol=tolerance, rtol=1e-5), actual, expected)
+
+
+def totals(logits, labels, *, weights=None):
+    return cj.metrics.Totals.empty(logits.shape[-1]).update(logits, labels, weights=weights).compute()
+
+
+def certify_groups(logits, labels):
+    return cj.referral.certify(logits, labels, max_risk=0.9, groups=np.arange(labels.size).reshape(labels.shape) // 2)
+
+
+ENTRIES = [
+    Entry(name, function, takes_members=module is cj.ensembles)
+    for module in MODULES
+    for name in module.__all__
+    if inspect.isfunction(function := getattr(module, name))
+]
+ENTRIES += [
+    Entry("totals", totals),
+    Entry("certify_groups", certify_groups),
+    Entry("own_calibrator", own.fit_flattening),
+    Entry("own_in_a_chain", functools.partial(cj.calibrators.fit_chain, fits=[own.fit_flattening] * 2)),
+    Entry("own_pool", functools.partial(cj.ensembles.fit_joint, pool=own.softest_pool), takes_members=True),
+]
