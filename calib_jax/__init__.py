@@ -13,6 +13,7 @@ from calib_jax import (
     predictions,
     referral,
     selection,
+    shift,
     tta,
     uncertainty,
 )
@@ -20,6 +21,7 @@ from calib_jax._core.checks import CalibrationWarning
 from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
 from calib_jax._io.saved import load, save
 from calib_jax.base import Augment, Calibrator, Fit, Pool, Status, guarded, register, static
+from calib_jax.pipeline import Pipeline, fit_pipeline
 
 if TYPE_CHECKING:
     from calib_jax import data, models, plots, report, training
@@ -29,6 +31,7 @@ __all__ = [
     "CalibrationWarning",
     "Calibrator",
     "Fit",
+    "Pipeline",
     "Pool",
     "Status",
     "augment",
@@ -36,6 +39,7 @@ __all__ = [
     "corruptions",
     "data",
     "ensembles",
+    "fit_pipeline",
     "from_binary_logits",
     "from_binary_probs",
     "from_probs",
@@ -51,6 +55,7 @@ __all__ = [
     "report",
     "save",
     "selection",
+    "shift",
     "static",
     "training",
     "tta",

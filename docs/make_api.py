@@ -21,6 +21,9 @@ _NOT_CONSTRUCTED = (
     cj.Fit,
     cj.Pool,
     cj.Status,
+    cj.Pipeline,
+    cj.shift.Reference,
+    cj.shift.ShiftTest,
     cj.predictions.Evaluation,
     cj.selection.Selection,
     cj.CalibrationWarning,
@@ -34,12 +37,17 @@ _NOT_CONSTRUCTED = (
 def public_names() -> Iterator[tuple[str, Any]]:
     """Every public module, function, class, method and constant, with its dotted name."""
     for name in sorted(cj.__all__, key=lambda name: inspect.ismodule(getattr(cj, name))):
-        yield name, (value := getattr(cj, name))
-        for member_name in value.__all__ if inspect.ismodule(value) else ():
-            yield f"{name}.{member_name}", (member := getattr(value, member_name))
-            for method in vars(member) if inspect.isclass(member) else ():
-                if not method.startswith("_") and method != "apply" and inspect.isroutine(getattr(member, method)):
-                    yield f"{name}.{member_name}.{method}", getattr(member, method)
+        yield from _with_members(name, getattr(cj, name))
+
+
+def _with_members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    yield name, value
+    for member in value.__all__ if inspect.ismodule(value) else ():
+        yield from _with_members(f"{name}.{member}", getattr(value, member))
+    for method in vars(value) if inspect.isclass(value) else ():
+        inherited = method == "apply" and value is not cj.Calibrator
+        if not (method.startswith("_") or inherited) and inspect.isroutine(getattr(value, method)):
+            yield f"{name}.{method}", getattr(value, method)
 
 
 def _is_calibrator(value: Any) -> bool:

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import calib_jax as cj
 from support import members, synthetic
 
-MODULES = (cj.calibrators, cj.metrics, cj.ensembles, cj.referral)
+MODULES = (cj.calibrators, cj.metrics, cj.ensembles, cj.referral, cj.shift)
 # A value for each argument that has no default.
 REQUIRED = {"trim": 1, "thresholds": np.float32([0.3, 0.7]), "max_risk": 0.9}
 # What a result can do with new logits.
@@ -47,6 +47,10 @@ class Entry:
         if "labels" not in self.parameters and "weights" not in self.parameters:
             return functools.partial(self.call, labels=None)
         result = self.call(logits, labels, **options)
+        if isinstance(result, cj.shift.Reference):  # at a site that has shifted beyond doubt
+            return result.adapt(
+                0.3 * logits + 4.0 * (np.arange(logits.shape[-1]) == 0).reshape((1,) * (logits.ndim - 1) + (-1,))
+            )
         return next((getattr(result, name) for name in ROW_METHODS if hasattr(result, name)), None)
 
     def answer(self, logits, labels, **options):

@@ -10,7 +10,7 @@ from scipy.special import logit
 
 import calib_jax as cj
 from calib_jax import augment
-from calib_jax._runtime.resample import bilinear
+from calib_jax._runtime.resample import bilinear, cubic
 from calib_jax.augment._hekler import homography, resample
 
 IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)
@@ -50,9 +50,11 @@ def test_warp_moves_the_corners_as_fastai_does():
 
 
 def test_rotation_and_zoom_match_scipy():
-    turned = resample(jnp.asarray(IMAGE), homography((20, 28), **STILL | {"angle": np.deg2rad(10)}))
+    turned = resample(jnp.asarray(IMAGE), homography((20, 28), **STILL | {"angle": np.deg2rad(10)}), "bilinear")
     assert_allclose(turned, ndimage.rotate(IMAGE, -10, reshape=False, order=1, mode="mirror"), atol=1e-5)
-    corner = resample(jnp.asarray(IMAGE), homography((20, 28), **STILL | {"zoom": 2.0, "window": -jnp.ones(2)}))
+    corner = resample(
+        jnp.asarray(IMAGE), homography((20, 28), **STILL | {"zoom": 2.0, "window": -jnp.ones(2)}), "bilinear"
+    )
     assert_allclose(corner, ndimage.zoom(IMAGE, (2, 2, 1), order=1, mode="mirror", grid_mode=True)[:20, :28], atol=1e-5)
 
 
@@ -123,3 +125,46 @@ def test_the_strength_of_mixup_may_be_traced():
         return cj.augment.mixup(jax.random.key(0), np.eye(4), np.eye(4), alpha=alpha)[1]
 
     assert_allclose(jax.vmap(mixed)(np.float32([0, 0.5])), [np.eye(4), mixed(0.5)], atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(20, 28), (2, 1)])
+def test_the_spline_is_scipys(size):
+    image, positions = (
+        IMAGE[: size[0], : size[1]],
+        np.random.default_rng(0).uniform(-30, 50, (2, 200)).astype(np.float32),
+    )
+    expected = [ndimage.map_coordinates(image[..., c], positions, order=3, mode="mirror") for c in range(3)]
+    assert_allclose(jax.jit(cubic)(image, *positions), np.transpose(expected), atol=2e-5)
+
+
+def test_views_keep_edges_sharp():
+    image = ndimage.gaussian_filter(IMAGE, (0.7, 0.7, 0))
+
+    def edge_energy(**options):
+        views = many(augment.HeklerPolicy(**NOTHING | {"rotation": 10, "rotation_prob": 1} | options), image)
+        return np.mean(np.diff(views, axis=2) ** 2) / np.mean(np.diff(image, axis=1) ** 2)
+
+    assert edge_energy() > 0.9 and edge_energy(interpolation="bilinear") < 0.75
+
+
+def test_resizing_comes_before_warping():
+    enlarged = jax.image.resize(IMAGE, (40, 40, 3), "bilinear")
+    assert_allclose(
+        augment.HeklerPolicy(resize=40)(KEYS[0], IMAGE), augment.HeklerPolicy()(KEYS[0], enlarged), atol=1e-4
+    )
+
+
+def test_fixed_views_are_numpys():
+    def seen(views, image):
+        return {np.asarray(view(KEYS[0], image)).tobytes() for view in views}
+
+    square = IMAGE[:, :20]
+    turns = {np.rot90(image, k).tobytes() for k in range(4) for image in (square, square[::-1])}
+    assert seen(augment.symmetries(), square) == turns - {square.tobytes()}
+    assert seen(augment.flips(vertical=True), IMAGE) == {np.flip(IMAGE, axes).tobytes() for axes in (0, 1, (0, 1))}
+    moves = [(2, 0, 0), (0, 3, 0), (-2, -3, 0), (-2, 3, 0)]
+    assert seen(augment.shifts(0.1), IMAGE) == {
+        ndimage.shift(IMAGE, by, order=0, mode="mirror").tobytes() for by in moves
+    }
+    with pytest.raises(ValueError, match="square"):
+        seen(augment.symmetries(), IMAGE)

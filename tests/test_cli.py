@@ -142,7 +142,11 @@ def test_demo(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--members", "2", "--epochs", "30"]) == 0
     assert "pool-then-calibrate + TTA" in capsys.readouterr().out
     results = pd.read_csv(tmp_path / "results.csv").set_index(["test_set", "method"])
-    assert results.shape == (8, 4) and results.accuracy["clean", "pooled"] > 0.8
+    assert results.shape == (10, 4) and results.accuracy["clean", "pooled"] > 0.8
     assert results.ece["clean", "pool-then-calibrate"] < results.ece["clean", "pooled"] / 2
+    assert (
+        results.ece["clean", "pool-then-calibrate + TTA + adapt"] == results.ece["clean", "pool-then-calibrate + TTA"]
+    )
+    assert cj.load(tmp_path / "pipeline.npz").view_weights[1] == 0  # a mirrored digit does harm
     assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1
     assert Image.open(tmp_path / "reliability.png").width > 500

@@ -29,4 +29,7 @@ def test_float64_probabilities_near_one_stay_apart():
 def test_impossible_probabilities(convert, scores):
     with pytest.raises(ValueError, match="row 1"):
         convert(scores)
-    assert np.isnan(jax.jit(convert)(np.array(scores))).any(axis=1).tolist() == [False, True]
+    assert np.isnan(jax.jit(lambda x: jax.numpy.exp(convert(x)))(np.array(scores))).all(axis=1).tolist() == [
+        False,
+        True,
+    ]

@@ -119,11 +119,41 @@ def test_channels_first_is_refused_only_where_images_are_warped():
 
 @pytest.mark.parametrize("batch_size", [3, 8])
 @pytest.mark.parametrize("segment", [lambda x: x, lambda x: x[..., 0], lambda x: jnp.stack([x, x])])
-def test_a_logit_for_each_pixel_is_refused(segment, batch_size):
-    with pytest.raises(ValueError, match="each pixel"):
+def test_a_logit_for_each_pixel_is_refused_unless_dense(segment, batch_size):
+    with pytest.raises(ValueError, match="dense=True"):
         view_logits(KEY, segment, IMAGES, batch_size=batch_size)
 
 
 def test_as_many_members_as_images_in_a_batch():
     ensemble = cj.parallel.ensemble_predictor(apply, WEIGHTS)
     assert_allclose(view_logits(KEY, ensemble, IMAGES, batch_size=3)[0, 0], predict(IMAGES), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("segment", "views"),
+    [
+        (lambda x: x, cj.augment.symmetries()[3:6] + cj.augment.flips_and_shifts()[1:3]),
+        (lambda x: jnp.stack([x.reshape(-1, 4, 2, 4, 2, 3).mean(axis=(2, 4))] * 3), cj.augment.symmetries()[4:5]),
+    ],
+    ids=["each pixel", "members at half the resolution"],
+)
+def test_dense_views_of_a_local_model_come_back_unchanged(segment, views):
+    logits = view_logits(KEY, segment, IMAGES, views=views, dense=True, batch_size=8)
+    assert_allclose(logits, np.stack([segment(IMAGES)] * (1 + len(views))), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_dense_warps_are_undone():
+    ramps = np.float32(np.stack(np.mgrid[:24, :32], axis=-1) / 32)[None].repeat(3, axis=0)
+    policy = cj.augment.HeklerPolicy(brightness=0, contrast=0)
+    augment = cj.augment.compose(policy, cj.augment.sometimes(cj.augment.FixedView(upside_down=True), 0.5))
+    # The model adds what it sees in the middle, which shows that the views differ and are used.
+    logits = jax.jit(
+        lambda x: view_logits(
+            KEY, lambda x: jnp.concatenate([x, 0 * x + x[:, 6:7, 6:7]], -1), x, augment=augment, dense=True
+        )
+    )(ramps)
+    assert np.abs(logits[..., :2] - ramps[None]).max() < 0.03 and np.abs(logits[..., :2] - ramps[None]).mean() < 1e-3
+    assert np.abs(logits[1:, :, 12, 16, 2:] - logits[:1, :, 12, 16, 2:]).max() > 0.3
+    with pytest.raises(TypeError, match="where each pixel went"):
+        view_logits(KEY, lambda x: x, ramps, augment=lambda _, image: image[::-1], dense=True)

@@ -87,7 +87,7 @@ def as_logits(logits: ArrayLike, layout: str = "..., C", name: str = "logits") -
     logits = as_numbers(name, logits)
     shape = tuple(... if axis == "..." else None for axis in layout.split(", "))
     hint = " (for one binary score a row, use from_binary_logits or from_binary_probs)"
-    check_shape(name, logits, shape, f"[{layout}]{hint if logits.ndim == 1 else ''}")
+    check_shape(name, logits, shape, f"[{layout.replace('..., N', 'N')}]{hint if logits.ndim == 1 else ''}")
     if 0 in logits.shape:
         raise ValueError(f"{name} must not be empty, got shape {tuple(logits.shape)}.")
     if logits.shape[-1] < 2:

@@ -57,6 +57,16 @@ def register(kind: str, *, replace: bool = False) -> Callable[[type[T]], type[T]
     return named
 
 
+def settings(kind: str) -> Callable[[type[T]], type[T]]:
+    """`register` for a frozen dataclass of Python values, all of which are static."""
+    return lambda cls: register(kind)(jax.tree_util.register_static(cls))  # type: ignore[type-var]
+
+
+def added(*, default: Any, formerly: Any) -> Any:
+    """A field of settings that stored work does not know of, because it was made as with the value `formerly`."""
+    return dataclasses.field(default=default, metadata={"formerly": formerly})
+
+
 def is_builtin(definition: Any) -> bool:
     """Whether a class or a function is one of the library's."""
     return str(getattr(definition, "__module__", "")).startswith("calib_jax.")

@@ -22,7 +22,7 @@ from calib_jax._core.checks import (
     warn_if_probabilities,
 )
 from calib_jax._core.compiling import compiled
-from calib_jax._core.numerics import confidence, materialised
+from calib_jax._core.numerics import confidence, hidden_nan, materialised
 from calib_jax._core.sharding import WHOLE, varying_like, with_automatic_axes
 from calib_jax._core.status import warn_about
 from calib_jax._core.types import Array, ArrayLike
@@ -86,12 +86,14 @@ def on_logits(
 
 def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
     """`tree` with NaN, False or -1 wherever `valid`, which lines up with the leading axes, is false."""
+    nan = hidden_nan()
 
     def spoil(x: ArrayLike) -> Array:
         x = jnp.asarray(x)
-        spoilt = jnp.nan if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype != bool and -1
         mask = jnp.reshape(valid, jnp.shape(valid) + (1,) * (x.ndim - jnp.ndim(valid)))
-        return jnp.where(mask, x, np.array(spoilt).astype(x.dtype))
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return jnp.where(mask, x, nan.astype(x.dtype))
+        return x & mask if x.dtype == bool else jnp.where(mask, x, np.array(-1).astype(x.dtype))
 
     return jax.tree.map(spoil, tree)
 

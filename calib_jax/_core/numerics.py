@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from calib_jax._core.loops import repeat
 from calib_jax._core.types import Array
@@ -32,6 +33,18 @@ def materialised(x: Array) -> Array:
         return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
     return jax.lax.platform_dependent(x, cpu=through_a_branch, default=jax.lax.optimization_barrier)
+
+
+def hidden_nan() -> Array:
+    """A NaN that the compiler cannot see, for results that a user's code goes on with.
+
+    On a CPU, the exponential of a constant NaN counts as undefined, so `exp(where(valid, x, nan))` is garbage.
+    """
+    return materialised(np.float32(np.nan))
+
+
+def nan_unless(valid: Array, x: Array) -> Array:
+    return jnp.where(valid, x, hidden_nan().astype(x.dtype))
 
 
 def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_float, as_logits, as_numbers, describe_row, is_concrete
-from calib_jax._core.numerics import log_or_minus_infinity
+from calib_jax._core.numerics import log_or_minus_infinity, nan_unless
 from calib_jax._core.types import Array, ArrayLike
 
 _SUM_TOLERANCE = 0.02  # rounded or half-precision probabilities
@@ -76,7 +76,7 @@ def _from_probs(probs: Array) -> tuple[Array, Array]:
     probs = as_float(probs)
     total = probs.sum(axis=-1, keepdims=True)
     bad = (probs < 0).any(axis=-1, keepdims=True) | (jnp.abs(total - 1) > _SUM_TOLERANCE)
-    return jnp.where(bad, jnp.nan, log_or_minus_infinity(probs / total)), bad[..., 0]
+    return nan_unless(~bad, log_or_minus_infinity(probs / total)), bad[..., 0]
 
 
 @jax.jit
@@ -88,4 +88,4 @@ def _from_binary_logits(z: Array) -> Array:
 @jax.jit
 def _from_binary_probs(p: Array) -> Array:
     p = as_float(p)
-    return log_or_minus_infinity(jnp.stack([1 - p, p], axis=-1))
+    return nan_unless(((p >= 0) & (p <= 1))[..., None], log_or_minus_infinity(jnp.stack([1 - p, p], axis=-1)))

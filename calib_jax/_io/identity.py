@@ -36,6 +36,13 @@ def is_at_default(owner: Any, field: dataclasses.Field) -> bool:
     return (describe(value), hidden_digest(value)) == (describe(default), hidden_digest(default))
 
 
+def is_as_before(owner: Any, field: dataclasses.Field) -> bool:
+    """Whether a field asks for what was done before it was added."""
+    if "formerly" in field.metadata:
+        return getattr(owner, field.name) == field.metadata["formerly"]
+    return is_at_default(owner, field)
+
+
 def matches(stored: str, value: Any) -> bool:
     """Whether `stored` describes `value`, apart from fields that have been added since and are at their default."""
 
@@ -47,7 +54,11 @@ def matches(stored: str, value: Any) -> bool:
         fields = [
             f"{field.name}={as_then(getattr(value, field.name))}"
             for field in dataclasses.fields(value)
-            if field.repr and (field.name in _names_within(stored, type(value)) or not is_at_default(value, field))
+            if field.repr
+            and (
+                field.name in _names_within(stored, type(value))
+                or not (is_at_default(value, field) or is_as_before(value, field))
+            )
         ]
         return f"{type(value).__qualname__}({', '.join(fields)})"
 

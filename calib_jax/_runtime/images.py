@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_numbers, check_shape, is_concrete
+from calib_jax._core.numerics import nan_unless
 
 _OVERSHOOT = 0.5  # an earlier step, such as added noise, may leave [0, 1] by this much
 _RESCALE = "Divide by 255, and move any mean and deviation normalisation into the model function."
@@ -70,7 +71,7 @@ def as_image(image: Any) -> jax.Array:
 @jax.jit
 def _nan_if_out_of_range(image: jax.Array) -> jax.Array:
     image = as_float_images(image)
-    return jnp.where(in_unit_range(image, _OVERSHOOT), image, jnp.nan)
+    return nan_unless(in_unit_range(image, _OVERSHOOT), image)
 
 
 def as_float_images(images: Any) -> jax.Array:

@@ -36,6 +36,10 @@ def mesh_for_batches(mesh: Mesh | None) -> Mesh | None:
     return mesh if mesh is not None and set(mesh.axis_names) != {MEMBERS, BATCH} else resolve_mesh(mesh)
 
 
+def batch_spec(mesh: Mesh | None) -> PartitionSpec:
+    return PartitionSpec() if mesh is None else PartitionSpec(mesh.axis_names)
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 

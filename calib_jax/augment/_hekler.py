@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.checks import check_range
+from calib_jax._core.checks import check_count, check_range
+from calib_jax._core.frozen import added, settings
 from calib_jax._runtime.images import as_image
-from calib_jax._runtime.resample import bilinear, pixel_grid
+from calib_jax._runtime.resample import Points, bilinear, cubic, pixel_grid
 
 
+@settings("hekler_policy")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeklerPolicy:
     """Flip, rotation, zoom, perspective warp, brightness and contrast, with the paper's settings.
@@ -26,6 +29,10 @@ class HeklerPolicy:
         brightness: adds logit(u) to logit(pixel), u uniform in 0.5 +- brightness.
         contrast: multiplies logit(pixel) by a log-uniform factor from 1 - contrast to its inverse. It is
             in the authors' code but not in their paper.
+        interpolation: "cubic" is a spline, which keeps edges sharp. "bilinear" is quicker, but on small images
+            it blurs away the gain of TTA.
+        resize: scale images to this side before warping, as the authors do. Give it the network's `resize`;
+            training does so by itself.
 
     Example:
         >>> augment = cj.augment.HeklerPolicy(flip_prob=0.0, rotation=5.0)
@@ -44,22 +51,48 @@ class HeklerPolicy:
     brightness_prob: float = 0.75
     contrast: float = 0.2
     contrast_prob: float = 0.75
+    interpolation: Literal["cubic", "bilinear"] = added(default="cubic", formerly="bilinear")
+    resize: int | None = None
 
     def __post_init__(self) -> None:
         limits = {"rotation": 180, "zoom": 10, "warp": 0.3, "brightness": 0.49, "contrast": 0.99}
         for name, value in vars(self).items():
-            check_range(name, value, 0, limits.get(name, 1))
+            if name not in ("interpolation", "resize"):
+                check_range(name, value, 0, limits.get(name, 1))
+        if self.interpolation not in ("cubic", "bilinear"):
+            raise ValueError(f"interpolation must be 'cubic' or 'bilinear', got {self.interpolation!r}.")
+        if self.resize is not None:
+            check_count("resize", self.resize)
 
     def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:
         return _augment(self, key, as_image(image))
 
+    def _carry(self, key: jax.Array, points: Points, size: tuple[int, ...]) -> Points:
+        height, width = size if self.resize is None else (self.resize,) * 2
+        forward = jnp.linalg.inv(_draw(self, key, (height, width)).matrix)
+        x, y, scale = (m[0] * (points.x - 0.5) * width + m[1] * (points.y - 0.5) * height + m[2] for m in forward)
+        return Points(y / scale / height + 0.5, x / scale / width + 0.5)
+
+
+class _Draw(NamedTuple):
+    matrix: jax.Array
+    shift: jax.Array
+    factor: jax.Array
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def _augment(policy: HeklerPolicy, key: jax.Array, image: jax.Array) -> jax.Array:
+    if policy.resize is not None:
+        image = jax.image.resize(image, (policy.resize, policy.resize, image.shape[-1]), "bilinear")
+    draw = _draw(policy, key, image.shape[:2])
+    return relight(resample(image, draw.matrix, policy.interpolation), draw.shift, draw.factor)
+
+
+def _draw(policy: HeklerPolicy, key: jax.Array, size: tuple[int, ...]) -> _Draw:
     coins, draws = jax.random.uniform(key, (2, 9), jnp.float32)
     signed = 2 * draws - 1
     matrix = homography(
-        image.shape[:2],
+        size,
         flip=coins[0] < policy.flip_prob,
         angle=(coins[1] < policy.rotation_prob) * signed[1] * jnp.deg2rad(policy.rotation),
         zoom=1 + (coins[2] < policy.zoom_prob) * draws[2] * policy.zoom,
@@ -68,7 +101,7 @@ def _augment(policy: HeklerPolicy, key: jax.Array, image: jax.Array) -> jax.Arra
     )
     shift = jax.scipy.special.logit(0.5 + (coins[7] < policy.brightness_prob) * signed[7] * policy.brightness)
     factor = (1 - policy.contrast) ** ((coins[8] < policy.contrast_prob) * signed[8])
-    return relight(resample(image, matrix), shift, factor)
+    return _Draw(matrix, shift, factor)
 
 
 def homography(
@@ -106,12 +139,16 @@ def homography(
     return product(product(turn, crop), unwarp)
 
 
-def resample(image: jax.Array, matrix: jax.Array) -> jax.Array:
+def resample(image: jax.Array, matrix: jax.Array, interpolation: str) -> jax.Array:
     height, width, _ = image.shape
     rows, columns = pixel_grid(height, width)
     middle_row, middle_column = (height - 1) / 2, (width - 1) / 2
     x, y, scale = (m[0] * (columns - middle_column) + m[1] * (rows - middle_row) + m[2] for m in matrix)
-    return bilinear(image, y / scale + middle_row, x / scale + middle_column)
+    positions = y / scale + middle_row, x / scale + middle_column
+    if interpolation == "bilinear":
+        return bilinear(image, *positions)
+    # A spline overshoots at edges, and meets the pixels only up to rounding.
+    return jnp.where((matrix == jnp.eye(3)).all(), image, cubic(image, *positions).clip(0, 1))
 
 
 def relight(image: jax.Array, shift: jax.Array, factor: jax.Array) -> jax.Array:

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_range
+from calib_jax._core.frozen import settings
 from calib_jax._runtime.images import as_image
 from calib_jax._runtime.resample import bilinear, pixel_grid
 
 
+@settings("crop_and_flip")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CropAndFlip:
     """Shift by up to `pad` whole pixels, repeating the edge, and flip left to right with `flip_prob`."""
@@ -30,6 +32,7 @@ class CropAndFlip:
         return image[(jnp.arange(height) + down).clip(0, height - 1)][:, (columns + right).clip(0, width - 1)]
 
 
+@settings("rahaman_policy")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RahamanPolicy(CropAndFlip):
     """The CIFAR training policy of Rahaman and Thiery: crop, flip, colour changes and cutout.
@@ -69,6 +72,7 @@ class RahamanPolicy(CropAndFlip):
         return jnp.where(hidden[..., None] & ~jnp.isnan(image), 0.5, image)
 
 
+@settings("random_resized_crop")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomResizedCrop:
     """Enlarge a random window, at least `min_area` of the image and of aspect 3/4 to 4/3, and flip."""
@@ -93,6 +97,7 @@ class RandomResizedCrop:
         return bilinear(image, rows, columns, "edge")
 
 
+@settings("simclr_policy")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SimCLRPolicy(RandomResizedCrop):
     """Resized crop, flip, colour jitter four times in five and grey one time in five (Chen et al., 2020).

@@ -20,15 +20,23 @@ def demo(flags: argparse.Namespace) -> None:
         f"Training {flags.members} networks with mixup on {len(setup.train)} images; testing on {len(setup.test):,}.",
         flush=True,
     )
-    rows = _demo.run(setup, flags.out, flags.members, flags.epochs, flags.seed)
-    cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in rows]
+    outcome = _demo.run(setup, flags.out, flags.members, flags.epochs, flags.seed)
+    print(f"\n1. Fit, on {len(setup.validation)} clean images.\n{outcome.pipeline}\n\n2. Predict.")
+    cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in outcome.rows]
     _print_table([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2)
+    print(f"Single model: the mean over members. Shifted: {', '.join(_demo.SHIFTS)} at severity {_demo.SEVERITY}.")
+    print("\n3. Adapt, without labels.")
+    for name, adapted in outcome.adapted.items():
+        print(f"{name.capitalize()}: {adapted.adaptation}")
+    print("\n4. Decide, with the pipeline as fitted. An adapted one drops its certificate, which was for clean images.")
+    for name, (share, errors) in outcome.accepted.items():
+        print(
+            f"{name.capitalize()}: "
+            + (f"{share:.0%} accepted, with {errors:.1%} errors." if share else "all referred.")
+        )
     print(
-        "Single model: the mean over members. Calibrated: "
-        f"the mean over {_demo.DRAWS} draws of {setup.validation_size} clean images."
+        f"\n5. Save. Wrote pipeline.npz, calibrator.npz (without views), results.csv and reliability.png in {flags.out}"
     )
-    print(f"Shifted: {', '.join(_demo.SHIFTS)} at severity {_demo.SEVERITY}.")
-    print(f"Wrote results.csv, reliability.png and calibrator.npz (the first draw's) in {flags.out}")
 
 
 def fit(flags: argparse.Namespace) -> None:

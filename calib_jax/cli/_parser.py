@@ -24,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=getattr(_commands, name))
         return sub
 
-    demo = command("demo", "Train a small mixup ensemble, then pool, calibrate and apply TTA.")
+    demo = command("demo", "Train a small mixup ensemble, then fit a pipeline, predict, adapt, decide and save.")
     demo.add_argument("--data", type=Path, metavar="DIR", help="holds train.npz and test.npz (default: digits)")
     demo.add_argument("--out", type=Path, default=Path("demo-output"), metavar="DIR", help="default: %(default)s")
     demo.add_argument("--members", type=int, default=5, help="default: %(default)s")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import as_numbers, check_count
+from calib_jax._core.numerics import nan_unless
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._runtime.images import as_image, check_images, in_unit_range
 from calib_jax.corruptions import _blur, _digital, _jpeg, _noise, _spatter, _weather
@@ -74,4 +75,4 @@ def _corrupt(key: Array, image: Array, photos: tuple[Array, ...], name: str, sev
         key, source, *(arguments if isinstance(arguments, tuple) else (arguments,)), **options.get(name, {})
     )
     result = truncate(grey(result.clip(0, 1)) if widened else result)
-    return jnp.where(in_unit_range(image[None])[0], result, jnp.nan).astype(image.dtype)
+    return nan_unless(in_unit_range(image), result).astype(image.dtype)

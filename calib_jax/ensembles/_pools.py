@@ -37,7 +37,7 @@ def logit_pool(logits: ArrayLike) -> Array:
         >>> jnp.exp(cj.ensembles.logit_pool([[3.0, 0.0], [0.0, 3.0]])).tolist()
         [0.5, 0.5]
     """
-    return on_logits(_logit_mean, logits, members=True)
+    return on_logits(weighted_logit_mean, logits, None, members=True)
 
 
 def median_pool(logits: ArrayLike) -> Array:
@@ -90,10 +90,12 @@ def _sorted(members: Array) -> Array:
     return jax.lax.fori_loop(0, (len(members) + 1) // 2, lambda _, x: exchange(exchange(x, 0), 1), members)
 
 
-def _logit_mean(logits: Array) -> Array:
+def weighted_logit_mean(logits: Array, weights: Array | None) -> Array:
+    """`weights` [K] sum to 1, and None stands for equal ones."""
+    shares = 1 / len(logits) if weights is None else jnp.expand_dims(weights, tuple(range(1, logits.ndim)))
     zero = logits == -jnp.inf
-    vetoes = zero.sum(axis=0)
-    mean = jnp.where(zero, 0, jax.nn.log_softmax(logits)).mean(axis=0)
+    vetoes = (zero & (shares > 0)).sum(axis=0)
+    mean = jnp.sum(shares * jnp.where(zero, 0, jax.nn.log_softmax(logits)), axis=0)
     return jax.nn.log_softmax(jnp.where(vetoes > vetoes.min(axis=-1, keepdims=True), -jnp.inf, mean))
 
 

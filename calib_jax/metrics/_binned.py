@@ -58,7 +58,8 @@ class Bins(NamedTuple):
         return jnp.sum(self.weight * jnp.abs(self.gaps())) / self.weight.sum()
 
     def mce(self) -> Array:
-        return jnp.abs(self.gaps()).max()
+        sizes = jnp.abs(self.gaps())
+        return sizes[sizes.argmax()]  # the gradient of `max` compares two roundings of a size for equality
 
 
 def reliability(

@@ -25,7 +25,7 @@ class Classifier(nn.Module):
         check_shape("images", images, (None, None, None, {1, 3}), "[N, H, W, 1 or 3]")
         x, family = as_float_images(images), FAMILY_OF[self.architecture]
         if self.resize is not None:
-            x = jax.image.resize(x, (len(x), self.resize, self.resize, x.shape[-1]), "bilinear")
+            x = jax.image.resize(x, (x.shape[0], self.resize, self.resize, x.shape[-1]), "bilinear")
         if not self.small_stem and min(x.shape[1:3]) < family.smallest_side:
             raise ValueError(
                 f"{self.architecture} needs images of {family.smallest_side} px or more, got {x.shape}. "

@@ -15,7 +15,7 @@ def windows(x: jax.Array, size: int, stride: int) -> list[jax.Array]:
     """For each position in a size x size window, what it holds at every step across the map."""
     rows, columns = ((side - size) // stride * stride + 1 for side in x.shape[1:3])
     return [
-        jax.lax.slice(x, (0, i, j, 0), (len(x), i + rows, j + columns, x.shape[3]), (1, stride, stride, 1))
+        jax.lax.slice(x, (0, i, j, 0), (x.shape[0], i + rows, j + columns, x.shape[3]), (1, stride, stride, 1))
         for i in range(size)
         for j in range(size)
     ]

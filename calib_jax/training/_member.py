@@ -11,6 +11,8 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from calib_jax._runtime.images import as_float_images
+from calib_jax.augment import HeklerPolicy
+from calib_jax.models._catalogue import Classifier
 from calib_jax.training._recipe import Recipe, make_optimizer
 
 # {"variables": the Linen variables, "optimizer": optax's state, "key": raw key data}
@@ -60,7 +62,7 @@ class Member:
                 statistics.update(changed)
                 return outputs
 
-            return self.loss(loss_key, self.recipe, forward, images, labels), statistics
+            return self.loss(loss_key, self._resizing_first(), forward, images, labels), statistics
 
         trainable = self._trainable(state["variables"])
         (loss, statistics), gradient = jax.value_and_grad(objective, has_aux=True)(trainable)
@@ -78,6 +80,13 @@ class Member:
         variables = {**state["variables"], "batch_stats": unflatten_dict(reset, sep="/")}
         key = jax.random.wrap_key_data(state["key"])
         return self._forward(variables, as_float_images(images), key)[1]["batch_stats"]
+
+    def _resizing_first(self) -> Recipe:
+        """The recipe, warping at the size to which the network would enlarge its images anyway."""
+        policy, side = self.recipe.augment, self.model.resize if isinstance(self.model, Classifier) else None
+        if isinstance(policy, HeklerPolicy) and policy.interpolation == "cubic" and policy.resize is None:
+            return dataclasses.replace(self.recipe, augment=dataclasses.replace(policy, resize=side))
+        return self.recipe
 
     def is_frozen(self, path: str) -> bool:
         return any(_covers(prefix, path) for prefix in self.recipe.frozen)

@@ -43,7 +43,7 @@ def ece_ours(*_: np.ndarray) -> Contender:
 
 def views_ours(images: np.ndarray) -> Contender:
     keys = jax.random.split(jax.random.key(0), len(images))
-    return Contender(functools.partial(jax.vmap(cj.augment.HeklerPolicy()), keys), np.mean)
+    return Contender(functools.partial(jax.vmap(cj.augment.HeklerPolicy(interpolation="bilinear")), keys), np.mean)
 
 
 def _four_members(images: np.ndarray) -> tuple[Any, Any]:
@@ -54,7 +54,8 @@ def _four_members(images: np.ndarray) -> tuple[Any, Any]:
 def members_ours(images: np.ndarray) -> Contender:
     model, variables = _four_members(images)
     predict = cj.parallel.ensemble_predictor(model.apply, variables)
-    return Contender(functools.partial(cj.tta.view_logits, jax.random.key(0), predict, progress=False), lambda z: z[0])
+    options: dict[str, Any] = {"augment": cj.augment.HeklerPolicy(interpolation="bilinear"), "progress": False}
+    return Contender(functools.partial(cj.tta.view_logits, jax.random.key(0), predict, **options), lambda z: z[0])
 
 
 def members_plain(images: np.ndarray) -> Contender:

@@ -44,9 +44,9 @@ def trained_predictor(run: Run, name: str, source: Any, network: Network, datase
     return cj.parallel.ensemble_predictor(model.apply, variables, mesh=mesh)
 
 
-def view_logits(run: Run, predict: Callable, images: Any, views: int = 0, purpose: str = "") -> Any:
+def view_logits(run: Run, predict: Callable, images: Any, views: int = 0, purpose: str = "", **options: Any) -> Any:
     """[1 + views, K, N, C], on every device."""
     mesh = cj.parallel.make_mesh()
     return cj.tta.view_logits(
-        run.key("views", purpose), predict, images, num_augmentations=views, batch_size=100, mesh=mesh
+        run.key("views", purpose), predict, images, num_augmentations=views, batch_size=100, mesh=mesh, **options
     )

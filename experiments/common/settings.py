@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from calib_jax._io.identity import describe, hidden_digest, is_at_default
+from calib_jax._io.identity import describe, hidden_digest, is_as_before
 
-# The fields that keys held in release 0.1. Never add to this: a later field enters a key only when it is not at its
-# default, so that it orphans nothing. Its default must therefore mean what was done before.
+# The fields that keys held in release 0.1. Never add to this: a later field enters a key only when it asks for
+# something new, so that it orphans nothing.
 _FIRST_FIELDS = {
     "Recipe": "epochs batch_size learning_rate warmup weight_decay optimizer mixup augment frozen",
     "CropAndFlip": "pad flip_prob",
@@ -42,6 +42,6 @@ def identifying(settings: Any) -> Any:
 
     def counts(owner: Any, field: dataclasses.Field) -> bool:
         first = _FIRST_FIELDS.get(type(owner).__name__)
-        return first is None or field.name in first.split() or not is_at_default(owner, field)
+        return first is None or field.name in first.split() or not is_as_before(owner, field)
 
     return plain(settings, counts)

@@ -46,6 +46,8 @@ class Preset:
     validation_draws: int = 10
 
 
+# Bilinear, as in the runs behind the study's tables.
+POLICY = HeklerPolicy(interpolation="bilinear")
 # Every network trains on the transforms that it meets in TTA.
 _FINE_TUNING = Recipe(
     epochs=10,
@@ -55,7 +57,7 @@ _FINE_TUNING = Recipe(
     weight_decay=0.01,
     optimizer="adamw",
     mixup=0.0,
-    augment=HeklerPolicy(),
+    augment=POLICY,
 )
 _NINE = (
     "resnet18",
@@ -88,7 +90,7 @@ def _cpu() -> Preset:
     stem = ("backbone/conv1", "backbone/bn1", "backbone/layer1")
     recipe = replace(_FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=stem)
     resnet = Network("resnet18", recipe, pretrained=True, resize=64)
-    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=HeklerPolicy()), members=4)
+    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=POLICY), members=4)
     skin = Network(
         "resnet18", replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*stem, "backbone/layer2")), 4, True
     )
@@ -102,7 +104,7 @@ def _cpu() -> Preset:
 
 
 def _smoke() -> Preset:
-    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=HeklerPolicy()), members=2)
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=POLICY), members=2)
     return Preset(
         (
             Task(Corrupted("cifar10", 200, 40, 40, ("contrast", "gaussian_noise"), (1, 5)), (network,)),

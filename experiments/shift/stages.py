@@ -10,7 +10,7 @@ import calib_jax as cj
 from experiments.common.cache import Run
 from experiments.common.networks import Network, trained_predictor, view_logits
 from experiments.shift import sets
-from experiments.shift.presets import Corrupted, Preset, Skin
+from experiments.shift.presets import POLICY, Corrupted, Preset, Skin
 
 
 class Scored(NamedTuple):
@@ -59,12 +59,12 @@ def _network_logits(run: Run, data: Corrupted | Skin, network: Network, views: i
             print(f"  logits: {name}", flush=True)
             groups = np.arange(len(dataset)) if dataset.groups is None else dataset.groups
             return {
-                "logits": view_logits(run, predict, dataset.images, views, name)[None],
+                "logits": view_logits(run, predict, dataset.images, views, name, augment=POLICY)[None],
                 "labels": dataset.labels,
                 "groups": groups,
             }
 
-        key = [sets.source(run, data), network, views, cj.augment.HeklerPolicy(), settings]
+        key = [sets.source(run, data), network, views, POLICY, settings]
         return Scored(**run.cached(f"{data.dataset}-{network.architecture}-{name}", key, compute))
 
     validation = scored("validation", lambda: sets.sides(run, data).validation)

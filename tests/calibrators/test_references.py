@@ -66,7 +66,7 @@ def test_ensemble_temperature(real, name):
 @pytest.mark.parametrize("name", REAL)
 @pytest.mark.parametrize("method", ["isotonic", "multiclass_isotonic"])
 @pytest.mark.slow
-def test_isotonic\(real, name, method):
+def test_isotonic(real, name, method):
     z, y, test, _ = halves(real, name)
     p, onehot, q = probs(z), np.eye(z.shape[1])[y], probs(test)
 

@@ -76,9 +76,10 @@ def test_gradients_match_finite_differences(entry):
     logits, labels = entry.inputs()
     rng = np.random.default_rng(1)
     along_logits, along_weights = rng.normal(size=logits.shape), rng.normal(size=labels.shape)
+    weights = rng.uniform(1, 3, labels.shape)  # equal ones make ties, where there is no derivative
 
     def value(step):
-        options = {"weights": 2 + step * along_weights} if "weights" in entry.parameters else {}
+        options = {"weights": weights + step * along_weights} if "weights" in entry.parameters else {}
         leaves = jax.tree.leaves(entry.answer(logits + step * along_logits, labels, **options))
         return sum(jnp.sum(jnp.nan_to_num(x) * np.cos(np.arange(x.size)).reshape(x.shape)) for x in leaves)
 

@@ -23,7 +23,7 @@ def test_values_are_the_metrics_and_intervals_are_scipys():
     logits, labels = synthetic()
     summary = evaluated(logits, labels).summary
     for name in ("accuracy", "balanced_accuracy", "nll", "brier", "ece"):
-        assert summary["before"][name] == approx(cj.metrics.METRICS[name].function(logits, labels), abs=1e-6)
+        assert summary["before"][name] == approx(float(cj.metrics.METRICS[name].function(logits, labels)), abs=1e-6)
     losses = -np.log(probs(logits)[np.arange(120), labels])
     expected = stats.bootstrap((losses,), np.mean, method="percentile", random_state=0).confidence_interval
     assert summary["intervals"]["before"]["nll"] == approx(expected, abs=0.02)

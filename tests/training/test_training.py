@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import calib_jax as cj
+from calib_jax.augment import _hekler
+from calib_jax.training._ensemble import _mixup_cross_entropy
+from calib_jax.training._member import Member
 from calib_jax.training._recipe import one_cycle
 from support import ROOT, python, with_a_new_field
 
@@ -131,3 +134,13 @@ def test_a_closure_is_known_by_what_it_reads(tmp_path):
     assert not np.allclose(head(), first)
     with pytest.raises(ValueError, match=r"another recipe\.augment"):
         head(checkpoint_dir=tmp_path)
+
+
+def test_training_warps_at_the_size_that_the_network_sees(monkeypatch):
+    sizes, resample = [], _hekler.resample
+    monkeypatch.setattr(_hekler, "resample", lambda image, *rest: sizes.append(image.shape) or resample(image, *rest))
+    recipe = cj.training.Recipe(augment=cj.augment.HeklerPolicy(rotation=9.0))
+    member = Member(cj.models.create("small_cnn", 3, resize=20), recipe, _mixup_cross_entropy, steps=1)
+    state = jax.eval_shape(member.start, jax.random.key(0), tiny.IMAGES[:1], None)
+    jax.eval_shape(member.step, state, tiny.IMAGES, tiny.LABELS, 0)
+    assert sizes == [(20, 20, 3)]

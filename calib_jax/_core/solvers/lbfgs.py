@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from calib_jax._core.loops import iterate
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.solvers.implicit import Loss, differentiable_minimum
+from calib_jax._core.solvers.line_search import halve_until_lower
 from calib_jax._core.types import Array
 
 _MAX_STEPS = 500
@@ -26,7 +27,7 @@ def lbfgs(loss: Loss, start: Array, data: Any) -> tuple[Array, Array]:
     """The vector that minimises `loss(params, data)`, differentiable in `data`, and whether it converged."""
     import optax
 
-    optimizer = optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(20, increase_factor=jnp.inf))
+    optimizer = optax.scale_by_lbfgs()  # optax's line searches do not run inside shard_map
     precision, constants = jnp.finfo(start.dtype).eps, jax.lax.stop_gradient(data)
 
     def objective(params: Array) -> Array:
@@ -34,13 +35,12 @@ def lbfgs(loss: Loss, start: Array, data: Any) -> tuple[Array, Array]:
 
     def step(state: _State) -> _State:
         value, gradient = jax.value_and_grad(objective)(state.params)
-        update, memory = optimizer.update(
-            gradient, state.optimizer, state.params, value=value, grad=gradient, value_fn=objective
-        )
-        gain = value - optax.tree.get(memory, "value")
-        params = jnp.where(gain >= 0, state.params + update, state.params)
+        uphill, memory = optimizer.update(gradient, state.optimizer, state.params)
+        length, lower = halve_until_lower(lambda length: objective(state.params - length * uphill), value)
+        gain = value - lower
+        params = jnp.where(gain >= 0, state.params - length * uphill, state.params)
         # Once rounding hides the gain several times running, there is nothing left to find.
-        stalled = jnp.where(gain > precision * value, 0, state.stalled + jnp.where(gain >= 0, 1, _PATIENCE))
+        stalled = jnp.where(gain > precision * jnp.abs(value), 0, state.stalled + jnp.where(gain >= 0, 1, _PATIENCE))
         return _State(params, memory, jnp.linalg.norm(gradient), stalled, state.steps + 1)
 
     first = _State(start, optimizer.init(start), jnp.asarray(jnp.inf, start.dtype), jnp.array(0), jnp.array(0))

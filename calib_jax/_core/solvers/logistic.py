@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from calib_jax._core.loops import iterate
 from calib_jax._core.solvers.implicit import differentiable_minimum
+from calib_jax._core.solvers.line_search import halve_until_lower
 from calib_jax._core.types import Array
 
-_MAX_STEPS, _MAX_HALVINGS = 100, 30
+_MAX_STEPS = 100
 
 
 class Regression(NamedTuple):
@@ -31,11 +32,6 @@ class _State(NamedTuple):
     loss: Array
     done: Array
     steps: Array
-
-
-class _Trial(NamedTuple):
-    length: Array
-    loss: Array
 
 
 def logistic_regression(features: Array, targets: Array, weights: Array) -> Regression:
@@ -71,10 +67,8 @@ def _newton(data: _Data) -> _State:
         hessian = jnp.matmul((shares * p * (1 - p))[None] * features, features.T, precision="highest")
         ridge = 8 * precision * jnp.trace(hessian) * jnp.eye(len(features), dtype=dtype)
         direction = -jnp.linalg.solve(hessian + ridge, gradient)
-        trial = iterate(
-            lambda trial: _Trial(trial.length / 2, _loss(state.coefficients + trial.length / 2 * direction, data)),
-            _Trial(jnp.asarray(2, dtype), jnp.asarray(jnp.inf, dtype)),
-            until=lambda trial: (trial.loss <= state.loss * (1 + 8 * precision)) | (trial.length < 0.5**_MAX_HALVINGS),
+        trial = halve_until_lower(
+            lambda length: _loss(state.coefficients + length * direction, data), state.loss * (1 + 8 * precision)
         )
         done = -jnp.sum(gradient * direction) < precision * trial.loss
         return _State(state.coefficients + trial.length * direction, trial.loss, done, state.steps + 1)

@@ -1,0 +1,6 @@
+"""The main job as one object: from a model and images to calibrated probabilities and a decision."""
+
+from calib_jax.pipeline._fit import fit_pipeline
+from calib_jax.pipeline._pipeline import Pipeline
+
+__all__ = ["Pipeline", "fit_pipeline"]

@@ -1,0 +1,53 @@
+"""The calibrator for a new site."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.checks import all_within, is_concrete
+from calib_jax._core.frozen import register, static
+from calib_jax._core.numerics import HUGE, along_last, finite, keep_top_class, rounding
+from calib_jax._core.types import Array
+from calib_jax.base import Calibrator
+from calib_jax.calibrators._temperature import tempered
+
+
+@register("adaptation")
+class Adaptation(Calibrator):
+    """softmax(`.sharpness` z + `.bias`) of calibrated log-probabilities z. Printing it says what was done.
+
+    Attributes:
+        shifted: whether the test fired. It is False where none was needed.
+        method: "share matching", "stated shares", "estimated shares" or "labels".
+    """
+
+    sharpness: Array
+    bias: Array
+    shifted: Array
+    method: str = static()
+    num_classes: int = static()
+
+    def apply(self, logits: Array) -> Array:
+        scaled, no_bias = tempered(logits, 1 / self.sharpness), (self.bias == 0).all()
+        # Without a bias the predicted class stays, and with nothing to do so does every bit.
+        normalised = jnp.abs(jax.nn.logsumexp(logits, axis=-1, keepdims=True)) <= 8 * rounding(logits.dtype)
+        untouched = jax.lax.stop_gradient(logits) + (finite(scaled) - jax.lax.stop_gradient(finite(scaled)))
+        scaled = jnp.where(no_bias & (self.sharpness == 1) & normalised, untouched, keep_top_class(scaled, logits))
+        return jnp.where(no_bias, scaled, jax.nn.log_softmax(scaled + along_last(self.bias, logits.ndim)))
+
+    def _is_sound(self) -> bool:
+        fits = np.shape(self.bias) == (*np.shape(self.sharpness), self.num_classes)
+        return fits and all_within(self.sharpness, 1e-38, HUGE) and all_within(self.bias, -HUGE, HUGE)
+
+    def __str__(self) -> str:
+        if not is_concrete(self) or np.ndim(self.sharpness):
+            return repr(self)
+        if self.method == "labels":
+            return f"From the labels, logits are multiplied by {self.sharpness:.2f} and each class gets a bias."
+        if self.shifted and self.sharpness > 0.995:
+            return "The test found a shift, but no sign that accuracy has fallen further than confidence."
+        if self.shifted:
+            return f"The test found a shift, so logits are multiplied by {self.sharpness:.2f}. Predictions stay."
+        if self.method == "share matching":
+            return "The test found no shift, so nothing changes."
+        return f"Predictions are moved to the {self.method} of the classes."

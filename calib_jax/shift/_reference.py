@@ -1,0 +1,202 @@
+"""What is kept of a validation set, in order to judge other sites."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.checks import all_within, as_logits, as_numbers, check_shape, is_concrete, warn
+from calib_jax._core.compiling import compiled
+from calib_jax._core.frozen import register, static
+from calib_jax._core.groups import group_codes
+from calib_jax._core.guard import ROWS, on_labelled, on_unlabelled, spoilt_unless
+from calib_jax._core.numerics import HUGE, as_counts, materialised, sample_size
+from calib_jax._core.status import Status, status_if
+from calib_jax._core.types import Array, ArrayLike
+from calib_jax.shift._adaptation import Adaptation
+from calib_jax.shift._few_labels import most_probable_update
+from calib_jax.shift._mixture import ClassMeans, features_of, resampled_limit
+from calib_jax.shift._share_matching import Typical, matched_sharpness
+from calib_jax.shift._shares import bayes_bias, estimated_bias, stated_bias
+
+_LOWEST_LOG_PROB = -1e4  # a zero probability that can still be multiplied
+_SUM_TOLERANCE = 0.02
+
+
+class ShiftTest(NamedTuple):
+    """`.shifted` is whether the `.statistic` exceeds the `.limit`. Without a shift the statistic is about 1."""
+
+    statistic: Array
+    shifted: Array
+    limit: Array
+
+
+@register("shift_reference")
+class Reference:
+    """A summary of a validation set, from `fit_reference`. It holds no single row.
+
+    Attributes:
+        limit: the statistic above which `test` fires. It is infinite for a single row or group.
+    """
+
+    classes: ClassMeans
+    typical: Typical
+    limit: Array
+    num_classes: int = static()
+
+    def test(self, new_log_probs: ArrayLike, *, weights: ArrayLike | None = None) -> ShiftTest:
+        """Whether calibrated predictions [N, C] differ from the validation set's by more than their class shares.
+
+        It fires on at most about 5% of batches that do not, if their rows are independent.
+        """
+        return on_unlabelled(_test, self._checked(new_log_probs), weights, self)
+
+    def adapt(
+        self,
+        new_log_probs: ArrayLike | None,
+        *,
+        shares: ArrayLike | Literal["estimate"] | None = None,
+        labels: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Adaptation:
+        """A calibrator for the new site, to apply after the old one.
+
+        By default it matches shares: if `test` fires, confidence is lowered to the accuracy that the pile-up of
+        predictions on a few classes implies. Predicted classes stay. If `test` does not fire, nothing changes.
+
+        Args:
+            new_log_probs: the site's calibrated predictions [N, C]. With stated shares it may be None, for
+                Bayes' rule alone.
+            shares: the site's class shares [C], if you know them. Predictions then move so that their mean is
+                that. "estimate" finds them by EM, which is safe only without a shift: with one, it warns and
+                does the default.
+            labels: [N], if the rows have them. Fifty suffice to update a temperature and a bias for each class.
+            weights: [N]. Weight 0 leaves a row out.
+        """
+        if shares is not None and labels is not None:
+            raise ValueError("Pass shares or labels, not both. To use both, chain the two calibrators.")
+        if shares is not None and not isinstance(shares, str):
+            stated = self._stated(shares)
+            if new_log_probs is None:
+                return compiled(_by_bayes_rule, self, stated)
+            return on_unlabelled(_to_stated_shares, self._checked(new_log_probs), weights, self, stated)
+        if shares not in (None, "estimate"):
+            raise ValueError(f"shares must be one number a class, 'estimate' or None, got {shares!r}.")
+        if labels is not None:
+            return on_labelled(_from_labels, self._checked(new_log_probs), labels, weights)
+        adapted = on_unlabelled(_unaided, self._checked(new_log_probs), weights, self, estimate=shares is not None)
+        if shares is not None and is_concrete(adapted.shifted) and adapted.shifted:
+            warn("The site has shifted, so its class shares cannot be estimated. Only confidence was adapted.")
+        return adapted
+
+    def _checked(self, log_probs: ArrayLike) -> ArrayLike:
+        log_probs = as_logits(log_probs, ROWS, "new_log_probs")
+        if log_probs.shape[-1] != self.num_classes:
+            raise ValueError(
+                f"new_log_probs must have the reference's {self.num_classes} classes, got {log_probs.shape}."
+            )
+        return log_probs
+
+    def _stated(self, shares: ArrayLike) -> ArrayLike:
+        shares = as_numbers("shares", shares)
+        check_shape("shares", shares, (self.num_classes,), f"[{self.num_classes}], one share a class")
+        if is_concrete(shares) and not _are_shares(np.asarray(shares)):
+            raise ValueError(f"shares must be fractions that sum to 1, such as [0.95, 0.05], got {shares.tolist()}.")
+        return shares
+
+    def _is_sound(self) -> bool:
+        fits = np.shape(self.classes.means)[:-1] == np.shape(self.classes.counts) == np.shape(self.typical.shares)
+        positive = all(all_within(x, 1e-38, HUGE) for x in (*vars(self.typical).values(), self.classes.counts))
+        return fits and positive and all_within(self.limit, 0, np.inf)
+
+
+def fit_reference(
+    log_probs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    seed: int = 0,
+) -> Reference:
+    """Summarise calibrated validation predictions, to `test` and `adapt` at other sites.
+
+    Args:
+        log_probs: [N, C], from the calibrator.
+        labels: [N].
+        weights: [N]. Weight 0 leaves a row out.
+        groups: [N] patient ids, kept together in the resamples that set the test's limit.
+        seed: fixes those resamples.
+
+    Example:
+        >>> calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
+        >>> reference = cj.shift.fit_reference(calibrated, [0, 1] * 40 + [1, 0] * 10)
+        >>> print(jnp.exp(reference.adapt(None, shares=[0.9, 0.1])(calibrated[:2]))[:, 1].round(3))
+        [0.027 0.308]
+    """
+    codes = group_codes(groups, np.shape(labels))
+    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, seed)
+
+
+def _fit(logits: Array, labels: Array, weights: Array, groups: Array, seed: Array) -> Reference:
+    features, counts = features_of(logits), as_counts(weights)
+    limit = resampled_limit(jax.random.key(seed), *jax.lax.stop_gradient((features, labels, counts, groups)))
+    return Reference(
+        ClassMeans.of(features, labels, counts),
+        Typical.of(logits, weights),
+        limit,
+        logits.shape[-1],
+    )
+
+
+def _test(logits: Array, weights: Array, reference: Reference) -> ShiftTest:
+    mean = jnp.sum(weights[:, None] * features_of(logits), axis=0) / weights.sum()
+    statistic = reference.classes.statistic(mean, sample_size(weights))
+    return ShiftTest(statistic, statistic > reference.limit, reference.limit)
+
+
+def _log_probs(logits: Array) -> Array:
+    return materialised(jnp.maximum(jax.nn.log_softmax(logits), _LOWEST_LOG_PROB))
+
+
+def _unaided(logits: Array, weights: Array, reference: Reference, *, estimate: bool) -> Adaptation:
+    log_probs, test = _log_probs(logits), _test(logits, weights, reference)
+    sharpness = matched_sharpness(log_probs, weights, reference.typical)
+    bias = (
+        estimated_bias(log_probs, weights, reference.typical.shares)
+        if estimate
+        else jnp.zeros_like(reference.typical.shares)
+    )
+    adapted = Adaptation(
+        jnp.where(test.shifted, sharpness, 1),
+        jnp.where(test.shifted, 0, bias),
+        test.shifted,
+        "estimated shares" if estimate else "share matching",
+        reference.num_classes,
+    )
+    return spoilt_unless(~jnp.isnan(test.statistic), adapted)
+
+
+def _are_shares(shares: ArrayLike) -> ArrayLike:
+    return (shares >= 0).all() & (abs(shares.sum() - 1) <= _SUM_TOLERANCE)
+
+
+def _with_bias(bias: Array, converged: Array | bool, shares: Array) -> Adaptation:
+    status = status_if(jnp.logical_not(converged), Status.NOT_CONVERGED)
+    adapted = Adaptation(jnp.ones((), bias.dtype), bias, jnp.array(False), "stated shares", len(bias), status=status)
+    return spoilt_unless(_are_shares(shares), adapted)
+
+
+def _by_bayes_rule(reference: Reference, shares: Array) -> Adaptation:
+    return _with_bias(bayes_bias(reference.typical.shares, shares / shares.sum()), True, shares)
+
+
+def _to_stated_shares(logits: Array, weights: Array, reference: Reference, shares: Array) -> Adaptation:
+    exact = (shares / shares.sum()).astype(logits.dtype)
+    return _with_bias(*stated_bias(_log_probs(logits), weights, reference.typical.shares, exact), shares)
+
+
+def _from_labels(logits: Array, labels: Array, weights: Array) -> Adaptation:
+    sharpness, bias, converged = most_probable_update(_log_probs(logits), labels, weights)
+    status = status_if(~converged, Status.NOT_CONVERGED)
+    return Adaptation(sharpness, bias, jnp.array(False), "labels", logits.shape[-1], status=status)
