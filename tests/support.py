@@ -76,3 +76,13 @@ def compilations():
 def with_a_new_field(cls):
     """The settings class as a later release might have it."""
     return dataclasses.make_dataclass(cls.__name__, [("added", int, 0)], bases=(cls,), frozen=True, kw_only=True)
+
+
+def padded(logits, labels):
+    """A few rows, padded to the shape of `synthetic`, whose compilations then serve."""
+    weights = np.float32(np.arange(120) < len(labels))
+    return {
+        "logits": np.resize(logits, (120, logits.shape[1])),
+        "labels": np.resize(np.int32(labels), 120),
+        "weights": weights,
+    }

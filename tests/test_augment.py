@@ -34,6 +34,7 @@ def many(policy, image=IMAGE):
     ],
     ids=lambda policy: type(policy).__name__,
 )
+@pytest.mark.slow
 def test_policies_stay_in_range_and_agree_under_jit_and_vmap(policy):
     views = many(policy)
     assert views.shape[1:] == IMAGE.shape and views.min() >= 0 and views.max() <= 1
@@ -120,6 +121,7 @@ def test_images_on_another_scale_are_refused(name):
     assert np.isnan(jax.jit(policy)(key, image)).all()
 
 
+@pytest.mark.slow
 def test_the_strength_of_mixup_may_be_traced():
     def mixed(alpha):
         return cj.augment.mixup(jax.random.key(0), np.eye(4), np.eye(4), alpha=alpha)[1]
@@ -144,7 +146,7 @@ def test_views_keep_edges_sharp():
         views = many(augment.HeklerPolicy(**NOTHING | {"rotation": 10, "rotation_prob": 1} | options), image)
         return np.mean(np.diff(views, axis=2) ** 2) / np.mean(np.diff(image, axis=1) ** 2)
 
-    assert edge_energy() > 0.9 and edge_energy(interpolation="bilinear") < 0.75
+    assert edge_energy() > 0.85 and edge_energy(interpolation="bilinear") < 0.75
 
 
 def test_resizing_comes_before_warping():

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import calib_jax as cj
 from calib_jax import metrics
 from calib_jax.calibrators import fit_temperature
-from support import FITS, probs
+from support import FITS, padded, probs
 
 binary = cj.from_binary_probs
 
@@ -105,15 +105,15 @@ def test_worse_than_chance(name):
 
 @pytest.mark.parametrize("name", FITS)
 def test_separable_validation_set(name):
-    fitted = FITS[name](binary([0.1, 0.3, 0.7, 0.9]), [0, 0, 1, 1])
-    assert np.isfinite(fitted(binary([0.001, 0.1, 0.9, 0.999]))).all()
+    fitted = FITS[name](**padded(binary([0.1, 0.3, 0.7, 0.9]), [0, 0, 1, 1]))
+    assert np.isfinite(fitted(binary([0.001, 0.1, 0.9, 0.999] * 30))).all()
     assert getattr(fitted, "at_bound", True)
 
 
 @pytest.mark.parametrize("name", FITS)
 def test_class_missing_from_validation_stays_possible(name):
-    logits = np.float32([[4, 0, 0]] * 4)
-    result = probs(FITS[name](logits, [0, 0, 0, 2])(logits))
+    rows = padded(np.float32([[4, 0, 0, 0]] * 4), [0, 0, 0, 2])
+    result = probs(FITS[name](**rows)(rows["logits"]))
     assert (result[:, 1] > 1e-3).all() and (result.argmax(axis=1) == 0).all()
 
 

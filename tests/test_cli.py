@@ -147,6 +147,6 @@ def test_demo(tmp_path, capsys):
     assert (
         results.ece["clean", "pool-then-calibrate + TTA + adapt"] == results.ece["clean", "pool-then-calibrate + TTA"]
     )
-    assert cj.load(tmp_path / "pipeline.npz").view_weights[1] == 0  # a mirrored digit does harm
+    assert cj.load(tmp_path / "pipeline.npz").view_weights[3:] == (0, 0)  # a mirrored digit does harm
     assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1
     assert Image.open(tmp_path / "reliability.png").width > 500

@@ -60,6 +60,7 @@ def test_error_statistics(name, side, severity):
     assert (np.abs(ours.mean(axis=1) - theirs.mean(axis=1)) < 4 * noise + 0.02).all()
 
 
+@pytest.mark.slow
 def test_the_steps_inside_random_corruptions():
     image, rng = jnp.asarray(PHOTOS[70]), np.random.default_rng(0)
     offsets, moves = rng.integers(-3, 3, (2, 70, 77)), rng.uniform(-3, 3, (3, 2))

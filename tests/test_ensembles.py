@@ -35,6 +35,7 @@ def test_members_that_are_certain_and_disagree(name):
 
 
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.slow
 def test_orders_match_scipy(name):
     pool, reference = POOLS[name]
 

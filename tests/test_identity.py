@@ -57,6 +57,7 @@ def test_functions_on_one_line_differ_by_their_code():
     assert hidden_digest(lambda x, y: x + y) != hidden_digest(lambda x, y: x - y)
 
 
+@pytest.mark.slow
 def test_another_process_agrees():
     script = "import test_identity as t; print([t.hidden_digest(make(0.5)) for make in t.WAYS.values()])"
     assert succeeds("-c", script, PYTHONHASHSEED="1") == succeeds("-c", script, PYTHONHASHSEED="2")

@@ -39,6 +39,7 @@ def test_it_is_saved_within_chains_and_pools_and_loading_says_what_to_import(tmp
     assert "'tests.flattening', which is not registered. Run `import own`" in elsewhere.stderr
 
 
+@pytest.mark.slow
 def test_it_is_selected_only_where_it_wins():
     class Mirror(cj.Calibrator):
         def apply(self, logits):
@@ -78,7 +79,7 @@ def test_a_fit_without_labels_that_returns_sets(tmp_path):
         cj.guarded(lambda logits, labels: 0)
 
 
-@pytest.mark.parametrize("kind", [float, np.array], ids=["number", "array"])
+@pytest.mark.parametrize("kind", [pytest.param(float, marks=pytest.mark.slow), np.array], ids=["number", "array"])
 def test_a_variable_that_a_pool_a_fit_or_a_calibrator_reads_is_read_anew(kind):
     factor = kind(1.0)
 

@@ -37,12 +37,12 @@ def pipeline():
 
 
 def test_it_is_weighted_views_then_the_best_temperature(pipeline):
-    mirrored, padded = IMAGES[:, :, ::-1], np.pad(IMAGES, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
-    views = [IMAGES, mirrored, padded[:, :-2, :-2], padded[:, 2:, ::-1][:, :, 2:], padded[:, 2:, 1:-1]]
+    padded = np.pad(IMAGES, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+    views = [IMAGES, padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, :-2, -2:0:-1], padded[:, 2:, -3::-1]]
     logits = np.tensordot(pipeline.view_weights, np.float64([predict(view) for view in views]), 1)
     expected = log_softmax(logits / best_temperature(lambda t: nll(logits / t, LABELS)), axis=1)
     assert_allclose(pipeline(predict, IMAGES), expected, atol=1e-3)
-    assert pipeline.num_passes == 5 and pipeline.decision is None and "0.20  flip\n" in str(pipeline)
+    assert pipeline.num_passes == 5 and pipeline.decision is None and "0.20  flip, 3% down\n" in str(pipeline)
     plain = np.asarray(predict(IMAGES))
     assert nll(expected, LABELS) < 0.6 * nll(cj.calibrators.fit_temperature(plain, LABELS)(plain), LABELS)
 

@@ -47,6 +47,7 @@ def test_guarantee_holds_in_simulation(world):
         assert 0.35 < coverage < 2 / 3
 
 
+@pytest.mark.slow
 def test_guarantee_needs_groups_when_rows_repeat():
     assert simulate("just too risky everywhere", 100, 12, grouped=False)[0] > 0.2
     assert simulate("just too risky everywhere", 100, 12, grouped=True)[0] <= 0.05
@@ -70,6 +71,7 @@ def test_tied_rows_are_accepted_or_referred_together():
     assert found.coverage == approx(0.5) and 0.7 < found.threshold < 0.99
 
 
+@pytest.mark.slow
 def test_says_how_much_data_it_would_take():
     logits, labels = np.float32([[3, 0]] * 200), np.arange(200) < 6
     found = certify(logits, labels, max_risk=0.05)

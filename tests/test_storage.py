@@ -54,7 +54,7 @@ def test_samples_cover_every_kind_and_open_whole(version):
             continue
         logits = expected["logits"] if name in ON_MEMBERS else expected["logits"][0]
         assert_allclose(loaded.compute()["nll"] if name == "totals" else loaded(logits), expected[name], atol=1e-5)
-    assert len(seen) == 13 if version == 1 else seen == set(filter(is_builtin, KINDS.values()))
+    assert len(seen) == 14 if version == 1 else seen == set(filter(is_builtin, KINDS.values()))
     model = cj.load(folder / "model.npz")
     assert model.class_names == ("a", "b", "c", "d") and model.certificate.certified
 

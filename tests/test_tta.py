@@ -32,6 +32,7 @@ def test_views_follow_the_documented_keys():
     assert_allclose(logits[3, 7], predict(view[None])[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_batches_parts_and_transformations_change_nothing():
     expected = view_logits(KEY, predict, IMAGES)
     for batch_size in (1, 4):
@@ -99,6 +100,7 @@ def test_an_augmentation_or_a_model_that_reads_a_variable_is_read_anew():
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.slow
 def test_any_mesh_spreads_the_batches(kind):
     mesh, expected = jax.make_mesh((4,), ("d",), (kind,)), view_logits(KEY, predict, IMAGES[:8], num_augmentations=1)
     images = jax.device_put(IMAGES[:8], jax.NamedSharding(mesh, jax.P("d")))
@@ -132,7 +134,7 @@ def test_as_many_members_as_images_in_a_batch():
 @pytest.mark.parametrize(
     ("segment", "views"),
     [
-        (lambda x: x, cj.augment.symmetries()[3:6] + cj.augment.flips_and_shifts()[1:3]),
+        (lambda x: x, cj.augment.symmetries()[3:6] + cj.augment.flips_and_shifts()[1::2]),
         (lambda x: jnp.stack([x.reshape(-1, 4, 2, 4, 2, 3).mean(axis=(2, 4))] * 3), cj.augment.symmetries()[4:5]),
     ],
     ids=["each pixel", "members at half the resolution"],

@@ -87,13 +87,13 @@ def shifts(share: float = 1 / 32) -> tuple[FixedView, ...]:
 
 
 def flips_and_shifts(share: float = 1 / 32) -> tuple[FixedView, ...]:
-    """Four views for photographs, two of them mirrored: the default of `fit_pipeline`."""
-    check_range("share", share, 1e-6, 0.5)
+    """Four shifts for photographs, two of them mirrored and one twice as long: the default of `fit_pipeline`."""
+    check_range("share", share, 1e-6, 0.25)
     return (
-        FixedView(flip=True),
-        FixedView(down=share, right=share),
-        FixedView(flip=True, down=-share, right=-share),
         FixedView(down=-share),
+        FixedView(right=share),
+        FixedView(flip=True, down=share),
+        FixedView(flip=True, down=-2 * share, right=-2 * share),
     )
 
 

@@ -14,7 +14,7 @@ from calib_jax.base import Fit, Pool
 from calib_jax.calibrators import fit_temperature
 from calib_jax.ensembles._pools import weighted_logit_mean
 
-_STRENGTHS = (1 / 3, 2 / 3, 1)  # of an equal weight. A free weight for each view would overfit.
+_STRENGTHS = (1, 2 / 3, 1 / 3)  # of an equal weight. A free weight for each view would overfit.
 _WORTHWHILE = 1e-3  # of the NLL
 
 
@@ -28,7 +28,7 @@ _only_member = jax.jit(lambda members: jnp.squeeze(members, 0))
 
 
 def choose_view_weights(logits: ArrayLike, labels: np.ndarray, codes: np.ndarray, pool: Pool, fit: Fit) -> np.ndarray:
-    """Views that do harm get 0. The others share the weight that gives `fit` the lowest validation NLL."""
+    """Views that do harm get 0. The others share a weight that is chosen by the validation NLL of `fit`."""
     one_view = np.eye(len(logits))
 
     def losses(view_weights: np.ndarray, fit: Fit = fit_temperature) -> np.ndarray:
@@ -37,8 +37,7 @@ def choose_view_weights(logits: ArrayLike, labels: np.ndarray, codes: np.ndarray
             calibrated = np.asarray(fit(log_probs, labels)(log_probs))
         return np.minimum(-calibrated[np.arange(len(labels)), labels], 100)
 
-    def standard_errors_worse(view_weights: np.ndarray, than: np.ndarray) -> float:
-        harm = losses(view_weights) - than
+    def standard_errors(harm: np.ndarray) -> float:
         return harm.sum() / (np.sqrt(np.sum(np.bincount(codes, harm - harm.mean()) ** 2)) + 1e-6)
 
     if len(logits) == 1:
@@ -48,12 +47,16 @@ def choose_view_weights(logits: ArrayLike, labels: np.ndarray, codes: np.ndarray
     kept = [
         view
         for view in one_view[1:]
-        if standard_errors_worse((one_view[0] + view) / 2, plain) < 0.5 and standard_errors_worse(view, 1.5 * plain) < 0
+        if standard_errors(losses((one_view[0] + view) / 2) - plain) < 0.5 and losses(view).mean() < 1.5 * plain.mean()
     ]
-    best, lowest = one_view[0], (1 - _WORTHWHILE) * losses(one_view[0], fit).mean()
-    for strength in _STRENGTHS if kept else ():
-        each = strength / (len(kept) + 1)
-        view_weights = (1 - each * len(kept)) * one_view[0] + each * np.sum(kept, axis=0)
-        if (loss := losses(view_weights, fit).mean()) < lowest:
-            best, lowest = view_weights, loss
-    return best
+    if not kept:
+        return one_view[0]
+    shares = np.array(_STRENGTHS) / (len(kept) + 1)
+    choices = [(1 - share * len(kept)) * one_view[0] + share * np.sum(kept, axis=0) for share in shares]
+    results, without = [losses(choice, fit) for choice in choices], losses(one_view[0], fit).mean()
+    best = min(results, key=np.mean)
+    # Sound views deserve an equal weight, so a smaller one must be better by a standard error.
+    for choice, result in zip(choices, results, strict=True):
+        if result.mean() < (1 - _WORTHWHILE) * without and standard_errors(result - best) < 1:
+            return choice
+    return one_view[0]

@@ -15,6 +15,7 @@ from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._runtime.batches import in_batches
 from calib_jax._runtime.images import Images
+from calib_jax.augment import FixedView
 from calib_jax.base import Augment, Pool
 from calib_jax.pipeline._blending import pooled
 from calib_jax.pipeline._inputs import cached_logits, fit_decision, views_of_each_image
@@ -204,4 +205,6 @@ def _stacked(logits: list[Any]) -> Array:
 
 
 def _name(view: Augment | None, number: int) -> str:
-    return f"view {number}" if view is None else getattr(view, "__name__", str(view))
+    if view is None:
+        return f"view {number}"
+    return str(view) if isinstance(view, FixedView) else getattr(view, "__name__", type(view).__name__.strip("_"))

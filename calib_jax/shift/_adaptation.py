@@ -45,7 +45,7 @@ class Adaptation(Calibrator):
         if self.method == "labels":
             return f"From the labels, logits are multiplied by {self.sharpness:.2f} and each class gets a bias."
         if self.shifted and self.sharpness > 0.995:
-            return "The test found a shift, but no sign that accuracy has fallen further than confidence."
+            return "The test found a shift, but no ground for lowering all confidences. Label some cases to know more."
         if self.shifted:
             return f"The test found a shift, so logits are multiplied by {self.sharpness:.2f}. Predictions stay."
         if self.method == "share matching":

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.frozen import register
 from calib_jax._core.loops import repeat
-from calib_jax._core.numerics import at_label, sample_size, top_class
+from calib_jax._core.numerics import at_label, bin_index, bin_sums, confidence, ratio, sample_size, top_class
 from calib_jax._core.solvers.newton import differentiable_root, increasing_root
 from calib_jax._core.types import Array
 from calib_jax.shift._mixture import centred_logits
@@ -17,6 +17,7 @@ _ROUNDS = 30
 _SOFTEST = math.log(0.01)
 _NOISE = 1.5  # a pile-up counts from this many times what sampling gives
 _SHRINKAGE = 1.8  # logits count as shrunk from this factor on
+_BINS, _USELESS, _USEFUL = 10, 0.2, 0.5  # the last two are shares of the expected ECE
 
 
 @register("typical_predictions")
@@ -38,9 +39,17 @@ class Typical:
 def matched_sharpness(log_probs: Array, weights: Array, typical: Typical) -> Array:
     """The factor on the logits at which mean confidence equals the estimated accuracy.
 
-    It is at most 1: without labels there is no ground for more confidence.
+    It is at most 1: without labels there is no ground for more confidence. Where only some rows have shifted, one
+    factor would harm the rest as much as it helps those, so it fades to 1 unless it removes much of the expected ECE.
     """
-    return jnp.minimum(_sharpness_for(_estimated_accuracy(log_probs, weights, typical), log_probs, weights), 1)
+    chances, before = _chances_of_being_right(log_probs, weights, typical), confidence(log_probs)
+    sharpness = jnp.minimum(_sharpness_for(jnp.average(chances, weights=weights), log_probs, weights), 1)
+
+    def expected_ece(confidences: Array) -> Array:
+        return jnp.abs(bin_sums(weights * (confidences - chances), bin_index(before, _BINS), _BINS)).sum()
+
+    removed = 1 - ratio(expected_ece(_confidence_at(sharpness, log_probs)), expected_ece(before), 1)
+    return sharpness ** ((removed - _USELESS) / (_USEFUL - _USELESS)).clip(0, 1)
 
 
 def _spread(logits: Array, weights: Array) -> Array:
@@ -50,8 +59,8 @@ def _spread(logits: Array, weights: Array) -> Array:
     return jnp.sqrt(jnp.sum(shares * deviations**2) / logits.shape[-1] + 1e-12)
 
 
-def _estimated_accuracy(log_probs: Array, weights: Array, typical: Typical) -> Array:
-    """The mean probability that the predicted class keeps once a bias has undone the pile-up."""
+def _chances_of_being_right(log_probs: Array, weights: Array, typical: Typical) -> Array:
+    """The probability that each row's predicted class keeps once a bias has undone the pile-up."""
     # Logits that a shift has shrunk badly, as low contrast does, know more than they show.
     logits = log_probs * jnp.sqrt(jnp.maximum(typical.spread / _spread(log_probs, weights) / _SHRINKAGE, 1))
     # Undoing mere sampling noise would cost an accurate model several points.
@@ -63,12 +72,16 @@ def _estimated_accuracy(log_probs: Array, weights: Array, typical: Typical) -> A
         return bias + jnp.log(shares) - jnp.log(mean_probs(logits + bias[None], weights))
 
     matched = jax.nn.softmax(logits + repeat(closer, jnp.zeros_like(shares), times=_ROUNDS)[None])
-    return jnp.average(at_label(matched, top_class(log_probs)), weights=weights)
+    return at_label(matched, top_class(log_probs))
+
+
+def _confidence_at(sharpness: Array, log_probs: Array) -> Array:
+    return jnp.exp(sharpness * log_probs.max(axis=-1) - jax.nn.logsumexp(sharpness * log_probs, axis=-1))
 
 
 def _sharpness_for(accuracy: Array, log_probs: Array, weights: Array) -> Array:
     def excess(x: Array) -> Array:
-        return jnp.average(jax.nn.softmax(jnp.exp(x) * log_probs).max(axis=-1), weights=weights) - accuracy
+        return jnp.average(_confidence_at(jnp.exp(x), log_probs), weights=weights) - accuracy
 
     root, _ = increasing_root(
         lambda x: jax.jvp(excess, (x,), (jnp.ones_like(x),)), jnp.zeros_like(accuracy), _SOFTEST, 0.1

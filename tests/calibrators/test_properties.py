@@ -61,12 +61,12 @@ def test_temperature_is_differentiable_through_the_fit_also_on_a_bound(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "isotonic", "beta", "histogram", "vector"])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_float64_mode(name, dtype):
+def test_float64_mode_leaves_float32_alone(name):
+    """The conformance suite's gradients are in float64."""
     expected = probs(FITS[name](LOGITS, LABELS, weights=ONES)(LOGITS))
     with jax.enable_x64():
-        result = FITS[name](LOGITS.astype(dtype), LABELS)(LOGITS.astype(dtype))
-    assert result.dtype == dtype
+        result = FITS[name](LOGITS, LABELS)(LOGITS)
+    assert result.dtype == np.float32
     assert_allclose(probs(result), expected, atol=2e-3 if name in ITERATIVE else 1e-4)
 
 

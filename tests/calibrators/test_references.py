@@ -15,6 +15,7 @@ from support import FITS, best_temperature, nll, probs, synthetic
 
 REAL = ["cifar10_resnet20", "cifar100_resnet20", "pneumoniamnist_resnet50"]
 LOGITS, LABELS = synthetic()
+ONES = np.ones(120, np.float32)
 
 
 def halves(real, name):
@@ -27,11 +28,13 @@ def smoothed(frequencies, rows):
 
 
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.slow
 def test_temperature(real, name):
     z, y, _, _ = halves(real, name)
     assert FITS["temperature"](z, y).temperature == approx(best_temperature(lambda t: nll(z / t, y)), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_temperature_and_its_gradient_in_several_blocks_of_rows():
     z, y = synthetic(rows=701, classes=1000)
     weights = np.arange(701) % 3
@@ -90,13 +93,13 @@ def test_isotonic_treats_rounded_probabilities_as_ties():
     p = rng.multinomial(10, probs(LOGITS / 4)) / 10
     expected = np.stack([IsotonicRegression().fit_transform(p[:, c], c == LABELS) for c in range(4)], axis=1)
     logits = cj.from_probs(p)
-    assert_allclose(probs(FITS["isotonic"](logits, LABELS)(logits)), smoothed(expected, 120), atol=1e-5)
+    assert_allclose(probs(FITS["isotonic"](logits, LABELS, weights=ONES)(logits)), smoothed(expected, 120), atol=1e-5)
 
 
 def test_platt():
     odds = logit(probs(LOGITS))
     slopes, intercepts = -np.array([_sigmoid_calibration(odds[:, c], c == LABELS) for c in range(4)]).T
-    ours, expected = FITS["platt"](LOGITS, LABELS), expit(odds * slopes + intercepts)
+    ours, expected = FITS["platt"](LOGITS, LABELS, weights=ONES), expit(odds * slopes + intercepts)
     assert_allclose([ours.a, ours.c], [slopes, intercepts], atol=1e-3)
     assert_allclose(probs(ours(LOGITS)), expected / expected.sum(axis=1, keepdims=True), atol=1e-3)
 
@@ -112,7 +115,7 @@ def test_beta(labels):
         bounds=[(0, None), (0, None), (None, None)],
         tol=1e-12,
     ).x
-    ours = FITS["beta"](LOGITS, labels)
+    ours = FITS["beta"](LOGITS, labels, weights=ONES)
     assert_allclose([ours.a[1], ours.b[1], ours.c[1]], expected, atol=1e-3)
     assert ours.converged
 
@@ -121,20 +124,22 @@ def test_histogram():
     p = probs(LOGITS)
     columns = [binned_statistic(p[:, c], 1.0 * (c == LABELS), bins=15, range=(0, 1)) for c in range(4)]
     expected = np.stack([column.statistic[column.binnumber - 1] for column in columns], axis=1)
-    assert_allclose(probs(FITS["histogram"](LOGITS, LABELS)(LOGITS)), smoothed(expected, 120), atol=1e-6)
+    assert_allclose(probs(FITS["histogram"](LOGITS, LABELS, weights=ONES)(LOGITS)), smoothed(expected, 120), atol=1e-6)
 
 
 @pytest.mark.parametrize("method", ["matrix", "dirichlet"])
 def test_unregularised_matrices_are_logistic_regression(method):
     x = log_softmax(LOGITS.astype(float), axis=1) if method == "dirichlet" else LOGITS.astype(float)
     expected = LogisticRegression(C=1e12, tol=1e-10, max_iter=5000).fit(x, LABELS).predict_proba(x)
-    assert_allclose(probs(FITS[method](LOGITS, LABELS, regularisation=0)(LOGITS)), expected, atol=5e-3)
+    assert_allclose(probs(FITS[method](LOGITS, LABELS, weights=ONES, regularisation=0)(LOGITS)), expected, atol=5e-3)
 
 
 def test_unregularised_vector_scaling():
     w = minimize(lambda w: nll(LOGITS * w[:4] + w[4:], LABELS), np.ones(8), tol=1e-10).x
     assert_allclose(
-        probs(FITS["vector"](LOGITS, LABELS, regularisation=0)(LOGITS)), probs(LOGITS * w[:4] + w[4:]), atol=3e-3
+        probs(FITS["vector"](LOGITS, LABELS, weights=ONES, regularisation=0)(LOGITS)),
+        probs(LOGITS * w[:4] + w[4:]),
+        atol=3e-3,
     )
 
 
@@ -148,5 +153,9 @@ def test_defaults_are_safe_with_a_hundred_classes(real, method):
 
 
 def test_chain_is_its_steps_in_turn():
-    first = FITS["temperature"](LOGITS, LABELS)(LOGITS)
-    assert_allclose(FITS["chain"](LOGITS, LABELS)(LOGITS), FITS["isotonic"](first, LABELS)(first), atol=1e-4)
+    first = FITS["temperature"](LOGITS, LABELS, weights=ONES)(LOGITS)
+    assert_allclose(
+        FITS["chain"](LOGITS, LABELS, weights=ONES)(LOGITS),
+        FITS["isotonic"](first, LABELS, weights=ONES)(first),
+        atol=1e-4,
+    )

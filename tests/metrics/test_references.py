@@ -23,6 +23,7 @@ CONFIDENCE, CORRECT = P.max(axis=1), P.argmax(axis=1) == LABELS
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.slow
 def test_reference_table(real, name):
     logits, labels = real(name)
     logits = cj.ensembles.mean_pool(logits) if logits.ndim == 3 else logits

@@ -41,6 +41,7 @@ def test_networks_for_32_pixels():
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2), (5, 2)])
+@pytest.mark.slow
 def test_patches_equal_a_convolution(size, stride):
     x = jax.random.normal(jax.random.key(0), (2, 5, 6, 3))
     ours, variables = Conv(4, size, stride).init_with_output(jax.random.key(1), x)

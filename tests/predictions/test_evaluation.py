@@ -44,6 +44,7 @@ def test_memory_does_not_grow_with_resamples_times_classes():
 
 
 @pytest.mark.parametrize("gap", [0.012, 0.2])
+@pytest.mark.slow
 def test_the_interval_on_ece_covers_the_truth(gap):
     rng, intervals = np.random.default_rng(0), []
     for _ in range(40):

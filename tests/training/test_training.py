@@ -65,6 +65,7 @@ def test_checkpoint_format_1_opens(tmp_path):
     assert_array_equal(variables["params"]["head"]["bias"][0], [1, 2, 3])  # planted, so it cannot be retrained
 
 
+@pytest.mark.slow
 def test_frozen_layers_keep_weights_and_statistics(trained):
     initial = jax.tree.map(lambda x: x[0], trained)
     recipe = dataclasses.replace(tiny.RECIPE, frozen=("conv", "norm"), optimizer="adamw")
@@ -75,6 +76,7 @@ def test_frozen_layers_keep_weights_and_statistics(trained):
         tiny.train(recipe=dataclasses.replace(recipe, frozen=("con",)))
 
 
+@pytest.mark.slow
 def test_nan_and_bad_labels_stop_the_run():
     with pytest.raises(FloatingPointError, match="Member 0 diverged in epoch 1"):
         tiny.train(recipe=dataclasses.replace(tiny.RECIPE, augment=lambda _, image: image * jnp.nan))
