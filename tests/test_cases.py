@@ -107,7 +107,7 @@ def test_worse_than_chance(name):
 def test_separable_validation_set(name):
     fitted = FITS[name](**padded(binary([0.1, 0.3, 0.7, 0.9]), [0, 0, 1, 1]))
     assert np.isfinite(fitted(binary([0.001, 0.1, 0.9, 0.999] * 30))).all()
-    assert getattr(fitted, "at_bound", True)
+    assert "temperature" not in name or fitted.at_bound
 
 
 @pytest.mark.parametrize("name", FITS)

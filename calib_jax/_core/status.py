@@ -73,7 +73,9 @@ def has_converged(status: ArrayLike) -> Array:
 
 
 def warn_about(fitted: Any) -> None:
-    known = [np.asarray(status) for status in map(status_of, parts(fitted)) if is_concrete(status)]
+    known = {
+        code for status in map(status_of, parts(fitted)) if is_concrete(status) for code in np.asarray(status).flat
+    }
     for status, message in _WARNINGS.items():
-        if any((values == status.value).any() for values in known):
+        if status in known:
             warn(message)

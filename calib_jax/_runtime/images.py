@@ -52,7 +52,7 @@ def in_unit_range(images: Any, slack: float = 1e-3) -> Any:
 
 
 def as_image(image: Any) -> jax.Array:
-    """One image for an augmentation, as floats. On another scale it is an error, or NaN where that is not known."""
+    """One image for an augmentation, as floats. On another scale it is an error."""
     image = as_numbers("image", image)
     check_shape("image", image, (None, None, None), "[H, W, channels] (use jax.vmap for a batch)")
     height, width, channels = image.shape
@@ -61,17 +61,18 @@ def as_image(image: Any) -> jax.Array:
             f"Images must have their channels last, but one has shape {image.shape}. For [N, channels, H, W], pass "
             "images.transpose(0, 2, 3, 1), and transpose back inside a model that wants channels first."
         )
-    if image.dtype == np.uint8:
-        return as_float_images(image)
-    if is_concrete(image) and not in_unit_range(np.asarray(image), _OVERSHOOT):
+    if image.dtype != np.uint8 and is_concrete(image) and not in_unit_range(np.asarray(image), _OVERSHOOT):
         raise ValueError(f"image must be uint8 or lie in [0, 1], but does not. {_RESCALE}")
-    return _nan_if_out_of_range(image)
+    return as_float_images(image)
 
 
 @jax.jit
-def _nan_if_out_of_range(image: jax.Array) -> jax.Array:
-    image = as_float_images(image)
-    return nan_unless(in_unit_range(image, _OVERSHOOT), image)
+def nan_where_out_of_range(sampled: jax.Array, view: jax.Array | None = None) -> jax.Array:
+    """A view, by default the `sampled` pixels themselves, with NaN where those are on another scale.
+
+    This is for traced images, which `as_image` cannot check. A pass over the whole image would double the time.
+    """
+    return nan_unless(jnp.abs(sampled - 0.5) <= 0.5 + _OVERSHOOT, sampled if view is None else view)
 
 
 def as_float_images(images: Any) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_range
 from calib_jax._core.frozen import settings
-from calib_jax._runtime.images import as_image
+from calib_jax._runtime.images import as_image, nan_where_out_of_range
 from calib_jax._runtime.resample import Points
 
 
@@ -51,7 +51,7 @@ class FixedView:
         down, right = _pixels(self.down, height), _pixels(self.right, width)
         padded = jnp.pad(image, ((abs(down),) * 2, (abs(right),) * 2, (0, 0)), mode="reflect")
         top, left = abs(down) - down, abs(right) - right
-        return padded[top : top + height, left : left + width]
+        return nan_where_out_of_range(padded[top : top + height, left : left + width])
 
     def _carry(self, key: jax.Array, points: Points, size: tuple[int, ...]) -> Points:
         y, x = points[::-1] if self.transpose else points

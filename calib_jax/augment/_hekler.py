@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_range
 from calib_jax._core.frozen import added, settings
-from calib_jax._runtime.images import as_image
+from calib_jax._runtime.images import as_image, nan_where_out_of_range
 from calib_jax._runtime.resample import Points, bilinear, cubic, pixel_grid
 
 
@@ -85,7 +85,9 @@ def _augment(policy: HeklerPolicy, key: jax.Array, image: jax.Array) -> jax.Arra
     if policy.resize is not None:
         image = jax.image.resize(image, (policy.resize, policy.resize, image.shape[-1]), "bilinear")
     draw = _draw(policy, key, image.shape[:2])
-    return relight(resample(image, draw.matrix, policy.interpolation), draw.shift, draw.factor)
+    sampled = resample(image, draw.matrix, policy.interpolation)
+    within_range = sampled.clip(0, 1) if policy.interpolation == "cubic" else sampled  # a spline overshoots at edges
+    return nan_where_out_of_range(sampled, relight(within_range, draw.shift, draw.factor))
 
 
 def _draw(policy: HeklerPolicy, key: jax.Array, size: tuple[int, ...]) -> _Draw:
@@ -147,8 +149,8 @@ def resample(image: jax.Array, matrix: jax.Array, interpolation: str) -> jax.Arr
     positions = y / scale + middle_row, x / scale + middle_column
     if interpolation == "bilinear":
         return bilinear(image, *positions)
-    # A spline overshoots at edges, and meets the pixels only up to rounding.
-    return jnp.where((matrix == jnp.eye(3)).all(), image, cubic(image, *positions).clip(0, 1))
+    # A spline meets the pixels only up to rounding.
+    return jnp.where((matrix == jnp.eye(3)).all(), image, cubic(image, *positions))
 
 
 def relight(image: jax.Array, shift: jax.Array, factor: jax.Array) -> jax.Array:

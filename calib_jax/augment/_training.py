@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_range
 from calib_jax._core.frozen import settings
-from calib_jax._runtime.images import as_image
+from calib_jax._runtime.images import as_image, nan_where_out_of_range
 from calib_jax._runtime.resample import bilinear, pixel_grid
 
 
@@ -29,7 +29,8 @@ class CropAndFlip:
         draws = jax.random.uniform(key, (3,), jnp.float32)
         down, right = (draws[:2] * (2 * self.pad + 1)).astype(jnp.int32) - self.pad
         columns = jnp.where(draws[2] < self.flip_prob, jnp.arange(width)[::-1], jnp.arange(width))
-        return image[(jnp.arange(height) + down).clip(0, height - 1)][:, (columns + right).clip(0, width - 1)]
+        view = image[(jnp.arange(height) + down).clip(0, height - 1)][:, (columns + right).clip(0, width - 1)]
+        return nan_where_out_of_range(view)
 
 
 @settings("rahaman_policy")
@@ -94,7 +95,7 @@ class RandomResizedCrop:
         columns = jnp.where(coin < self.flip_prob, width - 1 - columns, columns)
         rows = (rows + 0.5) * tall + top * (1 - tall) * height - 0.5
         columns = (columns + 0.5) * wide + left * (1 - wide) * width - 0.5
-        return bilinear(image, rows, columns, "edge")
+        return nan_where_out_of_range(bilinear(image, rows, columns, "edge"))
 
 
 @settings("simclr_policy")

@@ -61,8 +61,12 @@ def test_broken_and_odd_sized_images_are_named(folder):
 def test_streaming_reads_only_a_little_ahead(folder):
     for i in range(20):
         Image.fromarray(RGB + i).save(folder / "cat" / f"{i:02}.png")
-    (folder / "dog" / "plain.PNG").write_bytes(b"broken, but far ahead")
-    images, labels = next(data.load_folder(folder).batches(3))
+    dataset, decoded = data.load_folder(folder), []
+    read = dataset.images.read
+    dataset.images.read = lambda path: decoded.append(path) or read(path)
+    images, labels = next(batches := dataset.batches(3))
+    batches.close()  # which waits for the reads under way
+    assert len(decoded) == 9
     assert_array_equal(images, [RGB + i for i in range(3)])
     assert labels.tolist() == [0, 0, 0]
 

@@ -45,6 +45,11 @@ def test_binary_metrics_with_ties():
     assert metrics.deviation_from_calibration(cj.from_binary_probs(p), y) == approx(deviation, abs=1e-6)
 
 
+def test_equal_probabilities_tie_although_their_log_odds_round_differently():
+    p = np.random.default_rng(0).multinomial(10, probs(LOGITS / 4)) / 10
+    assert metrics.auroc(cj.from_probs(p), LABELS) == approx(sklearn.roc_auc_score(LABELS, p, multi_class="ovr"))
+
+
 def binned(p, outcome):
     count, confidence, accuracy = (
         binned_statistic(p, x, statistic, bins=15, range=(0, 1)).statistic
