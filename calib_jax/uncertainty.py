@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from calib_jax._core.checks import as_logits, check_count, check_range, warn
+from calib_jax._core.frozen import is_builtin
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_logits
 from calib_jax._core.numerics import bin_index, confidence
@@ -49,7 +50,7 @@ def bootstrap(
     Args:
         statistic: a metric, or a function of metrics that passes `weights` on.
         arrays: its arguments. The last, usually the labels, gives the number of rows. With labels
-            [N, H, W], an image is a row.
+            [N, H, W], an image is a row: a metric of ours spreads its weight over the pixels.
         groups: [N] patient ids, to resample whole patients.
         num_resamples: how many resamples.
         confidence: the interval's level.
@@ -66,7 +67,9 @@ def bootstrap(
     if not arrays:
         raise TypeError("bootstrap needs the statistic's arguments, as in bootstrap(metrics.nll, logits, labels).")
     arrays = tuple(np.asarray(x) if isinstance(x, list) else x for x in arrays)
-    labels = _labels_among(arrays)
+    function, labels = getattr(statistic, "func", statistic), _labels_among(arrays)
+    if labels is not None and labels.ndim > 1 and not is_builtin(function):
+        labels = None  # a statistic of the user's gets one weight an image
     shape = (len(arrays[-1]),) if labels is None else labels.shape
     codes = np.repeat(group_codes(groups, shape[0]), math.prod(shape[1:]))
     estimate = jax.tree.map(np.asarray, statistic(*arrays, weights=np.ones(shape, np.float32)))
@@ -74,7 +77,7 @@ def bootstrap(
         warn(f"An interval takes at least {FEWEST_UNITS} rows or groups, got {units}. Its ends are NaN.")
         unknown = jax.tree.map(lambda x: np.full(x.shape, np.nan), estimate)
         return Interval(estimate, unknown, unknown)
-    if any(metric.binned and metric.function is getattr(statistic, "func", statistic) for metric in METRICS.values()):
+    if any(metric.binned and metric.function is function for metric in METRICS.values()):
         warn("Noise inflates this metric, so its interval lies too high and can miss the truth. See ece_floor.")
     resamples = (weights.reshape(shape) for weights, _ in resampled_weights(codes, labels, seed))
     samples = _resampled(statistic, arrays, resamples, num_resamples)

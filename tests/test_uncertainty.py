@@ -71,3 +71,12 @@ def test_intervals_that_mislead_say_so():
         bootstrap(functools.partial(cj.metrics.ece, num_bins=5), LOGITS, LABELS, num_resamples=2)
     with pytest.warns(cj.CalibrationWarning, match=r"NaN in 3\d\d of 1,000 resamples, which were left out"):
         assert bootstrap(lambda x, *, weights: x[0] * weights[0] / weights[0], np.ones(400)).low == 1
+
+
+def test_a_users_statistic_gets_one_weight_for_each_position_of_the_first_axis():
+    def first_pixel(logits, labels, *, weights):
+        return cj.metrics.nll(logits[:, 0], labels[:, 0], weights=weights)
+
+    assert_allclose(
+        bootstrap(first_pixel, LOGITS[:, None], LABELS[:, None]), bootstrap(cj.metrics.nll, LOGITS, LABELS), 1e-5
+    )

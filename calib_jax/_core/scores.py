@@ -28,7 +28,7 @@ def from_probs(probs: ArrayLike) -> Array:
             f"probs must be non-negative and sum to 1, but {describe_row(np.asarray(bad))} does not. "
             "Logits need no conversion; divide other scores by their sum."
         )
-    if isinstance(probs, np.ndarray) and probs.dtype == np.float64:
+    if is_concrete(bad) and isinstance(probs, np.ndarray) and probs.dtype == np.float64:
         # Take logarithms before narrowing, which would round the smallest probabilities to 0.
         with np.errstate(divide="ignore"):
             return jnp.asarray(np.log(probs / probs.sum(axis=-1, keepdims=True)))

@@ -75,7 +75,7 @@ def _names_within(description: str, cls: type) -> list[str]:
 
 def hidden_digest(value: Any) -> str | None:
     """A hash of what a description leaves out: functions with all that they read, arrays, and other objects."""
-    hidden = [token for part in _opaque_parts(value) for token in _tokens(part, set())]
+    hidden = [token for part in _opaque_parts(value) for token in _tokens(part, {})]
     return hashlib.sha256(repr(hidden).encode()).hexdigest()[:16] if hidden else None
 
 
@@ -100,7 +100,7 @@ def _is_installed(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] == "calib_jax" or (in_library and module_name != "__main__")
 
 
-def _tokens(value: Any, seen: set[int]) -> Iterator[Any]:
+def _tokens(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     if isinstance(value, _PLAIN):
         yield repr(value)
     elif isinstance(value, types.ModuleType):
@@ -108,10 +108,14 @@ def _tokens(value: Any, seen: set[int]) -> Iterator[Any]:
     elif isinstance(value, jax.Array | np.ndarray):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         yield str(value.dtype), value.shape, digest(jax.random.key_data(value) if is_key else value)  # type: ignore[arg-type]
-    elif id(value) not in seen:
+    elif id(value) in seen:
+        yield list(seen).index(id(value))
+    else:
+        if not isinstance(value, tuple):  # whether equal tuples are one object is up to the interpreter
+            seen[id(value)] = value  # kept alive, so that no other object takes its id
         yield type(value).__qualname__
         for part in _contents(value):
-            yield from _tokens(part, seen | {id(value)})
+            yield from _tokens(part, seen)
         yield "end"
 
 

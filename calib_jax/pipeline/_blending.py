@@ -34,7 +34,7 @@ def choose_view_weights(logits: ArrayLike, labels: np.ndarray, codes: np.ndarray
     def losses(view_weights: np.ndarray, fit: Fit = fit_temperature) -> np.ndarray:
         log_probs = pooled(logits, view_weights.tolist(), pool)
         with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
-            calibrated = np.asarray(fit(log_probs, labels)(log_probs))
+            calibrated = np.asarray(fit(log_probs, labels, weights=np.ones(len(labels), np.float32))(log_probs))
         return np.minimum(-calibrated[np.arange(len(labels)), labels], 100)
 
     def standard_errors(harm: np.ndarray) -> float:

@@ -95,9 +95,9 @@ def fit_pipeline(
     held_out = np.zeros(count, bool) if decision is None else assign_folds(codes, 2, seed) == 0
     seen, seen_labels = logits[..., ~held_out, :], labels[~held_out]
     view_weights = choose_view_weights(seen, seen_labels, codes[~held_out], pool, fit).tolist()
-    calibrator = fit(pooled(seen, view_weights, pool), seen_labels)
+    calibrator = fit(pooled(seen, view_weights, pool), seen_labels, weights=np.ones(len(seen_labels), np.float32))
     log_probs = np.asarray(calibrator(pooled(logits, view_weights, pool)))
-    held_out_groups = None if groups is None else codes[held_out]
+    held_out_groups = None if groups is None else np.asarray(groups)[held_out]
     return Pipeline(
         calibrator=calibrator,
         decision=decision and fit_decision(decision, log_probs[held_out], labels[held_out], held_out_groups),
