@@ -130,3 +130,13 @@ def test_views_are_not_taken_for_members():
 def test_after_a_division_in_the_users_jit():
     logits = np.random.default_rng(0).normal(size=(32, 100)).astype(np.float32)
     assert jax.jit(lambda x: cj.metrics.accuracy(x / 1.44, logits.argmax(axis=1)))(logits) == 1
+
+
+def test_a_custom_derivative_that_reads_a_variable_is_read_anew():
+    def slope(factor):
+        scaled = jax.custom_jvp(lambda x: x)
+        scaled.defjvp(lambda x, dx: (x[0], factor * dx[0]))
+        total = cj.guarded(lambda logits, *, weights: scaled(jax.nn.relu(logits)).sum())
+        return jax.grad(total)(np.float32([[3, 2]]))[0, 0]
+
+    assert [slope(1.0), slope(2.0)] == [1, 2]

@@ -1,6 +1,7 @@
 """Traced programs that compare by what they compute, so that equal ones share a compilation."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -62,9 +63,14 @@ def _equations(jaxpr: Jaxpr, with_rules: bool) -> Hashable:
         parameters = tuple(
             (key, value if cached else parameter(value))
             for key, value in step.params.items()
-            if with_rules or key not in _DERIVATIVE_RULES
+            if key not in _DERIVATIVE_RULES or (with_rules and not _is_jaxs_own(step.params["call_jaxpr"]))
         )
         return step.primitive, step.ctx, parameters, tuple(map(name, [*step.invars, *step.outvars]))
 
     inputs = tuple(map(name, jaxpr.constvars)), tuple(map(name, jaxpr.invars))
     return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _is_jaxs_own(function: ClosedJaxpr) -> bool:
+    """Such as `relu`, whose derivative reads no variable."""
+    return (function.jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
