@@ -33,7 +33,7 @@ class Calibrator:
         >>> class Halving(cj.Calibrator):
         ...     def apply(self, logits):
         ...         return jax.nn.log_softmax(logits / 2)
-        >>> print(jnp.exp(Halving()([2.0, 0.0])).round(2))
+        >>> print(np.exp(Halving()([2.0, 0.0])).round(2))
         [0.73 0.27]
     """
 

@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -16,6 +18,18 @@ for name, value in {
 }.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
+
+
+_TESTS_RUN = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def release_programs():
+    """Each compiled kernel holds memory maps, and Linux ends a process at 65,530 of those."""
+    maps = Path("/proc/self/maps")
+    if next(_TESTS_RUN) % 5 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

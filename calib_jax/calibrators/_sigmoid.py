@@ -61,7 +61,7 @@ def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
 
     Example:
         >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
-        >>> print(cj.calibrators.fit_platt(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5).a.round(2))
+        >>> print(np.array(cj.calibrators.fit_platt(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5).a).round(2))
         [0.49 0.49]
 
     References:
@@ -75,7 +75,7 @@ def fit_beta(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None 
 
     Example:
         >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
-        >>> print(jnp.exp(cj.calibrators.fit_beta(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5)(logits[1])).round(2))
+        >>> print(np.exp(cj.calibrators.fit_beta(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5)(logits[1])).round(2))
         [0.27 0.73]
 
     References:

@@ -88,7 +88,8 @@ def fit_calibrate_then_pool(
 
     Example:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
-        >>> print(cj.ensembles.fit_calibrate_then_pool(members, [0, 0, 0, 1]).calibrators.temperature.round(2))
+        >>> fitted = cj.ensembles.fit_calibrate_then_pool(members, [0, 0, 0, 1])
+        >>> print(np.array(fitted.calibrators.temperature).round(2))
         [3.64 1.82]
     """
     return on_labelled(_calibrate_then_pool, logits, labels, weights, members=True, pool=by_value(pool), fit=fit)

@@ -44,7 +44,7 @@ def median_pool(logits: ArrayLike) -> Array:
     """Each class's median probability, normalised. A row whose medians are all 0 gets the mean instead.
 
     Example:
-        >>> print(jnp.exp(cj.ensembles.median_pool(cj.from_binary_probs([0.1, 0.7, 0.8]))).round(2))
+        >>> print(np.exp(cj.ensembles.median_pool(cj.from_binary_probs([0.1, 0.7, 0.8]))).round(2))
         [0.3 0.7]
     """
     logits = as_logits(logits, _MEMBERS)
@@ -57,7 +57,7 @@ def trimmed_pool(logits: ArrayLike, *, trim: int) -> Array:
     To hand it to a fit, use `functools.partial(trimmed_pool, trim=...)`.
 
     Example:
-        >>> print(jnp.exp(cj.ensembles.trimmed_pool(cj.from_binary_probs([0.0, 0.6, 0.8, 0.9]), trim=1)).round(2))
+        >>> print(np.exp(cj.ensembles.trimmed_pool(cj.from_binary_probs([0.0, 0.6, 0.8, 0.9]), trim=1)).round(2))
         [0.3 0.7]
     """
     logits = as_logits(logits, _MEMBERS)

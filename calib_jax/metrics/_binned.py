@@ -138,7 +138,7 @@ def equal_mass_ece(
 
     Example:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
-        >>> print(f"{cj.metrics.equal_mass_ece(logits, labels):.3f}")
+        >>> print(f"{cj.metrics.equal_mass_ece(logits, labels, num_bins=2):.3f}")
         0.150
     """
     check_count("num_bins", num_bins)

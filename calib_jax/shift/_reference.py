@@ -131,7 +131,7 @@ def fit_reference(
     Example:
         >>> calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
         >>> reference = cj.shift.fit_reference(calibrated, [0, 1] * 40 + [1, 0] * 10)
-        >>> print(jnp.exp(reference.adapt(None, shares=[0.9, 0.1])(calibrated[:2]))[:, 1].round(3))
+        >>> print(np.exp(reference.adapt(None, shares=[0.9, 0.1])(calibrated[:2]))[:, 1].round(3))
         [0.027 0.308]
     """
     codes = group_codes(groups, np.shape(labels))

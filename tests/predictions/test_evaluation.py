@@ -26,7 +26,7 @@ def test_values_are_the_metrics_and_intervals_are_scipys():
         assert summary["before"][name] == approx(float(cj.metrics.METRICS[name].function(logits, labels)), abs=1e-6)
     losses = -np.log(probs(logits)[np.arange(120), labels])
     expected = stats.bootstrap((losses,), np.mean, method="percentile", random_state=0).confidence_interval
-    assert summary["intervals"]["before"]["nll"] == approx(expected, abs=0.02)
+    assert summary["intervals"]["before"]["nll"] == approx(list(expected), abs=0.04)  # 3 sd of 1,000 resamples
     assert summary["by_class"][2]["before"]["nll"] == approx(losses[labels == 2].mean())
 
 

@@ -49,7 +49,8 @@ def test_schedule_is_one_linear_cycle():
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, trained):
-    assert python(tiny.__file__, "die", tmp_path).returncode == -signal.SIGKILL
+    # As many devices as here: their number sets the threads, and so the last bit of a sum.
+    assert python(tiny.__file__, "die", tmp_path, JAX_NUM_CPU_DEVICES="4").returncode == -signal.SIGKILL
     assert (tmp_path / "member_0" / "4").exists() and not (tmp_path / "member_1" / "4").exists()
     assert any(path.name.isdecimal() for path in (tmp_path / "member_1").iterdir())
     jax.tree.map(assert_array_equal, tiny.train(checkpoint_dir=tmp_path), trained)
