@@ -23,17 +23,17 @@ METRICS: Mapping[str, Metric] = MappingProxyType(
         for metric in (
             Metric(_scoring.accuracy, "Accuracy"),
             Metric(_scoring.balanced_accuracy, "Balanced accuracy"),
+            Metric(_ranking.auroc, "AUROC"),
+            Metric(_binned.ece, "ECE", binned=True),
+            Metric(_scoring.signed_ece, "Signed ECE"),
             Metric(_scoring.nll, "NLL"),
             Metric(_scoring.brier, "Brier"),
             Metric(_scoring.entropy, "Entropy"),
-            Metric(_scoring.signed_ece, "Signed ECE"),
             Metric(_scoring.deviation_from_calibration, "Deviation from calibration"),
-            Metric(_binned.ece, "ECE", binned=True),
             Metric(_binned.mce, "MCE", binned=True),
             Metric(_binned.classwise_ece, "Classwise ECE", binned=True),
             Metric(_binned.equal_mass_ece, "Equal-mass ECE", binned=True),
             Metric(_binned.debiased_ece, "Debiased ECE", binned=True),
-            Metric(_ranking.auroc, "AUROC"),
             Metric(_ranking.aurc, "AURC"),
         )
     }
