@@ -16,6 +16,9 @@ class Points(NamedTuple):
     y: jax.Array
     x: jax.Array
 
+    def inside(self) -> jax.Array:
+        return (self.y > 0) & (self.y < 1) & (self.x > 0) & (self.x < 1)
+
 
 def fold(position: Any, size: int, border: Border) -> Any:
     """Bring positions inside 0..size-1. "mirror" does not repeat the last pixel; "reflect" does."""

@@ -26,7 +26,7 @@ class _Composition:
         for index, step in enumerate(self.steps):
             points = carry(step, jax.random.fold_in(key, index), points, size)
             # What a step cuts off stays lost, even if a later one moves its place back into the picture.
-            inside = (points.y > 0) & (points.y < 1) & (points.x > 0) & (points.x < 1)
+            inside = points.inside()
             points = Points(*(jnp.where(inside, share, jnp.nan) for share in points))
             size = jax.eval_shape(step, key, jax.ShapeDtypeStruct((*size, 1), jnp.float32)).shape[:2]
         return points

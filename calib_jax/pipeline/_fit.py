@@ -56,7 +56,7 @@ def fit_pipeline(
             random policy makes four views, which are the same draws for every image.
         fit: the calibrator's.
         decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`. It gets a
-            random half of the images, which nothing else is fitted on.
+            random half of the images, which the views' weights and the calibrator do not see.
         groups: [N] patient ids, never split between the halves, and passed on to `decision`.
         seed: fixes the halves and any random views.
         pool: for an ensemble's members.

@@ -18,9 +18,9 @@ def warped_back(
     """
     height, width, _ = clean.shape
     rows, columns = pixel_grid(height, width)
-    y, x = carry(augment, key, Points((rows + 0.5) / height, (columns + 0.5) / width), size)
-    seen = (y > 0) & (y < 1) & (x > 0) & (x < 1)
-    y, x = (_position(jnp.where(seen, share, 0), side) for share, side in zip((y, x), logits.shape, strict=False))
+    points = carry(augment, key, Points((rows + 0.5) / height, (columns + 0.5) / width), size)
+    seen = points.inside()
+    y, x = (_position(jnp.where(seen, share, 0), side) for share, side in zip(points, logits.shape, strict=False))
     values = bilinear(finite(logits), y, x, "edge")
     return jnp.where(seen[..., None], jnp.where(is_log_of_zero(values), -jnp.inf, values), clean)
 
