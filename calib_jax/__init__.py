@@ -21,6 +21,7 @@ from calib_jax._core.checks import CalibrationWarning
 from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
 from calib_jax._io.saved import load, save
 from calib_jax.base import Augment, Calibrator, Fit, Pool, Status, guarded, register, static
+from calib_jax.comparison import Comparison, compare
 from calib_jax.pipeline import Pipeline, fit_pipeline
 
 if TYPE_CHECKING:
@@ -30,12 +31,14 @@ __all__ = [
     "Augment",
     "CalibrationWarning",
     "Calibrator",
+    "Comparison",
     "Fit",
     "Pipeline",
     "Pool",
     "Status",
     "augment",
     "calibrators",
+    "compare",
     "corruptions",
     "data",
     "ensembles",

@@ -45,6 +45,9 @@ class Calibrator:
         frozen(cls)
 
     def __call__(self, logits: ArrayLike) -> Array:
+        return on_logits(_apply, self._usable_on(logits), self, members=self._takes_members)
+
+    def _usable_on(self, logits: ArrayLike) -> Any:
         logits = as_logits(logits, MEMBERS_AND_ROWS if self._takes_members else "..., C")
         if logits.shape[-1] != (classes := getattr(self, "num_classes", logits.shape[-1])):
             raise ValueError(
@@ -55,7 +58,7 @@ class Calibrator:
                 f"This holds a batch of {np.shape(self.status)} fits. Apply them with jax.vmap(lambda fit: "
                 "fit(logits))(fits)."
             )
-        return on_logits(_apply, logits, self, members=self._takes_members)
+        return logits
 
     def apply(self, logits: Array) -> Array:
         """The formula, for float logits [..., C] that may hold -inf. To use a calibrator, call it instead."""

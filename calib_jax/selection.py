@@ -24,6 +24,7 @@ _FOLDS = 5
 _CLEAR = 2.5  # standard errors
 _WORTHWHILE = 0.002  # of the NLL
 _FEWEST_MISTAKES = 20  # NLL is carried by the mistakes: with fewer, a standard error means little
+_MISTAKES_TO_JUDGE = 100
 _MOST_SCORES = 2_000_000  # larger sets are compared on a random part
 
 
@@ -89,9 +90,9 @@ def select_calibrator(
 ) -> Selection:
     """Compare calibrators by 5-fold cross-validated NLL, and fit the winner on all rows. Not for use under `jit`.
 
-    Temperature scaling is the default. Anything more flexible must beat the best simpler method by 2.5
-    standard errors, and is tried only if the rows hold 20 mistakes. The model is left alone when its
-    temperature is within 10% of 1 and shows no clear gain, or would sharpen it without any gain.
+    With under 100 mistakes to learn from, `fit_bayesian` is the default. With more, it must gain 0.2% on temperature
+    scaling, or on leaving the model alone. Any other method must beat the best so far by 2.5 standard errors.
+    docs/methods.md has the rules in full.
 
     Args:
         logits: [N, C], or [K, N, C] to choose a pool and an order as well.
@@ -103,7 +104,7 @@ def select_calibrator(
 
     Example:
         >>> print(cj.selection.select_calibrator([[4.0, 0.0]] * 40, [0, 0, 0, 1] * 10).name)
-        temperature
+        bayesian
     """
     own = dict(fits or {})
     if taken := own.keys() & {"auto", *METHODS}:
@@ -121,12 +122,12 @@ def select_calibrator(
     codes = group_codes(groups, labels.shape)
     logits, labels = logits.reshape(*logits.shape[:members], -1, logits.shape[-1]), labels.ravel()
     plan = _Plan("temperature" if method == "auto" else method, "mean" if members else None)
-    candidates: tuple[Candidate, ...] = ()
-    if method == "auto":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CalibrationWarning)
-            plan, candidates = _Comparison(known, logits, labels, codes, seed).choose(plan)
-    return Selection(plan.name, plan.fit(known, logits, labels), candidates)
+    if method != "auto":
+        return Selection(plan.name, plan.fit(known, logits, labels))
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+        plan, candidates = _Comparison(known, logits, labels, codes, seed).choose(plan)
+    # With weights like the folds', their compilation serves here too.
+    return Selection(plan.name, plan.fit(known, logits, labels, np.ones(len(labels), bool)), candidates)
 
 
 class _Comparison:
@@ -142,7 +143,7 @@ class _Comparison:
         self.losses: dict[_Plan, np.ndarray] = {}
 
     def choose(self, default: _Plan) -> tuple[_Plan, tuple[Candidate, ...]]:
-        fitted = default.fit(self.fits, self.logits, self.labels)
+        fitted = default.fit(self.fits, self.logits, self.labels, np.ones(len(self.labels), bool))
         mistakes = (1 - metrics.accuracy(fitted(self.logits), self.labels)) * len(self.labels)
         scaling = getattr(fitted, "calibrator", fitted)
         untouched = default._replace(method="none")
@@ -151,22 +152,33 @@ class _Comparison:
             needed = self._beats(default, untouched)
         else:
             needed = scaling.temperature > 1 or (gain > 0 and not scaling.at_bound)
+        enough = round(float(mistakes)) >= _FEWEST_MISTAKES
+        challengers = self._challengers() if enough else []
         best = default
-        if round(float(mistakes)) >= _FEWEST_MISTAKES:
-            methods = self._flexible_methods()
-            with progress_bar("Comparing methods", len(methods)) as bar:
-                for plan in self._other_pools(default):
-                    best = self._winner(plan, best)
-                for method in methods:
-                    best = self._winner(_Plan(method, best.pool), best)
-                    bar.update()
+        with progress_bar("Comparing methods", 1 + len(challengers)) as bar:
+            for plan in self._other_pools(default) if enough else []:
+                best = self._winner(plan, best)
+            if not needed and (best == default or not self._beats(best, untouched)):
+                best = untouched
+            if self._should_average(bayesian := _Plan("bayesian", best.pool), best, float(mistakes)):
+                best = bayesian
+            bar.update()
+            for method in challengers:
+                best = self._winner(_Plan(method, best.pool), best)
+                bar.update()
         for method in self._own_methods():  # shown even where there are too few mistakes for them to win
             self._row_losses(_Plan(method, best.pool))
-        if not needed and (best == default or not self._beats(best, untouched)):
-            best = untouched
         return best, tuple(
             Candidate(plan.name, float(loss.mean()), *self._gain(plan, default)) for plan, loss in self.losses.items()
         )
+
+    def _should_average(self, bayesian: _Plan, simple: _Plan, mistakes: float) -> bool:
+        """Folds with few mistakes judge worse than the average's own priors, as long as its rows are independent."""
+        gain, _ = self._gain(bayesian, simple)
+        independent = len(self.labels) < 2 * (self.codes.max() + 1)
+        if mistakes < _MISTAKES_TO_JUDGE and independent:
+            return not self._beats(simple, bayesian) or mistakes < _FEWEST_MISTAKES
+        return gain > _WORTHWHILE * self._row_losses(simple).mean()
 
     def _other_pools(self, default: _Plan) -> list[_Plan]:
         if default.pool is None:
@@ -175,7 +187,7 @@ class _Comparison:
         orders = ["joint", "calibrate-then-pool"]
         return [default._replace(pool=pool) for pool in pools] + [default._replace(order=order) for order in orders]
 
-    def _flexible_methods(self) -> list[str]:
+    def _challengers(self) -> list[str]:
         rows, classes = self.logits.shape[-2:]
         ours = [name for name, method in calibrators.METHODS.items() if method._is_worth_trying(rows, classes)]
         return ours + self._own_methods()

@@ -18,7 +18,7 @@ from calib_jax._core.programs import snapshot
 from calib_jax._core.resamples import FEWEST_UNITS, percentile_ends, resampled_weights
 from calib_jax._core.types import ArrayLike
 from calib_jax._runtime.progress import progress_bar
-from calib_jax.metrics import METRICS
+from calib_jax.metrics import METRICS, smooth_ece
 
 __all__ = ["bootstrap", "ece_floor"]
 
@@ -77,7 +77,7 @@ def bootstrap(
         warn(f"An interval takes at least {FEWEST_UNITS} rows or groups, got {units}. Its ends are NaN.")
         unknown = jax.tree.map(lambda x: np.full(x.shape, np.nan), estimate)
         return Interval(estimate, unknown, unknown)
-    if any(metric.binned and metric.function is function for metric in METRICS.values()):
+    if function is smooth_ece or any(metric.binned and metric.function is function for metric in METRICS.values()):
         warn("Noise inflates this metric, so its interval lies too high and can miss the truth. See ece_floor.")
     resamples = (weights.reshape(shape) for weights, _ in resampled_weights(codes, labels, seed))
     samples = _resampled(statistic, arrays, resamples, num_resamples)

@@ -35,6 +35,11 @@ def materialised(x: Array) -> Array:
     return jax.lax.platform_dependent(x, cpu=through_a_branch, default=jax.lax.optimization_barrier)
 
 
+def sum_of_products(a: Array, b: Array, *, axis: int) -> Array:
+    """For a sum that goes back into `a` or `b`, as in centring: fused, jaxlib 0.10.2 gets that wrong on a CPU."""
+    return materialised(jnp.sum(a * b, axis=axis))
+
+
 def hidden_nan() -> Array:
     """A NaN that the compiler cannot see, for results that a user's code goes on with.
 
@@ -166,6 +171,10 @@ def sample_size(weights: Array) -> Array:
 def as_counts(weights: Array) -> Array:
     """The weights, scaled to sum to `sample_size`."""
     return weights * (sample_size(weights) / weights.sum())
+
+
+def count_mistakes(logits: Array, labels: Array, weights: Array) -> Array:
+    return jnp.sum(as_counts(weights) * (top_class(logits) != labels))
 
 
 def bin_index(probabilities: Array, num_bins: int) -> Array:

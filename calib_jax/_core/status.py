@@ -44,8 +44,8 @@ _WARNINGS = {
     "some class), so it can lower accuracy. Fit on more rows, or use fit_temperature.",
     Status.TOO_FLAT: "The scores lie too close together for this method to tell them apart. "
     "Spread them out first, with fit_chain(fits=[fit_temperature, ...]).",
-    Status.AT_BOUND: "The temperature ended on a bound (at_bound is set): the validation rows hold no mistakes, "
-    "or are no better than chance. Fit on more rows.",
+    Status.AT_BOUND: "The temperature ended on a bound (at_bound is set): the validation rows hold no mistakes "
+    "(for ETS, too few), or are no better than chance. Fit on more rows.",
     Status.NOT_CONVERGED: "The fit has not converged (converged is False). Use more rows or more regularisation.",
     Status.INVALID: "A step of the fit was given NaN or +inf, so the calibrator returns NaN. "
     "Check what your own pool or calibrator returns.",

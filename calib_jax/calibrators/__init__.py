@@ -5,23 +5,30 @@ Each `fit_*` takes validation logits [N, C], integer labels [N] and optional row
 """
 
 from calib_jax.calibrators._affine import AffineScaling, fit_dirichlet, fit_matrix, fit_vector
+from calib_jax.calibrators._bayesian import BayesianAverage, fit_bayesian
 from calib_jax.calibrators._chain import Chain, fit_chain, fit_identity
 from calib_jax.calibrators._ensemble_temperature import EnsembleTemperatureScaling, fit_ensemble_temperature
 from calib_jax.calibrators._histogram import HistogramBinning, fit_histogram
 from calib_jax.calibrators._isotonic import IsotonicRegression, fit_isotonic, fit_multiclass_isotonic
 from calib_jax.calibrators._methods import METHODS
 from calib_jax.calibrators._sigmoid import SigmoidScaling, fit_beta, fit_platt
+from calib_jax.calibrators._structured_matrix import StructuredMatrixScaling, fit_structured_matrix
 from calib_jax.calibrators._temperature import TemperatureScaling, fit_temperature
+from calib_jax.calibrators._venn_abers import VennAbers, fit_venn_abers
 
 __all__ = [
     "METHODS",
     "AffineScaling",
+    "BayesianAverage",
     "Chain",
     "EnsembleTemperatureScaling",
     "HistogramBinning",
     "IsotonicRegression",
     "SigmoidScaling",
+    "StructuredMatrixScaling",
     "TemperatureScaling",
+    "VennAbers",
+    "fit_bayesian",
     "fit_beta",
     "fit_chain",
     "fit_dirichlet",
@@ -32,6 +39,8 @@ __all__ = [
     "fit_matrix",
     "fit_multiclass_isotonic",
     "fit_platt",
+    "fit_structured_matrix",
     "fit_temperature",
     "fit_vector",
+    "fit_venn_abers",
 ]

@@ -13,7 +13,9 @@ from calib_jax._core.numerics import (
     HUGE,
     along_last,
     at_label,
+    count_mistakes,
     sample_size,
+    sum_of_products,
     weighted_mean,
 )
 from calib_jax._core.solvers.lbfgs import lbfgs
@@ -24,8 +26,8 @@ from calib_jax.calibrators._per_class import few_rows_status
 from calib_jax.calibrators._temperature import temperature_kernel
 
 _FLOOR = 30.0  # a zero probability counts as this many temperatures below the top
-# The spreads of the Gaussian priors that `regularisation=1` stands for.
-_SCALE_SPREAD, _BIAS_SPREAD, _MIXING_SPREAD = 0.05, 0.3, 0.1
+# The spreads of the priors that `regularisation=1` stands for.
+_SCALE_SPREAD, _BIAS_SPREAD, _MIXING_SPREAD, _OVERALL_SPREAD = 0.05, 0.3, 0.1, 0.5
 
 
 @register("affine")
@@ -39,7 +41,7 @@ class AffineScaling(Calibrator):
     num_classes: int = static()
 
     def apply(self, logits: Array) -> Array:
-        return jax.nn.log_softmax(_affine(_features(logits, self.floor, self.on_log_probs), self.scale, self.bias))
+        return jax.nn.log_softmax(affine(_features(logits, self.floor, self.on_log_probs), self.scale, self.bias))
 
     @property
     def converged(self) -> Array:
@@ -67,6 +69,7 @@ def fit_vector(
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
         regularisation: pulls the fit towards temperature scaling, with a pull that fades as rows are added.
+            Its hold on the biases and the overall scale is weak where the labels clearly ask for a large change.
             0 gives the plain maximum-likelihood fit. It may be traced, to `vmap` or `grad` over it.
 
     Example:
@@ -124,7 +127,7 @@ def _features(logits: Array, floor: Array, on_log_probs: bool) -> Array:
     return jnp.where(x < top - 1e3 * floor, top - floor, x)
 
 
-def _affine(x: Array, scale: Array, bias: Array) -> Array:
+def affine(x: Array, scale: Array, bias: Array) -> Array:
     mixed = x * along_last(scale, x.ndim) if scale.ndim == 1 else jnp.matmul(x, scale, precision="highest")
     return mixed + along_last(bias, x.ndim)
 
@@ -135,12 +138,25 @@ class _Problem(NamedTuple):
     labels: Array
     weights: Array
     regularisation: Array
+    overall_spread: Array
 
 
-def _change(params: Array, classes: int) -> tuple[Array, Array]:
+def _parts(params: Array, classes: int) -> list[Array]:
+    return jnp.split(params, [1, 1 + classes, 1 + 2 * classes])
+
+
+def _heavy_tailed(params: Array) -> Array:
+    """|params|^2 / 2 at the sizes that a Gaussian prior expects, and only linear beyond, so clear evidence wins."""
+    square = jnp.sum(params**2)
+    return square / (1 + jnp.sqrt(1 + square / len(params)))
+
+
+def _change(params: Array, problem: _Problem) -> tuple[Array, Array]:
     """The scale and bias to add. Parameters are in units of their prior spread, which conditions the problem."""
-    diagonal, bias, mixing = jnp.split(params, [classes, 2 * classes])
-    diagonal, bias = _SCALE_SPREAD * diagonal, _BIAS_SPREAD * bias
+    classes = problem.x.shape[-1]
+    overall, bias, diagonal, mixing = _parts(params, classes)
+    # A bias distorts the temperature that was fitted without it, so all scales may also move together.
+    diagonal, bias = _SCALE_SPREAD * diagonal + problem.overall_spread * overall, _BIAS_SPREAD * bias
     if mixing.size == 0:
         return diagonal, bias
     mixing = _MIXING_SPREAD / classes * mixing.reshape(classes, classes)
@@ -148,8 +164,10 @@ def _change(params: Array, classes: int) -> tuple[Array, Array]:
 
 
 def _loss(params: Array, problem: _Problem) -> Array:
-    log_probs = jax.nn.log_softmax(problem.x + _affine(problem.centred, *_change(params, problem.x.shape[-1])))
-    penalty = problem.regularisation * jnp.sum(params**2) / (2 * sample_size(problem.weights))
+    log_probs = jax.nn.log_softmax(problem.x + affine(problem.centred, *_change(params, problem)))
+    overall, bias, *gaussian = _parts(params, problem.x.shape[-1])
+    prior = _heavy_tailed(overall) + _heavy_tailed(bias) + sum(jnp.sum(x**2) for x in gaussian) / 2
+    penalty = problem.regularisation * prior / sample_size(problem.weights)
     return penalty - weighted_mean(at_label(log_probs, problem.labels), problem.weights)
 
 
@@ -160,13 +178,15 @@ def _fit(
     scaling = temperature_kernel(logits, labels, weights)
     temperature = jnp.where(scaling.at_bound, jnp.minimum(scaling.temperature, 1), scaling.temperature)
     x = _features(logits, _FLOOR * temperature, on_log_probs) / temperature
-    centre = jax.vmap(weighted_mean, (1, None))(x, weights)
-    problem = _Problem(x, x - centre[None], labels, weights, jnp.asarray(regularisation, x.dtype))
-    params, converged = lbfgs(_loss, jnp.zeros(classes * (2 + full * classes), x.dtype), problem)
-    scale, bias = _change(params, classes)
+    centre = sum_of_products(weights[:, None], x, axis=0) / weights.sum()
+    # With no mistakes, sharper is always better, so the scale stays where TS put it.
+    overall_spread = jnp.where(count_mistakes(logits, labels, weights) > 0, _OVERALL_SPREAD, 0).astype(x.dtype)
+    problem = _Problem(x, x - centre[None], labels, weights, jnp.asarray(regularisation, x.dtype), overall_spread)
+    params, converged = lbfgs(_loss, jnp.zeros(1 + classes * (2 + full * classes), x.dtype), problem)
+    scale, bias = _change(params, problem)
     fitted = AffineScaling(
         scale=((jnp.eye(classes, dtype=x.dtype) if full else 1) + scale) / temperature,
-        bias=_affine(-centre, scale, bias),
+        bias=affine(-centre, scale, bias),
         floor=_FLOOR * temperature,
         on_log_probs=on_log_probs,
         num_classes=classes,

@@ -9,7 +9,7 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import HUGE, as_counts, keep_top_class, top_class
+from calib_jax._core.numerics import HUGE, as_counts, count_mistakes, keep_top_class, sum_of_products
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -43,11 +43,11 @@ class _Prior(NamedTuple):
 
 _PILOT = _Prior(1.0, True, 0.0, 2.0)
 _MEMBERS = {
-    "calibrated": _Prior(1.0, False, 0.0, 0.15, tilt=0.0, walk=0.0),
+    "calibrated": _Prior(2.0, False, 0.0, 0.12, tilt=0.0, walk=0.0),
     "typical": _Prior(1.0, False, -0.25, 0.4),
-    "wild": _Prior(0.3, True, -0.25, 1.0, tilt=0.25, walk=0.35),
+    "wild": _Prior(0.2, True, -0.25, 1.0, tilt=0.25, walk=0.35),
     "biased": _Prior(0.5, False, -0.3, 0.6, bias=0.6),
-    "shifted": _Prior(0.2, True, -0.25, 1.0, tilt=0.25, walk=0.35, bias=1.5),
+    "shifted": _Prior(0.2, True, -0.25, 1.0, tilt=0.25, walk=0.35, bias=2.0),
     "matrix": _Prior(0.5, False, -0.25, 0.4, bias=0.3, own=0.1, mixing=0.1),
     "wild matrix": _Prior(0.1, True, -0.25, 1.0, tilt=0.25, walk=0.35, bias=1.0, own=0.25, mixing=0.5),
 }
@@ -82,7 +82,9 @@ class BayesianAverage(Calibrator):
 
     def apply(self, logits: Array) -> Array:
         columns, width = logits.reshape(-1, self.num_classes).T, self.class_terms.shape[-1]
-        covariates = _covariates(_pilot_output(columns, self.pilot_slopes, self.scales[0], self.deepest[0]), self.centre, width)
+        covariates = _covariates(
+            _pilot_output(columns, self.pilot_slopes, self.scales[0], self.deepest[0]), self.centre, width
+        )
 
         def add_member(total: Array, member: tuple) -> tuple[Array, None]:
             weights, nodes, scale, deepest = member
@@ -171,7 +173,12 @@ def _spreads(prior: _Prior, classes: int, width: int) -> tuple[np.ndarray, np.nd
     tail = piece == piece[-1]
     piece[tail] = 0  # it starts wherever the validation rows end, so it follows the overall level
     steps = [(piece * np.sign(step) >= abs(step)) for step in piece if step]
-    slopes = [np.full(NUM_SLOPES, prior.scale), prior.tilt * piece, *(prior.walk * x for x in steps), _TAIL_SPREAD * tail]
+    slopes = [
+        np.full(NUM_SLOPES, prior.scale),
+        prior.tilt * piece,
+        *(prior.walk * x for x in steps),
+        _TAIL_SPREAD * tail,
+    ]
     terms = np.full((classes, width), prior.bias)
     if width > 1:
         terms[:, 1:] = np.sqrt(prior.mixing**2 / classes + prior.own**2 * np.eye(classes))
@@ -180,7 +187,7 @@ def _spreads(prior: _Prior, classes: int, width: int) -> tuple[np.ndarray, np.nd
 
 def _plausible_scale(logits: Array, labels: Array, counts: Array) -> Array:
     """The temperature at which the typical margin is about that of a calibrated model of this accuracy."""
-    error_rate = (jnp.sum(counts * (top_class(logits) != labels)) + 1) / (counts.sum() + 2)
+    error_rate = (count_mistakes(logits, labels, counts) + 1) / (counts.sum() + 2)
     return typical_margin(logits, counts) / (-1.5 * jnp.log(jnp.minimum(error_rate, 0.5)))
 
 
@@ -195,7 +202,7 @@ def _fit(logits: Array, labels: Array, weights: Array, *, curves_only: bool) -> 
     def fit_member(pilot: tuple, member: tuple) -> tuple[tuple, tuple[Posterior, Array, Array]]:
         """The pilot comes first in the same loop, so that one compiled body serves all."""
         (output, log_slope), (is_pilot, scale, mean, slope_spreads, class_spreads) = pilot, member
-        surprise, centre = surprise_of(columns, scale), jnp.sum(counts[None] * output, axis=1) / counts.sum()
+        surprise, centre = surprise_of(columns, scale), sum_of_products(counts[None], output, axis=1) / counts.sum()
         rows = Rows(surprise, _covariates(output, centre, width), labels[None], counts[None])
         deepest = deepest_surprise(surprise, counts)
         found = posterior(Problem(mean, slope_spreads, class_spreads, rows, deepest), log_slope + jnp.log(scale))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.numerics import HUGE
+from calib_jax._core.numerics import HUGE, sum_of_products
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.types import Array
 
@@ -78,7 +78,7 @@ def expansion(coefficients: Coefficients, rows: Rows, deepest: Array) -> Expansi
         value, probs, hits = _fitted(coefficients, block, deepest)
         mass, x = block.counts * probs, block.covariates
         features = -jnp.stack(pieces(block.surprise, deepest))
-        centred = features - jnp.sum(probs[None] * features, axis=1, keepdims=True)
+        centred = features - sum_of_products(probs[None], features, axis=1)[:, None]
         errors, weighted = mass - block.counts * hits, mass[None] * centred
         gradient = [product("jcn,cn->j", centred, errors), product("cn,dn->cd", errors, x).ravel()]
         slopes = product("jcn,kcn->jk", weighted, centred)

@@ -8,6 +8,7 @@ from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.numerics import (
+    count_mistakes,
     finite,
     is_label,
     is_log_of_zero,
@@ -16,8 +17,9 @@ from calib_jax._core.numerics import (
     ratio,
     weighted_mean,
 )
+from calib_jax._core.status import Status
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.calibrators._temperature import Tempering, bounded_gaps, search_temperature, tempered
+from calib_jax.calibrators._temperature import Tempering, bounded_gaps, search_temperature, temperature_kernel, tempered
 
 
 @register("ensemble_temperature")
@@ -44,7 +46,8 @@ def fit_ensemble_temperature(
 ) -> EnsembleTemperatureScaling:
     """ETS: w0 softmax(z / T) + w1 softmax(z) + w2 / C. It keeps the predicted class.
 
-    As in the authors' code, T is fitted first and then w on the simplex, both by squared error.
+    As in the authors' code, T is fitted first and then w on the simplex, both by squared error. With too few
+    mistakes that error has no best T, so the result is `fit_temperature`'s, with `at_bound` set.
 
     Args:
         logits: [N, C], where N may be any leading shape.
@@ -81,7 +84,17 @@ def _fit(logits: Array, labels: Array, weights: Array) -> EnsembleTemperatureSca
     # Steps away from the tempered term are far better conditioned than the three terms themselves.
     u, v, error = probabilities(1.0) - scaled, 1 / logits.shape[-1] - scaled, scaled - targets
     mixture = _least_on_simplex(inner(u, u), inner(u, v), inner(v, v), inner(u, error), inner(v, error))
-    return EnsembleTemperatureScaling(temperature, mixture, logits.shape[-1], status=status)
+    # With no confident mistake, squared error is least for a map that is sure of everything.
+    cautious = temperature_kernel(logits, labels, weights).temperature
+    reckless = ((status == Status.AT_BOUND.value) | (count_mistakes(logits, labels, weights) == 0)) & (
+        temperature < cautious
+    )
+    return EnsembleTemperatureScaling(
+        jnp.where(reckless, cautious, temperature),
+        jnp.where(reckless, jnp.array([1, 0, 0], mixture.dtype), mixture),
+        logits.shape[-1],
+        status=jnp.where(reckless, jnp.int32(Status.AT_BOUND), status),
+    )
 
 
 def _least_on_simplex(uu: Array, uv: Array, vv: Array, ue: Array, ve: Array) -> Array:

@@ -7,12 +7,15 @@ from types import MappingProxyType
 
 from calib_jax.base import Fit
 from calib_jax.calibrators._affine import fit_dirichlet, fit_matrix, fit_vector
+from calib_jax.calibrators._bayesian import fit_bayesian
 from calib_jax.calibrators._chain import fit_chain, fit_identity
 from calib_jax.calibrators._ensemble_temperature import fit_ensemble_temperature
 from calib_jax.calibrators._histogram import fit_histogram
 from calib_jax.calibrators._isotonic import fit_isotonic, fit_multiclass_isotonic
 from calib_jax.calibrators._sigmoid import fit_beta, fit_platt
+from calib_jax.calibrators._structured_matrix import fit_structured_matrix
 from calib_jax.calibrators._temperature import fit_temperature
+from calib_jax.calibrators._venn_abers import fit_venn_abers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Method:
     fit: Fit
     label: str
     keeps_top_class: bool = False
-    # When "auto" tries it: given this many rows a class, and at these class counts, where it has no near twin.
+    # When "auto" lets it challenge the Bayesian average: given this many rows a class, and at these class counts.
     _rows_a_class: float = math.inf
     _classes: tuple[float, float] = (2, math.inf)
 
@@ -35,15 +38,18 @@ METHODS: Mapping[str, Method] = MappingProxyType(
     {
         "none": Method(fit_identity, "uncalibrated", keeps_top_class=True),
         "temperature": Method(fit_temperature, "TS", keeps_top_class=True),
-        "ensemble-temperature": Method(fit_ensemble_temperature, "ETS", keeps_top_class=True, _rows_a_class=0),
-        "platt": Method(fit_platt, "Platt", _rows_a_class=10, _classes=(2, 2)),
-        "vector": Method(fit_vector, "vector", _rows_a_class=10, _classes=(3, math.inf)),
-        "beta": Method(fit_beta, "beta", _rows_a_class=10, _classes=(2, 2)),
-        "multiclass-isotonic": Method(fit_multiclass_isotonic, "IRM", keeps_top_class=True, _rows_a_class=0),
-        "dirichlet": Method(fit_dirichlet, "Dirichlet", _rows_a_class=100, _classes=(3, 100)),
+        "ensemble-temperature": Method(fit_ensemble_temperature, "ETS", keeps_top_class=True),
+        "bayesian": Method(fit_bayesian, "Bayesian"),
+        "platt": Method(fit_platt, "Platt"),
+        "vector": Method(fit_vector, "vector"),
+        "beta": Method(fit_beta, "beta"),
+        "multiclass-isotonic": Method(fit_multiclass_isotonic, "IRM", keeps_top_class=True),
+        "structured-matrix": Method(fit_structured_matrix, "SMS", _rows_a_class=20, _classes=(3, 100)),
+        "dirichlet": Method(fit_dirichlet, "Dirichlet"),
         "matrix": Method(fit_matrix, "matrix"),
         "histogram": Method(fit_histogram, "histogram"),
+        "venn-abers": Method(fit_venn_abers, "Venn-Abers"),
         "isotonic": Method(fit_isotonic, "IR"),
-        "temperature+isotonic": Method(fit_chain, "TS + IR", _rows_a_class=100),
+        "temperature+isotonic": Method(fit_chain, "TS + IR", _rows_a_class=1000),
     }
 )

@@ -23,6 +23,8 @@ from calib_jax.metrics._scoring import (
     nll,
     signed_ece,
 )
+from calib_jax.metrics._significance import calibration_test
+from calib_jax.metrics._smooth import calibration_penalty, smooth_ece, smooth_reliability
 from calib_jax.metrics._streaming import Totals
 from calib_jax.metrics._table import METRICS
 
@@ -34,6 +36,8 @@ __all__ = [
     "auroc",
     "balanced_accuracy",
     "brier",
+    "calibration_penalty",
+    "calibration_test",
     "classwise_ece",
     "debiased_ece",
     "deviation_from_calibration",
@@ -46,4 +50,6 @@ __all__ = [
     "retention",
     "risk_coverage",
     "signed_ece",
+    "smooth_ece",
+    "smooth_reliability",
 ]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.checks import check_count
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.numerics import (
     as_counts,
@@ -17,6 +17,7 @@ from calib_jax._core.numerics import (
     top_log_odds,
 )
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax.metrics._events import check_positive_class
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.metrics._ties import sum_by_level
 
@@ -71,11 +72,6 @@ def reliability(
 
     Example:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
-        >>> print(f"{cj.metrics.mce(logits, labels):.3f}")
-        0.200
-
-    Example:
-        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> cj.metrics.reliability(logits, labels, num_bins=4).accuracy.tolist()
         [nan, nan, 0.5, 1.0]
     """
@@ -104,15 +100,18 @@ def ece(
     check_count("num_bins", num_bins)
     if positive_class is None:
         return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="ece")
-    logits = as_logits(logits)
-    check_count("positive_class", positive_class, least=0)
-    if positive_class >= logits.shape[-1]:
-        raise ValueError(f"positive_class must lie in 0..{logits.shape[-1] - 1}, got {positive_class}.")
+    check_positive_class(positive_class, logits)
     return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class)
 
 
 def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None) -> Array:
-    """Maximum calibration error: the largest |confidence - accuracy| of any bin that has rows."""
+    """Maximum calibration error: the largest |confidence - accuracy| of any bin that has rows.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.mce(logits, labels):.3f}")
+        0.200
+    """
     check_count("num_bins", num_bins)
     return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="mce")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
 from calib_jax._core.types import Array
-from calib_jax.metrics import _binned, _ranking, _scoring
+from calib_jax.metrics import _binned, _ranking, _scoring, _smooth
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,7 @@ METRICS: Mapping[str, Metric] = MappingProxyType(
             Metric(_binned.equal_mass_ece, "Equal-mass ECE", binned=True),
             Metric(_binned.debiased_ece, "Debiased ECE", binned=True),
             Metric(_ranking.aurc, "AURC"),
+            Metric(_smooth.smooth_ece, "Smooth ECE"),
         )
     }
 )

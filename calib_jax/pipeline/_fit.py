@@ -15,7 +15,7 @@ from calib_jax._runtime.batches import in_batches
 from calib_jax._runtime.images import Images, check_images
 from calib_jax.augment import flips_and_shifts
 from calib_jax.base import Augment, Fit, Pool
-from calib_jax.calibrators import fit_temperature
+from calib_jax.calibrators import fit_bayesian, fit_temperature
 from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.pipeline._blending import choose_view_weights, pooled
 from calib_jax.pipeline._inputs import cached_logits, fit_decision, views_of_each_image
@@ -32,7 +32,7 @@ def fit_pipeline(
     labels: ArrayLike,
     *,
     views: Sequence[Augment] | Augment | None = None,
-    fit: Fit = fit_temperature,
+    fit: Fit = fit_bayesian,
     decision: Callable[..., Any] | None = None,
     groups: ArrayLike | None = None,
     seed: int = 0,
@@ -94,7 +94,8 @@ def fit_pipeline(
     raise_for_values(logits, labels)
     held_out = np.zeros(count, bool) if decision is None else assign_folds(codes, 2, seed) == 0
     seen, seen_labels = logits[..., ~held_out, :], labels[~held_out]
-    view_weights = choose_view_weights(seen, seen_labels, codes[~held_out], pool, fit).tolist()
+    judge = fit_temperature if fit is fit_bayesian else fit  # its NLL on its own rows jumps as members take over
+    view_weights = choose_view_weights(seen, seen_labels, codes[~held_out], pool, judge).tolist()
     calibrator = fit(pooled(seen, view_weights, pool), seen_labels, weights=np.ones(len(seen_labels), np.float32))
     log_probs = np.asarray(calibrator(pooled(logits, view_weights, pool)))
     held_out_groups = None if groups is None else np.asarray(groups)[held_out]

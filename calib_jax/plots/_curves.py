@@ -32,12 +32,38 @@ def reliability(
         np.asarray, metrics.reliability(logits, labels, num_bins=num_bins, weights=weights)
     )
     shown = count > min_count
-    if not any(line.get_gid() == "calibrated" for line in ax.lines):
-        ax.plot([0, 1], [0, 0 if gap else 1], color="0.5", linestyle=":", linewidth=1, gid="calibrated")
+    _mark_calibrated(ax, end=0 if gap else 1)
     style = {"marker": "o", "markersize": 3, **style}
     ax.plot(confidence[shown], (accuracy - gap * confidence)[shown], **style)
     ax.set(xlabel="Confidence", ylabel="Accuracy - confidence" if gap else "Accuracy", xlim=(0, 1.02))
     return ax
+
+
+def smooth_reliability(
+    ax: "Axes",
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    positive_class: int | None = None,
+    bandwidth: float | None = None,
+    weights: ArrayLike | None = None,
+    **style: Any,
+) -> "Axes":
+    """The curve of `metrics.smooth_reliability`, with its 95% band."""
+    curve = metrics.smooth_reliability(
+        logits, labels, positive_class=positive_class, bandwidth=bandwidth, weights=weights
+    )
+    _mark_calibrated(ax, end=1)
+    (line,) = ax.plot(curve.confidence, curve.accuracy, **style)
+    ax.fill_between(curve.confidence, curve.low, curve.high, color=line.get_color(), alpha=0.2, linewidth=0)
+    names = ("Confidence", "Accuracy") if positive_class is None else ("Predicted risk", "Observed rate")
+    ax.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1.02))
+    return ax
+
+
+def _mark_calibrated(ax: "Axes", end: float) -> None:
+    if not any(line.get_gid() == "calibrated" for line in ax.lines):
+        ax.plot([0, 1], [0, end], color="0.5", linestyle=":", linewidth=1, gid="calibrated")
 
 
 def confidence_histogram(

@@ -16,8 +16,7 @@ from experiments.benchmarks.worker import IN_OUR_ENVIRONMENT
 from experiments.common.provenance import hardware, versions
 
 _PEER_VERSIONS = (
-    "import importlib.metadata as m, json; "
-    "print(json.dumps({n: m.version(n) for n in 'torch scikit-learn probmetrics torchmetrics kornia timm'.split()}))"
+    "import importlib.metadata as m, json; print(json.dumps({each.name: each.version for each in m.distributions()}))"
 )
 
 

@@ -54,6 +54,14 @@ CASES = {
     "ts_many": Case("1,500 TS fits on 50 x 10", "temperatures", (1500, 50, 10), ("sklearn",), 75),
     # The peer stops at the paper's grid, whose temperatures are 7% apart.
     "joint": Case("Method C, 50 draws x 30 members", "joint", (50, 30, 50, 10), ("torch",), 4, 0.04),
+    # Two different methods, so their NLLs are only near each other.
+    "bayesian_50": Case("Bayesian fit beside SMS, 50 x 10", "bayesian", (50, 10), ("probmetrics",), 5, 0.2),
+    "bayesian_200": Case("Bayesian fit beside SMS, 200 x 10", "bayesian", (200, 10), ("probmetrics",), 5, 0.2),
+    "bayesian_2000": Case("Bayesian fit beside SMS, 2,000 x 10", "bayesian", (2000, 10), ("probmetrics",), 5, 0.2),
+    "bayesian_100": Case("Bayesian fit beside SMS, 2,000 x 100", "bayesian", (2000, 100), ("probmetrics",), 5, 0.2),
+    "sms": Case("SMS fit, 2,000 x 10", "sms", (2000, 10), ("probmetrics",), 1, 2e-3),
+    "venn_abers": Case("Venn-Abers fit, 10k x 2", "venn_abers", (10_000, 2), ("authors",), 1, 1e-4),
+    "smooth_ece": Case("Smooth ECE, 100k x 10", "smooth_ece", (100_000, 10), ("relplot",), 1, 5e-3),
     "ets": Case("ETS fit, 10k x 10", "ets", (10_000, 10), (), None),
     "ir": Case("IR fit, 10k x 100", "isotonic", (10_000, 100), ("sklearn",), 8, 1e-4),
     "irm": Case("IRM fit, 10k x 100", "shared_isotonic", (10_000, 100), ("sklearn",), 8, 1e-4),

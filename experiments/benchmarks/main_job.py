@@ -36,9 +36,10 @@ def _default_views(predict: Callable, validation: cj.data.ImageSet, test: cj.dat
         for part in (validation, test)
     )
     members = {f"member {k}": slice(k, k + 1) for k in range(seen.shape[1])} | {"ensemble": slice(None)}
+    with_temperature = functools.partial(cj.fit_pipeline, None, fit=cj.calibrators.fit_temperature)
     for name, chosen in members.items():
         plain, with_views = (
-            cj.fit_pipeline(None, seen[:count, chosen], validation.labels)(None, new[:count, chosen])
+            with_temperature(seen[:count, chosen], validation.labels)(None, new[:count, chosen])
             for count in (1, len(seen))
         )
         print(_row(f"Default views, {name}", plain, with_views, test.labels), flush=True)

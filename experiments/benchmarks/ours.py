@@ -29,6 +29,22 @@ def ets_ours(*_: np.ndarray) -> Contender:
     return Contender(cj.calibrators.fit_ensemble_temperature, lambda fit: fit.temperature)
 
 
+def bayesian_ours(logits: np.ndarray, labels: np.ndarray) -> Contender:
+    return Contender(cj.calibrators.fit_bayesian, lambda fit: cj.metrics.nll(fit(logits), labels))
+
+
+def sms_ours(logits: np.ndarray, _: np.ndarray) -> Contender:
+    return Contender(cj.calibrators.fit_structured_matrix, lambda fit: np.exp(fit(logits[:200])))
+
+
+def venn_abers_ours(logits: np.ndarray, _: np.ndarray) -> Contender:
+    return Contender(cj.calibrators.fit_venn_abers, lambda fit: np.stack(fit.interval(logits[:200] / 2))[..., 1].T)
+
+
+def smooth_ece_ours(*_: np.ndarray) -> Contender:
+    return Contender(cj.metrics.smooth_ece, float)
+
+
 def _isotonic(fit: Callable, logits: np.ndarray, _: np.ndarray) -> Contender:
     return Contender(fit, lambda fitted: np.exp(fitted(logits[:200])).max(axis=1).mean())
 

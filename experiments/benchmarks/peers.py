@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch.nn import functional
 
 from experiments.benchmarks.cases import Contender, mean_nll
@@ -70,8 +71,39 @@ def joint_torch(*_: np.ndarray) -> Contender:
     return Contender(run, torch.log)
 
 
+def sms_probmetrics(logits: np.ndarray, _: np.ndarray) -> Contender:
+    from probmetrics.calibrators import SMSCalibrator
+
+    def run(z: torch.Tensor, y: torch.Tensor) -> Any:
+        return SMSCalibrator().fit(z.softmax(1).numpy(), y.numpy())
+
+    return Contender(run, lambda fit: fit.predict_proba(softmax(logits[:200], axis=1)))
+
+
+def bayesian_probmetrics(logits: np.ndarray, labels: np.ndarray) -> Contender:
+    def nll(fit: Any) -> float:
+        return mean_nll(np.log(fit.predict_proba(softmax(logits, axis=1))), labels, 1)
+
+    return sms_probmetrics(logits, labels)._replace(answer=nll)
+
+
+def venn_abers_authors(logits: np.ndarray, _: np.ndarray) -> Contender:
+    from venn_abers import VennAbers
+
+    def run(z: torch.Tensor, y: torch.Tensor) -> Any:
+        (predictor := VennAbers()).fit(z.double().softmax(1).numpy(), y.numpy())
+        return predictor
+
+    return Contender(run, lambda fit: fit.predict_proba(softmax(logits[:200].astype(float) / 2, axis=1))[1])
+
+
+def smooth_ece_relplot(*_: np.ndarray) -> Contender:
+    import relplot
+
+    return Contender(lambda z, y: relplot.smECE(*relplot.multiclass_logits_to_confidences(z.numpy(), y.numpy())), float)
+
+
 def _isotonic(shared: bool, logits: np.ndarray, _: np.ndarray) -> Contender:
-    from scipy.special import softmax
     from sklearn.isotonic import IsotonicRegression
 
     def columns(x: np.ndarray) -> np.ndarray:

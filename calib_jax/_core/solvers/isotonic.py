@@ -56,7 +56,7 @@ def fit_blocks(scores: Array, labels: Array, weights: Array, shared: bool) -> Bl
     mass = bin_sums(entry_weights.ravel(), slots.ravel(), len(edges))
     hits = bin_sums(weights, at_label(slots, labels), len(edges))
     ends = jnp.full_like(edges, -jnp.inf).at[slots].max(jnp.where(entry_weights > 0, scores, -jnp.inf))
-    return _pool_adjacent_violators(hits, mass, maps, edges, ends, num_maps)
+    return _blocks(hits, mass, maps, edges, ends, num_maps)
 
 
 def _offsets(sorted_maps: Array, num_maps: int) -> Array:
@@ -64,9 +64,12 @@ def _offsets(sorted_maps: Array, num_maps: int) -> Array:
     return jnp.cumsum(counts, dtype=jnp.int32)
 
 
-def _pool_adjacent_violators(
-    hits: Array, mass: Array, maps: Array, starts: Array, ends: Array, num_maps: int
-) -> Blocks:
+def block_starts(hits: Array, mass: Array) -> Array:
+    """The slot at which each block of one map starts, padded with the number of slots."""
+    return _pool_adjacent_violators(hits, mass, jnp.zeros(len(mass), jnp.int32)).first_slot
+
+
+def _pool_adjacent_violators(hits: Array, mass: Array, maps: Array) -> _Pooling:
     """PAVA that pools every violating neighbour in each round, so that rounds are few and run in parallel."""
     size = len(mass)
 
@@ -80,8 +83,12 @@ def _pool_adjacent_violators(
         return _Pooling(hits, mass, first, opens, (opens == (mass > 0)).all())
 
     slots = _Pooling(hits, mass, jnp.arange(size, dtype=jnp.int32), mass > 0, jnp.array(False))
-    pooled = iterate(pool, slots, until=lambda state: state.done)
-    first = pooled.first_slot
+    return iterate(pool, slots, until=lambda state: state.done)
+
+
+def _blocks(hits: Array, mass: Array, maps: Array, starts: Array, ends: Array, num_maps: int) -> Blocks:
+    pooled = _pool_adjacent_violators(hits, mass, maps)
+    first, size = pooled.first_slot, len(mass)
     block = (jnp.cumsum(jnp.zeros(size, jnp.int32).at[first].set(1, mode="drop")) - 1).clip(0)
 
     def with_gradient(total: Array, by_slot: Array) -> Array:
