@@ -40,6 +40,10 @@ class _Prior(NamedTuple):
     own: float = 0.0
     mixing: float = 0.0
 
+    def width(self, classes: int) -> int:
+        """How many covariates its class terms multiply."""
+        return classes + 1 if self.mixing else int(self.bias > 0)
+
 
 _PILOT = _Prior(1.0, True, 0.0, 2.0)
 _MEMBERS = {
@@ -54,6 +58,7 @@ _MEMBERS = {
 _TAIL_SPREAD = 0.7
 _PIVOT = 3  # the piece whose slope is the overall one
 _MOST_MIXED, _MOST_BIASED = 10, 1024  # classes: the Fisher matrix has C^4 and C^2 entries
+_FEW_CLASSES = 3
 _FLOOR = -8.0  # of the pilot's log-probabilities
 _NEGLIGIBLE = 1e-5  # of the average
 
@@ -191,30 +196,50 @@ def _plausible_scale(logits: Array, labels: Array, counts: Array) -> Array:
     return typical_margin(logits, counts) / (-1.5 * jnp.log(jnp.minimum(error_rate, 0.5)))
 
 
-def _fit(logits: Array, labels: Array, weights: Array, *, curves_only: bool) -> BayesianAverage:
-    classes, columns, counts = logits.shape[-1], logits.T, as_counts(weights)
-    width = 0 if curves_only or classes > _MOST_BIASED else 1 if classes > _MOST_MIXED else classes + 1
-    members = {name: prior for name, prior in _MEMBERS.items() if width >= bool(prior.bias) + bool(prior.mixing)}
-    priors = [_PILOT, *members.values()]
-    rescaled = np.array([prior.rescaled for prior in priors])
-    scales = jnp.where(rescaled, _plausible_scale(logits, labels, counts), 1)
+def _fit_in_turn(
+    priors: list[_Prior], scales: Array, pilot: tuple[Array, Array], columns: Array, labels: Array, counts: Array
+) -> tuple[tuple[Array, Array], tuple[Posterior, Array, Array]]:
+    """One compiled body serves them all. `pilot` is its output and log-slope, which `_PILOT` replaces."""
+    classes = len(columns)
+    width = max(prior.width(classes) for prior in priors)
 
     def fit_member(pilot: tuple, member: tuple) -> tuple[tuple, tuple[Posterior, Array, Array]]:
-        """The pilot comes first in the same loop, so that one compiled body serves all."""
         (output, log_slope), (is_pilot, scale, mean, slope_spreads, class_spreads) = pilot, member
         surprise, centre = surprise_of(columns, scale), sum_of_products(counts[None], output, axis=1) / counts.sum()
         rows = Rows(surprise, _covariates(output, centre, width), labels[None], counts[None])
         deepest = deepest_surprise(surprise, counts)
         found = posterior(Problem(mean, slope_spreads, class_spreads, rows, deepest), log_slope + jnp.log(scale))
         slopes = found.nodes.slopes[len(NODES) // 2]
-        new = _pilot_output(columns, slopes, scale, deepest), jnp.log(slopes[_PIVOT] / scale)
-        return jax.tree.map(lambda *x: jnp.where(is_pilot, *x), new, pilot), (found, deepest, centre)
+
+        def replacement() -> tuple[Array, Array]:
+            return _pilot_output(columns, slopes, scale, deepest), jnp.log(slopes[_PIVOT] / scale)
+
+        return jax.lax.cond(is_pilot, replacement, lambda: pilot) if _PILOT in priors else pilot, (
+            found,
+            deepest,
+            centre,
+        )
 
     spreads = zip(*(_spreads(prior, classes, width) for prior in priors), strict=True)
-    constants = (jnp.asarray(np.array(x), logits.dtype) for x in ([prior.mean for prior in priors], *spreads))
-    start = varying_like((jnp.zeros_like(columns), -jnp.log(scales[0])), columns)
-    each = varying_like((np.arange(len(priors)) == 0, scales, *constants), columns)
-    _, (found, deepest, centres) = jax.lax.scan(fit_member, start, each)
+    constants = (jnp.asarray(np.array(x), columns.dtype) for x in ([prior.mean for prior in priors], *spreads))
+    each = varying_like((scales, *constants), columns)
+    return jax.lax.scan(fit_member, pilot, (np.array([prior == _PILOT for prior in priors]), *each))
+
+
+def _fit(logits: Array, labels: Array, weights: Array, *, curves_only: bool) -> BayesianAverage:
+    classes, columns, counts = logits.shape[-1], logits.T, as_counts(weights)
+    width = 0 if curves_only or classes > _MOST_BIASED else 1 if classes > _MOST_MIXED else classes + 1
+    members = {name: prior for name, prior in _MEMBERS.items() if prior.width(classes) <= width}
+    priors = [_PILOT, *members.values()]
+    scales = jnp.where(np.array([prior.rescaled for prior in priors]), _plausible_scale(logits, labels, counts), 1)
+    pilot = varying_like((jnp.zeros_like(columns), -jnp.log(scales[0])), columns)
+    # The widest members get a loop of their own, so that the others do not pay for their Fisher matrix.
+    split = sum(prior.width(classes) < width for prior in priors) if classes > _FEW_CLASSES else 0
+    runs = []
+    for run in (slice(split), slice(split, None))[split == 0 :]:
+        pilot, result = _fit_in_turn(priors[run], scales[run], pilot, columns, labels, counts)
+        runs.append(result)
+    found, deepest, centres = jax.tree.map(_joined, *runs)
     log_priors = jnp.asarray(np.log([prior.weight for prior in members.values()]), logits.dtype)
     shares = jax.nn.softmax(found.log_evidence[1:] + log_priors[:, None], axis=(0, 1))
     used = shares.sum(axis=1) > _NEGLIGIBLE
@@ -231,3 +256,10 @@ def _fit(logits: Array, labels: Array, weights: Array, *, curves_only: bool) -> 
         num_classes=classes,
         status=status_if((used & ~found.converged[1:]).any() | ~used.any(), Status.NOT_CONVERGED),
     )
+
+
+def _joined(*parts: Array) -> Array:
+    """Members' arrays in one, with the narrower class terms padded to the last one's."""
+    if parts[-1].ndim > 1:
+        parts = tuple(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, parts[-1].shape[-1] - x.shape[-1])]) for x in parts)
+    return jnp.concatenate(parts)
