@@ -18,6 +18,7 @@ without arguments come from a function or a method, not from their constructor. 
 # Users receive these rather than build them, so their constructors are no part of the interface.
 _NOT_CONSTRUCTED = (
     cj.Augment,
+    cj.Comparison,
     cj.Fit,
     cj.Pool,
     cj.Status,

@@ -20,7 +20,7 @@ REQUIRED = {"trim": 1, "thresholds": np.float32([0.3, 0.7]), "max_risk": 0.9}
 # What a result can do with new logits.
 ROW_METHODS = ("__call__", "accepts")
 # Their solver stops where float32 no longer sees the loss fall, which another order of sums moves.
-LOOSE = ("fit_vector", "fit_matrix", "fit_dirichlet")
+LOOSE = ("fit_vector", "fit_matrix", "fit_dirichlet", "fit_structured_matrix")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,9 +16,12 @@ def test_the_tables_list_every_method_and_metric():
     assert set(cj.metrics.__all__) - set(cj.metrics.METRICS) == {
         "METRICS",
         "Totals",
+        "calibration_penalty",
+        "calibration_test",
         "reliability",
         "retention",
         "risk_coverage",
+        "smooth_reliability",
     }
 
 

@@ -36,7 +36,9 @@ def pipeline():
     return cj.fit_pipeline(predict, IMAGES, LABELS)
 
 
-def test_it_is_weighted_views_then_the_best_temperature(pipeline):
+def test_it_is_weighted_views_then_the_calibrator(pipeline):
+    assert isinstance(pipeline.calibrator, cj.calibrators.BayesianAverage)
+    pipeline = cj.fit_pipeline(predict, IMAGES, LABELS, fit=cj.calibrators.fit_temperature)
     padded = np.pad(IMAGES, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
     views = [IMAGES, padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, :-2, -2:0:-1], padded[:, 2:, -3::-1]]
     logits = np.tensordot(pipeline.view_weights, np.float64([predict(view) for view in views]), 1)

@@ -10,12 +10,16 @@ from support import nll, synthetic
 def test_simplest_sufficient_method_wins(temperature, expected):
     selection = select_calibrator(*synthetic(rows=6000, classes=2, temperature=temperature))
     assert selection.name == expected and f"* {expected}" in str(selection)
-    assert {"none", "temperature", "platt"} <= {candidate.name for candidate in selection.candidates}
+    assert {"none", "temperature", "bayesian"} <= {candidate.name for candidate in selection.candidates}
 
 
 def test_clear_evidence_earns_a_flexible_method():
     logits, labels = synthetic(rows=6000, classes=2)
-    assert select_calibrator(logits + np.float32([[3, 0]]), labels).name == "platt"
+    assert select_calibrator(logits + np.float32([[3, 0]]), labels).name == "bayesian"
+
+
+def test_few_rows_get_the_bayesian_average():
+    assert select_calibrator(*synthetic()).name == "bayesian"
 
 
 @pytest.mark.slow

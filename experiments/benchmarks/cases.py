@@ -61,7 +61,8 @@ CASES = {
     "bayesian_100": Case("Bayesian fit beside SMS, 2,000 x 100", "bayesian", (2000, 100), ("probmetrics",), 5, 0.2),
     "sms": Case("SMS fit, 2,000 x 10", "sms", (2000, 10), ("probmetrics",), 1, 2e-3),
     "venn_abers": Case("Venn-Abers fit, 10k x 2", "venn_abers", (10_000, 2), ("authors",), 1, 1e-4),
-    "smooth_ece": Case("Smooth ECE, 100k x 10", "smooth_ece", (100_000, 10), ("relplot",), 1, 5e-3),
+    # relplot gives half weight to confidences at 1, so agreement is judged against the float64 reference.
+    "smooth_ece": Case("Smooth ECE, 100k x 10", "smooth_ece", (100_000, 10), ("relplot", "float64"), 1, 1e-4),
     "ets": Case("ETS fit, 10k x 10", "ets", (10_000, 10), (), None),
     "ir": Case("IR fit, 10k x 100", "isotonic", (10_000, 100), ("sklearn",), 8, 1e-4),
     "irm": Case("IRM fit, 10k x 100", "shared_isotonic", (10_000, 100), ("sklearn",), 8, 1e-4),

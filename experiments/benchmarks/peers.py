@@ -103,6 +103,18 @@ def smooth_ece_relplot(*_: np.ndarray) -> Contender:
     return Contender(lambda z, y: relplot.smECE(*relplot.multiclass_logits_to_confidences(z.numpy(), y.numpy())), float)
 
 
+def smooth_ece_float64(*_: np.ndarray) -> Contender:
+    from scipy.ndimage import gaussian_filter1d
+    from scipy.optimize import brentq
+
+    def run(z: torch.Tensor, y: torch.Tensor) -> float:
+        confidence, predicted = (x.numpy() for x in z.double().softmax(1).max(1))
+        cells, _ = np.histogram(confidence, 5000, (0, 1), weights=((predicted == y.numpy()) - confidence) / len(y))
+        return brentq(lambda width: np.abs(gaussian_filter1d(cells, 5000 * width, truncate=6)).sum() - width, 1e-3, 1)
+
+    return Contender(run, float)
+
+
 def _isotonic(shared: bool, logits: np.ndarray, _: np.ndarray) -> Contender:
     from sklearn.isotonic import IsotonicRegression
 

@@ -10,7 +10,7 @@ from support import FITS, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 ONES = np.ones(120, np.float32)
-ITERATIVE = ("vector", "matrix", "dirichlet")
+ITERATIVE = ("vector", "matrix", "dirichlet", "structured_matrix")
 
 
 @pytest.mark.parametrize("name", FITS)
@@ -93,10 +93,9 @@ def test_scores_that_differ_by_rounding_alone_are_reported(name):
 def test_methods_that_fit_each_class_warn_of_too_few_rows(method, used):
     with warnings.catch_warnings(record=True, action="always") as caught:
         fitted = method.fit(LOGITS, LABELS, weights=used.astype(np.float32))
-    assert ["too few rows a class" in str(warning.message) for warning in caught] == [True] * (
-        not method.keeps_top_class
-    )
-    assert fitted.status == (cj.Status.CONVERGED if method.keeps_top_class else cj.Status.FEW_ROWS)
+    safe = method.keeps_top_class or method.label == "Bayesian"  # which uses a class term only on evidence
+    assert ["too few rows a class" in str(warning.message) for warning in caught] == [True] * (not safe)
+    assert fitted.status == (cj.Status.CONVERGED if safe else cj.Status.FEW_ROWS)
     assert getattr(fitted, "converged", True)
 
 

@@ -159,3 +159,44 @@ def test_chain_is_its_steps_in_turn():
         FITS["isotonic"](first, LABELS, weights=ONES)(first),
         atol=1e-4,
     )
+
+
+def test_structured_matrix_minimises_the_published_loss():
+    x = np.log(smoothed(probs(LOGITS / best_temperature(lambda t: nll(LOGITS / t, LABELS))), 120))
+
+    def new_logits(params):
+        return x + x @ params[4:].reshape(4, 4) + params[:4]
+
+    penalties = np.concatenate([np.full(4, 4), np.where(np.eye(4), 4, 12).ravel()])
+    best = minimize(lambda params: 120 * nll(new_logits(params), LABELS) + penalties @ params**2, np.zeros(20)).x
+    assert_allclose(np.exp(FITS["structured_matrix"](LOGITS, LABELS, weights=ONES)(LOGITS)), probs(new_logits(best)), atol=2e-3)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_venn_abers_is_isotonic_regression_with_the_new_row_added(tied):
+    logits = LOGITS[np.arange(120) % 9] if tied else LOGITS
+    fitted, new = FITS["venn_abers"](logits, LABELS, weights=ONES), np.concatenate([logits[:9], 1.3 * LOGITS[:21]])
+    expected = np.empty((2, 30, 4))
+    for outcome, row, c in np.ndindex(expected.shape):
+        scores, hits = np.append(probs(logits)[:, c], probs(new)[row, c]), np.append(c == LABELS, outcome)
+        expected[outcome, row, c] = IsotonicRegression().fit_transform(scores, hits)[-1]
+    assert_allclose(fitted.interval(new), expected, atol=1e-5)
+    merged = expected[1] / (1 - expected[0] + expected[1])
+    assert_allclose(np.exp(fitted(new)), merged / merged.sum(axis=1, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vector", "dirichlet"])
+def test_priors_learn_a_real_bias_and_stay_safe_with_a_hundred_classes(shared, name):
+    for file, limit in (("sst2_gpt2_4shot", 0.52), ("cifar100_resnet20", 1.02)):
+        z, y = (np.load(shared / "classifiers" / f"{file}.npz")[key] for key in ("logits", "labels"))
+        rows, rest = np.split(np.random.default_rng(0).permutation(len(y)), [200])
+        ours, scaled = (nll(FITS[each](z[rows], y[rows])(z[rest]), y[rest]) for each in (name, "temperature"))
+        assert ours < limit * scaled
+
+
+def test_ets_without_mistakes_is_no_bolder_than_temperature_scaling():
+    labels = LOGITS.argmax(axis=1).astype(np.int32)
+    with pytest.warns(cj.CalibrationWarning, match="no mistakes"):
+        fitted = FITS["ensemble_temperature"](LOGITS, labels, weights=ONES)
+    assert nll(fitted(LOGITS), LABELS) <= 1.001 * nll(FITS["temperature"](LOGITS, labels, weights=ONES)(LOGITS), LABELS)
