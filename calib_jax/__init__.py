@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from calib_jax import (
     augment,
     calibrators,
+    conformal,
     corruptions,
     ensembles,
     metrics,
@@ -39,6 +40,7 @@ __all__ = [
     "augment",
     "calibrators",
     "compare",
+    "conformal",
     "corruptions",
     "data",
     "ensembles",

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from calib_jax._core.checks import as_logits
+from calib_jax._core.checks import as_logits, check_fitted_on
 from calib_jax._core.frozen import frozen, register, static
 from calib_jax._core.guard import MEMBERS_AND_ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
 from calib_jax._core.status import Status, status_of
@@ -49,15 +49,7 @@ class Calibrator:
 
     def _usable_on(self, logits: ArrayLike) -> Any:
         logits = as_logits(logits, MEMBERS_AND_ROWS if self._takes_members else "..., C")
-        if logits.shape[-1] != (classes := getattr(self, "num_classes", logits.shape[-1])):
-            raise ValueError(
-                f"logits must have the {classes} classes that this was fitted on, got shape {logits.shape}."
-            )
-        if np.ndim(self.status):
-            raise ValueError(
-                f"This holds a batch of {np.shape(self.status)} fits. Apply them with jax.vmap(lambda fit: "
-                "fit(logits))(fits)."
-            )
+        check_fitted_on(logits, getattr(self, "num_classes", logits.shape[-1]), np.shape(self.status))
         return logits
 
     def apply(self, logits: Array) -> Array:

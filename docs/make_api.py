@@ -32,6 +32,8 @@ _NOT_CONSTRUCTED = (
     cj.predictions.Model,
     cj.predictions.Predictions,
     cj.referral.Certificate,
+    cj.referral.Triage,
+    cj.conformal.Sets,
 )
 
 

@@ -17,8 +17,9 @@ from support import members, synthetic
 MODULES = (cj.calibrators, cj.metrics, cj.ensembles, cj.referral, cj.shift)
 # A value for each argument that has no default.
 REQUIRED = {"trim": 1, "thresholds": np.float32([0.3, 0.7]), "max_risk": 0.9}
+REQUIRED |= {"positive": 1, "min_sensitivity": 0.2, "min_specificity": 0.1, "alpha": 0.2}
 # What a result can do with new logits.
-ROW_METHODS = ("__call__", "accepts")
+ROW_METHODS = ("__call__", "accepts", "decide")
 # Their solver stops where float32 no longer sees the loss fall, which another order of sums moves.
 LOOSE = ("fit_vector", "fit_matrix", "fit_dirichlet", "fit_structured_matrix")
 
@@ -71,8 +72,17 @@ def totals(logits, labels, *, weights=None):
     return cj.metrics.Totals.empty(logits.shape[-1]).update(logits, labels, weights=weights).compute()
 
 
-def certify_groups(logits, labels):
-    return cj.referral.certify(logits, labels, max_risk=0.9, groups=np.arange(labels.size).reshape(labels.shape) // 2)
+def in_pairs(decide, **options):
+    """With groups of two rows."""
+    return lambda logits, labels: decide(
+        logits, labels, groups=np.arange(labels.size).reshape(labels.shape) // 2, **options
+    )
+
+
+def decomposed(logits):
+    return jnp.stack(
+        [*cj.uncertainty.decompose(logits), cj.uncertainty.unfamiliarity(logits, score="confidence", members=True)], -1
+    )
 
 
 ENTRIES = [
@@ -83,7 +93,12 @@ ENTRIES = [
 ]
 ENTRIES += [
     Entry("totals", totals),
-    Entry("certify_groups", certify_groups),
+    Entry("certify_groups", in_pairs(cj.referral.certify, max_risk=0.9)),
+    Entry("certify_triage_groups", in_pairs(cj.referral.certify_triage, positive=0, min_sensitivity=0.2)),
+    Entry("conformal", cj.conformal.fit),
+    Entry("conformal_aps", functools.partial(cj.conformal.fit, score="aps")),
+    Entry("conformal_raps_groups", in_pairs(cj.conformal.fit, alpha=0.2, score="raps", by_class=True)),
+    Entry("decompose", decomposed, takes_members=True),
     Entry("own_calibrator", own.fit_flattening),
     Entry("own_in_a_chain", functools.partial(cj.calibrators.fit_chain, fits=[own.fit_flattening] * 2)),
     Entry("own_pool", functools.partial(cj.ensembles.fit_joint, pool=own.softest_pool), takes_members=True),

@@ -2,6 +2,7 @@ import csv
 import json
 from html.parser import HTMLParser
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,7 +50,7 @@ def test_fit_evaluate_apply(files, capsys, tmp_path):
         == 0
     )
     printed, model = capsys.readouterr().out, cj.load("model.npz")
-    assert "rows of logits" in printed and "Certified on 750 groups" in printed and "shifted site" in printed
+    assert "rows of logits" in printed and "Certified on 1,200 groups" in printed and "shifted site" in printed
     assert model.calibrator.temperature == approx(2.5, rel=0.15)
 
     assert (
@@ -124,6 +125,10 @@ def test_an_uncertified_model_refers_everything(files, capsys):
         ("fit absent.csv -o m.npz", "absent.csv: No such file"),
         ("fit val.csv -o no/m.npz", "folder does not exist"),
         ("fit val.csv -o m.npz --max-risk 5", "fractions"),
+        ("fit val.csv -o m.npz --min-sensitivity 0.9", "needs --positive"),
+        ("fit val.csv -o m.npz --min-sensitivity 95 --positive =1+1", "fractions"),
+        ("fit val.csv -o m.npz --min-sensitivity 0.9 --positive cat", "the classes are"),
+        ("fit val.csv -o m.npz --min-specificity 0.9 --positive =1+1", "needs --min-sensitivity"),
         ("fit val.csv -o m.npz --group doctor", "no column 'doctor'"),
         ("apply val.csv test.csv -o out.csv", "not a NumPy file"),
         ("demo --data .", "train.npz"),
@@ -150,3 +155,46 @@ def test_demo(tmp_path, capsys):
     assert cj.load(tmp_path / "pipeline.npz").view_weights[3:] == (0, 0)  # a mirrored digit does harm
     assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1
     assert Image.open(tmp_path / "reliability.png").width > 500
+
+
+def test_every_decision_goes_through_fit_evaluate_and_apply(files, capsys):
+    logits, labels = files
+    goals = "--min-sensitivity 0.9 --min-specificity 0.9 --max-risk 0.15 --coverage 0.9 --method temperature"
+    assert main(["fit", "val.csv", "-o", "model.npz", "--positive", NAMES[1], *goals.split()]) == 0
+    assert f"sensitivity of at least 90% for {NAMES[1]}" in capsys.readouterr().out
+    assert main(["evaluate", "test.csv", "--model", "model.npz", "--json", "--html", "r.html"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert main(["apply", "model.npz", "test.csv", "-o", "out.csv"]) == 0
+    written, model = pd.read_csv("out.csv", keep_default_na=False), cj.load("model.npz")
+    assert set(written.decision) == {"rule out", "refer", "rule in"} and set(written.referral) <= {"accept", "refer"}
+    assert summary["triage"]["sensitivity"] == approx((written.decision[labels == 1] != "rule out").mean())
+    assert summary["triage"]["specificity"] == approx((written.decision[labels == 0] != "rule in").mean())
+    assert min(summary["triage"]["sensitivity"], summary["triage"]["specificity"]) > 0.89
+    held = [NAMES[label] in names.lstrip("'").split(" | ") for label, names in zip(labels, written.set, strict=True)]
+    assert summary["sets"]["coverage"] == approx(np.mean(held)) == approx(0.9, abs=0.025)
+    assert (written.set_size == model.sets(model(logits)).sum(axis=1)).all()
+    assert sum(part["errors"] for part in summary["by_class"]) == summary["referral"]["errors"]
+
+
+@pytest.mark.slow
+def test_rare_melanomas_are_protected_or_the_command_says_that_they_are_not(shared, tmp_path, capsys):
+    val, test = (str(shared / "predictions" / f"simulated_rare_{name}.csv") for name in ("val", "test"))
+    model = str(tmp_path / "model.npz")
+    assert main(["fit", val, "-o", model, "--max-risk", "0.05", "--coverage", "0.9"]) == 0
+    warned = capsys.readouterr().err
+    assert "of melanoma are wrong" in warned and "--min-sensitivity" in warned and "--coverage-by-class" in warned
+    assert main(["fit", val, "-o", model, "--positive", "melanoma", "--min-sensitivity", "0.95"]) == 0
+    fitted = cj.load(model)
+    triage = cj.predictions.evaluate(cj.predictions.read(test, model=fitted), fitted).summary["triage"]
+    assert triage["sensitivity"] >= 0.95 and triage["negatives"]["rule out"] >= 0.45 * 5814
+
+
+def test_a_triage_shares_rows_only_with_a_calibrator_that_keeps_their_order(files):
+    class Folding(cj.Calibrator):
+        def apply(self, logits):
+            return jax.nn.log_softmax(abs(logits))
+
+    options = {"positive": NAMES[1], "min_sensitivity": 0.9, "fits": {"folding": lambda *_, **__: Folding()}}
+    for method, rows in (("temperature", 3000), ("folding", 2400)):
+        triage = cj.predictions.fit(cj.predictions.read("val.csv"), method=method, **options)[0].triage
+        assert triage.positives + triage.negatives == rows

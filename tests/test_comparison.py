@@ -32,7 +32,9 @@ def test_jax_numpy_and_sklearn_fits_are_scored_on_the_documented_draws():
     none, scaled, by_numpy, by_sklearn = compare(fits).rows
     fitted, rest = np.split(np.random.default_rng(3).permutation(600), [120])
     logistic = LogisticRegression().fit(LOGITS[fitted], LABELS[fitted]).predict_log_proba(LOGITS[rest])
-    assert_allclose([none.values[3], by_sklearn.values[3]], [nll(x, LABELS[rest]) for x in (LOGITS[rest], logistic)], 1e-5)
+    assert_allclose(
+        [none.values[3], by_sklearn.values[3]], [nll(x, LABELS[rest]) for x in (LOGITS[rest], logistic)], 1e-5
+    )
     assert_allclose(scaled.values, by_numpy.values, rtol=1e-4)
     assert traced == [True] and none.change == none.high == 0
     assert scaled.low < scaled.change == pytest.approx(scaled.mean - none.mean) and scaled.high < 0
@@ -40,7 +42,9 @@ def test_jax_numpy_and_sklearn_fits_are_scored_on_the_documented_draws():
 
 def test_no_patient_is_both_fitted_and_scored():
     def memorise(logits, _):
-        return lambda new: np.where(np.isin(new[:, :1], np.asarray(logits)[:, 0]), [[0, -99, -99, -99]], np.full((1, 4), -1.0))
+        return lambda new: np.where(
+            np.isin(new[:, :1], np.asarray(logits)[:, 0]), [[0, -99, -99, -99]], np.full((1, 4), -1.0)
+        )
 
     twice = LOGITS[:300].repeat(2, axis=0), np.zeros(600, int)
     for groups, leaks in ((None, True), (np.arange(600) // 2, False)):
@@ -55,7 +59,9 @@ def test_intervals_cover_the_true_change():
 
     logits, labels = synthetic(99, rows=400_000)
     truth, fits = nll(logits / 2, labels) - nll(logits, labels), {"none": fit_identity, "half": halving}
-    rows = [cj.compare(fits, *synthetic(seed, 600), sizes=[120], draws=5, metrics=["nll"]).rows[1] for seed in range(100)]
+    rows = [
+        cj.compare(fits, *synthetic(seed, 600), sizes=[120], draws=5, metrics=["nll"]).rows[1] for seed in range(100)
+    ]
     assert np.mean([row.low < truth < row.high for row in rows]) >= 0.9
 
 

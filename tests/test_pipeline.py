@@ -87,7 +87,8 @@ def test_the_decision_sees_other_groups_than_the_calibrator():
     logits = np.float32(np.eye(3)[:1] * patients[:, None])  # which spell out the patient
     steps = {"fit": functools.partial(record, "fit"), "decision": functools.partial(record, "decision")}
     cj.fit_pipeline(None, logits, LABELS, groups=patients, **steps)
-    assert len(seen["fit"]) == len(seen["decision"]) == 60 and not seen["fit"] & seen["decision"]
+    assert len(seen["fit"]) == len(seen["decision"]) == 60  # never more than half for the calibrator
+    assert not seen["fit"] & seen["decision"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -8,7 +9,9 @@ from scipy.stats import beta
 
 import calib_jax as cj
 from calib_jax._core.solvers.binomial import upper_bound
+from calib_jax._core.solvers.boundary import boundaries
 from calib_jax.referral import certify
+from support import ROOT, synthetic
 
 TRIALS = 1000
 
@@ -22,29 +25,37 @@ def test_bound_is_clopper_pearson(errors, rows):
 # The error rate at a rank u in [0, 1] of confidence, and the risk of accepting everything above u.
 WORLDS = {
     "calibrated": (lambda u: 0.3 * (1 - u), lambda u: 0.15 * (1 - u)),
-    "just too risky everywhere": (lambda u: 0.102 + 0 * u, lambda u: 0.102 + 0 * u),
+    "just too risky everywhere": (lambda u: 0.101 + 0 * u, lambda u: 0.101 + 0 * u),
+    "safe everywhere": (lambda u: 0.07 + 0 * u, lambda u: 0.07 + 0 * u),
+    "safe and too risky by turns": (
+        lambda u: 0.101 + 0.1 * np.sin(8 * np.pi * u),
+        lambda u: 0.101 + 0.1 * (np.cos(8 * np.pi * u) - 1) / (8 * np.pi * (1 + 1e-6 - u)),
+    ),
     "worst when most confident": (lambda u: 0.02 + 0.15 * u, lambda u: 0.095 + 0.075 * u),
 }
 
 
-def simulate(world, patients, rows_each, grouped):
+def simulate(world, patients=1200, rows_each=1, grouped=False, levels=None, repeated=0):
     """The share of validation sets whose certificate is wrong, and the mean coverage."""
     error_rate, risk_above = WORLDS[world]
     rng = np.random.default_rng(0)
     rank = rng.random((TRIALS, patients)).repeat(rows_each, axis=1)
     wrong = rng.random((TRIALS, patients)).repeat(rows_each, axis=1) < error_rate(rank)
-    groups = np.arange(patients).repeat(rows_each) if grouped else None
-    found = jax.vmap(functools.partial(certify, max_risk=0.1, groups=groups))(cj.from_binary_logits(6 * rank), ~wrong)
-    true_risk = risk_above(np.clip(found.log_odds / 6, 0, 1))
+    groups = np.arange(patients).repeat(rows_each) % (patients - repeated) if grouped else None
+    logits = cj.from_binary_logits(6 * (rank if levels is None else np.ceil(rank * levels) / levels))
+    found = jax.vmap(functools.partial(certify, max_risk=0.1, groups=groups))(logits, ~wrong)
+    cut = np.clip(found.log_odds / 6, 0, 1)
+    true_risk = risk_above(cut if levels is None else np.floor(cut * levels) / levels)
     return np.mean(found.certified & (true_risk > 0.1)), float(found.coverage.mean())
 
 
+@pytest.mark.parametrize("levels", [None, 20], ids=["distinct", "tied"])
 @pytest.mark.parametrize("world", WORLDS)
-def test_guarantee_holds_in_simulation(world):
-    failures, coverage = simulate(world, 1200, 1, grouped=False)
+def test_guarantee_holds_in_simulation(world, levels):
+    failures, coverage = simulate(world, levels=levels)
     assert failures <= 0.05
-    if world == "calibrated":  # where the best possible coverage is 2/3
-        assert 0.35 < coverage < 2 / 3
+    if levels is None:  # the best possible is 2/3, and 1
+        assert coverage >= {"calibrated": 0.45, "safe everywhere": 0.9}.get(world, 0)
 
 
 @pytest.mark.slow
@@ -52,7 +63,60 @@ def test_guarantee_needs_groups_when_rows_repeat():
     assert simulate("just too risky everywhere", 100, 12, grouped=False)[0] > 0.2
     assert simulate("just too risky everywhere", 100, 12, grouped=True)[0] <= 0.05
     failures, coverage = simulate("calibrated", 600, 2, grouped=True)
-    assert failures <= 0.05 and coverage > 0.1
+    assert failures <= 0.05 and coverage > 0.25
+    assert simulate("just too risky everywhere", 600, 2, grouped=True, levels=20)[0] <= 0.05
+
+
+@pytest.mark.slow
+def test_a_repeated_patient_costs_little():
+    assert simulate("calibrated", grouped=True, repeated=1)[1] > simulate("calibrated")[1] - 0.03
+
+
+@pytest.mark.parametrize(("rate", "rows"), [(0.05, 59), (0.1, 300), (0.5, 1000)])
+def test_a_run_at_the_limit_crosses_the_boundary_as_rarely_as_promised(rate, rows):
+    table = boundaries(rate, 0.05, rows)
+    chances = np.eye(1, rows + 1)[0]
+    for length in range(1, rows + 1):
+        chances = (1 - rate) * chances + rate * np.roll(chances, 1)
+        chances[: 1 + table.errors[table.trials[-1] <= length].max(initial=-1)] = 0
+    assert 0.035 < 1 - chances.sum() <= 0.05
+
+
+def test_images_with_a_few_wrong_pixels_each_are_certified():
+    labels = np.tile(np.arange(120) < 2, (200, 1))
+    images = np.indices(labels.shape)[0]
+    assert certify(np.broadcast_to(np.float32([3, 0]), (200, 120, 2)), labels, max_risk=0.1, groups=images).certified
+
+
+def test_a_sacrificed_class_is_counted_and_named():
+    logits, labels = np.float32([[3, 0]] * 1200), np.arange(1200) < 30
+    with pytest.warns(cj.CalibrationWarning, match="30 of 30 accepted cases of class 1.*--min-sensitivity"):
+        found = certify(logits, labels, max_risk=0.1)
+    assert (found.class_accepted.tolist(), found.class_errors.tolist()) == ([1170, 30], [0, 30])
+    assert "per case" in str(found) and "class 1 30 of 30" in str(found)
+    with warnings.catch_warnings(action="error"):
+        certify(np.float32([[3, 0], [0, 3]] * 600), (np.arange(1200) % 2 == 1) ^ labels, max_risk=0.1)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1.0])
+def test_a_score_of_ones_own_replaces_confidence(scale):
+    logits, labels = np.float32([[3, 0]] * 1200), np.arange(1200) >= 900
+    doubt = np.float32(scale * np.arange(1200))
+    found = certify(logits, labels, max_risk=0.1, uncertainty=doubt)
+    accepted = np.asarray(found.accepts(logits, uncertainty=doubt))
+    assert 0.75 < found.coverage == approx(accepted.mean()) and labels[accepted].mean() < 0.1
+    assert (accepted == (doubt < found.threshold)).all() and "uncertainty below" in str(found)
+    with pytest.raises(ValueError, match="with uncertainty="):
+        found.accepts(logits)
+    with pytest.raises(ValueError, match="row 900 is NaN"):
+        certify(logits, labels, max_risk=0.1, uncertainty=np.where(labels, np.nan, doubt))
+
+
+def test_a_stored_certificate_of_the_first_release_decides_as_it_did():
+    model = cj.load(ROOT / "tests" / "samples" / "fitted_v1" / "model.npz")
+    log_probs = model(synthetic()[0])
+    assert (model.certificate.accepts(log_probs) == (np.exp(log_probs).max(axis=1) > model.certificate.threshold)).all()
+    assert "Certified" in str(model.certificate) and model.triage is None and model.sets is None
 
 
 def test_threshold_coverage_and_accepts_agree_on_real_logits(real):

@@ -5,10 +5,13 @@ import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
 from scipy import stats
+from scipy.special import logit, logsumexp
+from scipy.stats import entropy
+from sklearn.metrics import roc_auc_score, roc_curve
 
 import calib_jax as cj
 from calib_jax.uncertainty import bootstrap, ece_floor
-from support import compilations, probs, synthetic
+from support import compilations, members, probs, synthetic
 
 LOGITS, LABELS = synthetic(rows=400)
 
@@ -80,3 +83,40 @@ def test_a_users_statistic_gets_one_weight_for_each_position_of_the_first_axis()
     assert_allclose(
         bootstrap(first_pixel, LOGITS[:, None], LABELS[:, None]), bootstrap(cj.metrics.nll, LOGITS, LABELS), 1e-5
     )
+
+
+def test_the_parts_of_uncertainty_and_the_scores_match_scipy():
+    logits = members()[0]
+    logits[:, :9, 0], logits[0, :20, 1] = -np.inf, -np.inf
+    p = probs(logits)
+    total, aleatoric = entropy(p.mean(axis=0), axis=-1), entropy(p, axis=-1).mean(axis=0)
+    np.testing.assert_allclose(cj.uncertainty.decompose(logits), [total, aleatoric, total - aleatoric], atol=2e-6)
+    for score, expected in {
+        "confidence": -logit(p.mean(axis=0).max(axis=-1)),
+        "entropy": total,
+        "energy": -logsumexp(logits, axis=-1).mean(axis=0),
+        "disagreement": total - aleatoric,
+    }.items():
+        np.testing.assert_allclose(cj.uncertainty.unfamiliarity(logits, score=score, members=True), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("score", ["confidence", "entropy"])
+def test_scores_still_rank_rows_whose_confidence_rounds_to_one(score):
+    assert (np.diff(cj.uncertainty.unfamiliarity(cj.from_binary_logits([40.0, 30, 25, 20]), score=score)) > 0).all()
+
+
+def test_scores_that_would_say_nothing_are_reported():
+    with pytest.warns(cj.CalibrationWarning, match="own logits"):
+        cj.uncertainty.unfamiliarity(np.log([[0.2, 0.8]]), score="energy")
+    with pytest.raises(ValueError, match="members=True"):
+        cj.uncertainty.unfamiliarity(members()[0], score="disagreement")
+
+
+@pytest.mark.parametrize("decimals", [1, 6])
+def test_detection_matches_sklearn(decimals):
+    rng = np.random.default_rng(0)
+    familiar, unfamiliar = (np.float32(rng.normal(mean, 1, size).round(decimals)) for mean, size in ((0, 200), (2, 90)))
+    is_familiar, scores = np.arange(290) < 200, -np.concatenate([familiar, unfamiliar])
+    fpr, tpr, _ = roc_curve(is_familiar, scores, drop_intermediate=False)
+    expected = roc_auc_score(is_familiar, scores), fpr[np.argmax(tpr >= 0.95)]
+    np.testing.assert_allclose(cj.uncertainty.detection(familiar, unfamiliar), expected, atol=1e-6)

@@ -116,6 +116,28 @@ def as_weights(weights: ArrayLike | None, shape: tuple[int, ...]) -> Any:
     return weights
 
 
+def as_row_scores(name: str, scores: ArrayLike, shape: tuple[int, ...] | None = None) -> Any:
+    """Numbers of the user's own, one for each row."""
+    scores = as_numbers(name, scores)
+    if shape is not None:
+        check_shape(name, scores, shape, f"{list(shape)}, one number a row")
+    if 0 in scores.shape:
+        raise ValueError(f"{name} must not be empty.")
+    if is_concrete(scores) and (bad := np.asarray(scores != scores)).any():
+        raise ValueError(f"{name} must be numbers, but {describe_row(bad)} is NaN.")
+    return scores
+
+
+def check_fitted_on(logits: Any, classes: int, batch: tuple[int, ...]) -> None:
+    """That a fit on so many classes, whose scalar fields have the shape `batch`, can take these logits."""
+    if logits.shape[-1] != classes:
+        raise ValueError(f"logits must have the {classes} classes that this was fitted on, got shape {logits.shape}.")
+    if batch:
+        raise ValueError(
+            f"This holds a batch of {batch} fits. Apply them with jax.vmap(lambda fit: fit(logits))(fits)."
+        )
+
+
 def describe_row(bad: np.ndarray) -> str:
     """The first true position of a mask over leading axes, in words."""
     index = np.argwhere(np.atleast_1d(bad))[0].tolist()

@@ -36,3 +36,10 @@ def _traced_codes(groups: Array) -> Array:
 def assign_folds(codes: np.ndarray, num_folds: int, seed: int) -> np.ndarray:
     """A random fold for each row, with every group in one fold and the groups shared out evenly."""
     return (np.random.default_rng(seed).permutation(codes.max() + 1) % num_folds)[codes]
+
+
+def rows_for_a_decision(codes: np.ndarray, seed: int) -> np.ndarray:
+    """The rows kept from the calibrator, which gets a random fifth of the groups: 200 rows at least, half at most."""
+    count = codes.max() + 1
+    kept = max(int(np.clip(200 / len(codes), 0.2, 0.5) * count), 1)
+    return (np.random.default_rng(seed).permutation(count) >= kept)[codes]

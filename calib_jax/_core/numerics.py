@@ -15,7 +15,7 @@ _BLOCK = 256
 _CACHED_ENTRIES = 2**18
 
 
-def along_last(vector: Array, ndim: int) -> Array:
+def along_last(vector: Any, ndim: int) -> Array:
     """Line a vector up with the last of `ndim` axes, without implicit rank promotion."""
     return vector.reshape((1,) * (ndim - 1) + (-1,))
 
@@ -58,7 +58,8 @@ def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
     On a CPU, large arrays go block by block: XLA writes intermediates to memory, and ones that fit the cache
     are ten times faster.
     """
-    count = len(arrays[0])
+    if jax.export.is_symbolic_dim(count := arrays[0].shape[0]):
+        return function(*arrays)
     size = max(_CACHED_ENTRIES * count // arrays[0].size, 1)
     if jax.default_backend() != "cpu" or count <= 2 * size:
         return function(*arrays)
@@ -139,6 +140,13 @@ def log_odds(logits: Array) -> Array:
 def top_log_odds(logits: Array) -> Array:
     gaps, is_top = _gaps_and_top(logits)
     return -jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=-1)
+
+
+def log_odds_of(logits: Array, classes: tuple[int, ...]) -> Array:
+    """The log-odds that a row's class is one of these."""
+    chosen, gaps = along_last(np.isin(np.arange(logits.shape[-1]), classes), logits.ndim), finite(below_top(logits))
+    inside, outside = (jax.nn.logsumexp(jnp.where(side, gaps, -jnp.inf), axis=-1) for side in (chosen, ~chosen))
+    return inside - outside
 
 
 def _gaps_and_top(logits: Array) -> tuple[Array, Array]:

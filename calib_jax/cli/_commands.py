@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import calib_jax as cj
+from calib_jax._core.words import Decision
 from calib_jax._io.atomic import check_output
 from calib_jax.predictions._model import Model
 
@@ -49,14 +52,20 @@ def fit(flags: argparse.Namespace) -> None:
         confidence=flags.confidence,
         group=flags.group,
         seed=flags.seed,
+        positive=flags.positive,
+        min_sensitivity=flags.min_sensitivity,
+        min_specificity=flags.min_specificity,
+        coverage=flags.coverage,
+        coverage_by_class=flags.coverage_by_class,
     )
     cj.save(flags.output, model)
     print(selection)
-    if model.certificate is not None:
-        print("Half of the file fitted the calibrator, and the other half tested the referral threshold.")
-        print(model.certificate)
-        if not model.certificate.certified:
-            print("The file needs twice that half's size. Until then, apply marks every case as referred.")
+    if (decisions := _decisions(model)) and model.decision_share < 1:
+        print(f"A random {model.decision_share:.0%} of the file fitted the decision, and the rest the calibrator.")
+    for decision in decisions:
+        print(decision._in_words(model.class_names))
+        if not getattr(decision, "certified", True) and model.decision_share < 1:
+            print(f"That counts this part alone: the whole file needs {1 / model.decision_share:.2f} times as many.")
     print(f"Wrote {flags.output}")
 
 
@@ -82,10 +91,18 @@ def apply(flags: argparse.Namespace) -> None:
     check_output(flags.output, [*flags.files, flags.model])
     model = _load(flags.model)
     added = cj.predictions.write_calibrated(flags.output, _read(flags, model, with_labels=False), model)
-    if "decision" in added:
-        referred = int((added["decision"] == "refer").sum())
-        print(f"{referred:,} of {len(added['decision']):,} cases are referred. {model.certificate}")
+    for column in (name for name in ("decision", "referral") if name in added):
+        counts = ", ".join(f"{name} {count:,}" for name, count in zip(*np.unique_counts(added[column]), strict=True))
+        print(
+            f"{np.sum(added[column] == 'refer'):,} of {len(added[column]):,} cases are referred ({column}: {counts})."
+        )
+    for decision in _decisions(model):
+        print("\n".join(filter(None, [decision._in_words(model.class_names), decision._warning(model.class_names)])))
     print(f"Wrote {flags.output}")
+
+
+def _decisions(model: Model) -> list[Decision]:
+    return [decision for decision in (model.triage, model.certificate, model.sets) if decision is not None]
 
 
 def _load(path: Path) -> Model:

@@ -30,12 +30,20 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--members", type=int, default=5, help="default: %(default)s")
     demo.add_argument("--epochs", type=int, default=80, help="default: %(default)s")
 
-    fit = command("fit", "Fit a calibrator, and optionally a referral threshold, on validation predictions.")
+    fit = command("fit", "Fit a calibrator, and optionally decisions, on validation predictions.")
     fit.add_argument("files", type=Path, nargs="+", help=_FILES)
     fit.add_argument("-o", "--output", type=Path, required=True, metavar="MODEL.npz")
     fit.add_argument("--method", choices=("auto", *METHODS), default="auto", metavar="NAME", help="%(choices)s")
-    fit.add_argument("--max-risk", type=float, help="certify a threshold with at most this error rate, such as 0.05")
-    fit.add_argument("--confidence", type=float, default=0.95, help="of that guarantee (default: %(default)s)")
+    goals = fit.add_argument_group("decisions with a guarantee; limits are fractions, such as 0.95")
+    goals.add_argument(
+        "--max-risk", type=float, help="accept or refer, with at most this error rate among the accepted"
+    )
+    goals.add_argument("--positive", type=_names, metavar="A,B,...", help="the classes that must not be missed")
+    goals.add_argument("--min-sensitivity", type=float, help="rule out or refer, keeping this share of the positives")
+    goals.add_argument("--min-specificity", type=float, help="also rule in, sparing this share of the negatives")
+    goals.add_argument("--confidence", type=float, default=0.95, help="of those guarantees (default: %(default)s)")
+    goals.add_argument("--coverage", type=float, help="give sets of classes that hold the true one this often")
+    goals.add_argument("--coverage-by-class", action="store_true", help="and do so for each class")
 
     evaluate = command("evaluate", "Score labelled predictions, before and after a model.")
     evaluate.add_argument("files", type=Path, nargs="+", help=_FILES)

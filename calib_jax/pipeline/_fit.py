@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from calib_jax._core.checks import as_labels, raise_for_values
-from calib_jax._core.groups import assign_folds, group_codes
+from calib_jax._core.groups import group_codes, rows_for_a_decision
 from calib_jax._core.types import ArrayLike
 from calib_jax._runtime.batches import in_batches
 from calib_jax._runtime.images import Images, check_images
@@ -55,10 +55,11 @@ def fit_pipeline(
         views: besides the original. The default is `augment.flips_and_shifts()`, and `()` is none. A single
             random policy makes four views, which are the same draws for every image.
         fit: the calibrator's.
-        decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`. It gets a
-            random half of the images, which the views' weights and the calibrator do not see.
-        groups: [N] patient ids, never split between the halves, and passed on to `decision`.
-        seed: fixes the halves and any random views.
+        decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`. The views'
+            weights and the calibrator then get a random fifth of the images (200 at least, half at most), and it gets
+            the rest.
+        groups: [N] patient ids, never split between the two, and passed on to `decision`.
+        seed: fixes that split and any random views.
         pool: for an ensemble's members.
         batch_size: images in each call of `predict`.
         mesh: spreads each batch over devices.
@@ -92,7 +93,7 @@ def fit_pipeline(
         on_batch = functools.partial(views_of_each_image, runner)
         logits = np.asarray(in_batches(on_batch, images, axis=-2, traced=False, **options))
     raise_for_values(logits, labels)
-    held_out = np.zeros(count, bool) if decision is None else assign_folds(codes, 2, seed) == 0
+    held_out = np.zeros(count, bool) if decision is None else rows_for_a_decision(codes, seed)
     seen, seen_labels = logits[..., ~held_out, :], labels[~held_out]
     judge = fit_temperature if fit is fit_bayesian else fit  # its NLL on its own rows jumps as members take over
     view_weights = choose_view_weights(seen, seen_labels, codes[~held_out], pool, judge).tolist()

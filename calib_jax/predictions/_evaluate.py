@@ -8,6 +8,7 @@ from calib_jax._core.checks import check_count
 from calib_jax._core.groups import group_codes
 from calib_jax._core.resamples import FEWEST_UNITS
 from calib_jax.ensembles import mean_pool
+from calib_jax.predictions._decisions import Outcomes
 from calib_jax.predictions._evaluation import Evaluation, Summary
 from calib_jax.predictions._intervals import Resampled, resample
 from calib_jax.predictions._model import Model
@@ -66,23 +67,18 @@ def evaluate(
     for side, rows in sides.items():
         floor = ece_floor(logits[side], num_bins=num_bins, seed=seed)
         summary[side] = rows.measure(np.ones(len(labels)))[0] | {"ece_floor": floor}
-    accepted = None
+    outcomes = None
     if model is not None:
         summary["change"] = {name: summary["after"][name] - summary["before"][name] for name in REPORTED}
         summary["method"] = model.method
-        if (certificate := model.certificate) is not None:
-            accepted = np.asarray(certificate.accepts(logits["after"]))
-            summary["referral"] = {
-                "certified": bool(certificate.certified),
-                "threshold": float(certificate.threshold) if certificate.certified else None,
-                "max_risk": certificate.max_risk,
-            } | _referral(sides["after"], accepted)
+        outcomes = Outcomes(model, logits["after"], labels, sides["after"].correct)
+        summary |= outcomes.summary()
     summary |= _intervals(sides, codes, num_bins, seed)
-    summary["by_class"] = _breakdown(sides, accepted, predictions.class_names, labels)
+    summary["by_class"] = _breakdown(sides, outcomes, predictions.class_names, labels)
     if subgroups is not None:
         summary |= {
             "subgroup": subgroup,
-            "by_subgroup": _breakdown(sides, accepted, subgroups[0].tolist(), subgroups[1]),
+            "by_subgroup": _breakdown(sides, outcomes, subgroups[0].tolist(), subgroups[1]),
         }
     return Evaluation(cast(Summary, summary), logits, labels)
 
@@ -96,18 +92,13 @@ def _intervals(sides: dict[str, RowScores], codes: np.ndarray, num_bins: int, se
     return {"intervals": found.intervals, "resamples": found.total, "resamples_without_a_class": found.without_a_class}
 
 
-def _referral(rows: RowScores, accepted: np.ndarray) -> dict[str, float | None]:
-    risk = float(np.mean(rows.correct[accepted] == 0)) if accepted.any() else None
-    return {"coverage": float(accepted.mean()), "risk": risk}
-
-
 def _breakdown(
-    sides: dict[str, RowScores], accepted: np.ndarray | None, names: Any, codes: np.ndarray
+    sides: dict[str, RowScores], outcomes: Outcomes | None, names: Any, codes: np.ndarray
 ) -> list[dict[str, Any]]:
     parts = []
     for code, name in enumerate(names):
         if len(rows := np.flatnonzero(codes == code)):
             part = {"name": name, "rows": len(rows)}
             part |= {side: scores.take(rows).measure(np.ones(len(rows)))[0] for side, scores in sides.items()}
-            parts.append(part if accepted is None else part | _referral(sides["after"].take(rows), accepted[rows]))
+            parts.append(part if outcomes is None else part | outcomes.among(rows))
     return parts

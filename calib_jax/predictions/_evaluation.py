@@ -7,6 +7,7 @@ import numpy as np
 
 from calib_jax._core.resamples import FEWEST_UNITS
 from calib_jax.metrics import METRICS
+from calib_jax.predictions._decisions import decisions_in_words
 from calib_jax.predictions._row_scores import REPORTED
 
 Side = Literal["before", "after", "change"]
@@ -20,6 +21,9 @@ class Referral(TypedDict):
     max_risk: float
     coverage: float
     risk: float | None
+    per: str
+    accepted: int
+    errors: int
 
 
 class Summary(TypedDict):
@@ -39,6 +43,8 @@ class Summary(TypedDict):
     resamples_without_a_class: int
     method: NotRequired[str]
     referral: NotRequired[Referral]
+    triage: NotRequired[dict[str, Any]]
+    sets: NotRequired[dict[str, Any]]
     by_class: list[dict[str, Any]]
     subgroup: NotRequired[str]
     by_subgroup: NotRequired[list[dict[str, Any]]]
@@ -74,8 +80,7 @@ class Evaluation:
         """The answer in words. The last line says how it was measured."""
         summary = self.summary
         lines = [_verdict(summary)] if "change" in summary else []
-        if "referral" in summary:
-            lines.append(_referral(summary["referral"]))
+        lines += decisions_in_words(summary)
         pooled = ' "Before" is the mean of the members.' if summary["members"] > 1 else ""
         return [*lines, f"{_about_intervals(summary)} ECE has {summary['num_bins']} bins.{pooled}"]
 
@@ -89,16 +94,6 @@ def _verdict(summary: Summary) -> str:
     return (
         f"Calibration ({summary['method']}) {verdict}: "
         f"NLL went from {summary['before']['nll']:.4f} to {summary['after']['nll']:.4f}."
-    )
-
-
-def _referral(referral: Referral) -> str:
-    if not referral["certified"]:
-        return "The model has no certified threshold, so every case is referred."
-    errors = "" if referral["risk"] is None else f", with {referral['risk']:.2%} errors among them"
-    return (
-        f"The referral threshold accepts {referral['coverage']:.1%} of these rows{errors}. Its limit of "
-        f"{referral['max_risk']:.2%} was certified for data like the validation set, not for a shifted site."
     )
 
 

@@ -79,6 +79,18 @@ def required_labels(predictions: Predictions) -> np.ndarray:
     return predictions.labels
 
 
+def classes_named(predictions: Predictions, names: str | Sequence[str] | None) -> tuple[int, ...]:
+    """The positions of the positive classes."""
+    known, found = predictions.class_names, set()
+    for name in map(str, [] if names is None else np.ravel(names)):
+        if (position := find_name(name, known)) is None:
+            raise ValueError(f"--positive names {name!r}, but the classes are {listed(known)}.")
+        found.add(position)
+    if len(found) == len(known):
+        raise ValueError("--positive names every class. Leave out at least one.")
+    return tuple(sorted(found))
+
+
 def column_text(predictions: Predictions, name: str) -> np.ndarray:
     names = list(predictions.columns)
     if (position := find_name(name, names)) is None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from calib_jax._io.atomic import PathLike, atomic_write, check_output
 from calib_jax._io.tables import TEXT, name_key
+from calib_jax.predictions._decisions import decision_columns
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions
 
@@ -21,7 +22,8 @@ _PLAIN_NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*")
 def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> dict[str, np.ndarray]:
     """Write each row's other columns, `p_CLASS` for every class, `prediction` and `confidence`.
 
-    A model with a certificate adds `decision`: "accept" or "refer". The format follows the name: .tsv,
+    A triage adds `decision`: "rule out", "refer" or "rule in". A certificate adds "accept" or "refer" there, or beside
+    a triage as `referral`. Conformal sets add `set` and `set_size`. The format follows the name: .tsv,
     .npz (with `probs` and `class_names`), and otherwise CSV. Text that a spreadsheet would run as a
     formula gets a leading apostrophe. Returns the added columns after the probabilities.
     """
@@ -33,8 +35,7 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
     probs = np.exp(np.asarray(log_probs, float))
     probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
     added = {"prediction": np.array(model.class_names, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
-    if model.certificate is not None:
-        added["decision"] = np.where(model.certificate.accepts(log_probs), "accept", "refer")
+    added |= decision_columns(model, np.asarray(log_probs))
     headers = [f"p_{name}" for name in model.class_names]
     reserved = _NPZ_NAMES if suffix == ".npz" else headers
     taken = {name_key(name) for name in (*reserved, *added)}
@@ -78,6 +79,6 @@ def _write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str)
     row = delimiter.join("%.8g" if cells.dtype.kind == "f" else "%s" for cells in columns.values()) + "\r\n"
     for start in range(0, len(columns["prediction"]), _ROWS_AT_ONCE):
         chunk = (cells[start : start + _ROWS_AT_ONCE] for cells in columns.values())
-        parts = [part.tolist() if part.dtype.kind == "f" else _as_cells(part.tolist(), delimiter) for part in chunk]
+        parts = [part.tolist() if part.dtype.kind in "fi" else _as_cells(part.tolist(), delimiter) for part in chunk]
         stream.write("".join(row % values for values in zip(*parts, strict=True)))
     stream.detach()

@@ -169,7 +169,9 @@ def test_structured_matrix_minimises_the_published_loss():
 
     penalties = np.concatenate([np.full(4, 4), np.where(np.eye(4), 4, 12).ravel()])
     best = minimize(lambda params: 120 * nll(new_logits(params), LABELS) + penalties @ params**2, np.zeros(20)).x
-    assert_allclose(np.exp(FITS["structured_matrix"](LOGITS, LABELS, weights=ONES)(LOGITS)), probs(new_logits(best)), atol=2e-3)
+    assert_allclose(
+        np.exp(FITS["structured_matrix"](LOGITS, LABELS, weights=ONES)(LOGITS)), probs(new_logits(best)), atol=2e-3
+    )
 
 
 @pytest.mark.parametrize("tied", [False, True])

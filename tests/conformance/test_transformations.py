@@ -13,6 +13,10 @@ from support import compilations
 slow = pytest.mark.slow
 
 
+def is_undecided(decisions):
+    return not decisions.any() or (decisions == -1).all()
+
+
 def test_an_equal_second_call_compiles_nothing(entry):
     entry.answer(*entry.inputs(0))
     with compilations() as compiled:
@@ -54,7 +58,7 @@ def test_on_pixels_under_vmap_in_scan_in_shard_map(entry):
     entry.check(lanes[:7], expected[:7])
     for spoilt in jax.tree.leaves(lanes[7]):
         if "labels" in entry.parameters:
-            assert np.isnan(spoilt).all() or ("certify" in entry.name and not spoilt.any())
+            assert np.isnan(spoilt).all() or (entry.name.startswith(("certify", "conformal")) and is_undecided(spoilt))
         else:
             assert np.flatnonzero(np.isnan(spoilt).any(axis=-1)).tolist() == [5]
 

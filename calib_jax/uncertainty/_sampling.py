@@ -20,8 +20,6 @@ from calib_jax._core.types import ArrayLike
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.metrics import METRICS, smooth_ece
 
-__all__ = ["bootstrap", "ece_floor"]
-
 _SCORES_AT_ONCE = 8_000_000
 
 

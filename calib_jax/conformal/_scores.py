@@ -1,0 +1,82 @@
+"""How badly a class conforms to a row [N, C]. Each score ranks as published, and keeps its digits near p = 1."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from calib_jax._core.loops import repeat
+from calib_jax._core.numerics import HUGE, at_label, materialised, rounding
+from calib_jax._core.types import Array
+
+NAMES = ("lac", "aps", "raps")
+_FEW_CLASSES = 32
+
+
+class Score(NamedTuple):
+    name: str
+    penalty: float  # for each rank past `free_classes`
+    free_classes: int
+
+    def at_labels(self, logits: Array, labels: Array, draws: Array) -> Array:
+        """`draws` [N] is how much of its own probability counts against a class."""
+        depth = jnp.minimum(logits.max(axis=-1) - at_label(logits, labels), HUGE)
+        if self.name == "lac":
+            return depth + _log_normaliser(logits)
+        return self._at_depth(_Row.of(logits), depth, draws)
+
+    def within(self, logits: Array, thresholds: Array, draws: Array) -> Array:
+        """Whether each class scores at most its threshold. `thresholds` is [C], or [1] for all."""
+        limits = thresholds + 8 * rounding(logits.dtype) * jnp.abs(thresholds)
+        if self.name == "lac":
+            return _depths(logits) + _log_normaliser(logits)[:, None] <= limits[None]
+        row = _Row.of(logits)
+        if len(thresholds) > 1 or logits.shape[-1] <= _FEW_CLASSES:
+            return limits[None] >= jax.lax.map(lambda depth: self._at_depth(row, depth, draws), row.depths.T).T
+        return self._up_to_deepest(row, limits[0], draws)
+
+    def _at_depth(self, row: "_Row", depth: Array, draws: Array) -> Array:
+        """APS's score less 1, which is minus the probability that lies deeper, and RAPS's penalty."""
+        weights = jnp.where(row.depths == depth[:, None], 1 - draws[:, None], row.depths > depth[:, None])
+        score = -jnp.sum(weights * row.probs, axis=-1)
+        if self.name == "aps":
+            return score
+        rank = jnp.sum(row.depths <= depth[:, None], axis=-1, dtype=score.dtype)
+        return score + self.penalty * jnp.maximum(rank - self.free_classes, 0)
+
+    def _up_to_deepest(self, row: "_Row", limit: Array, draws: Array) -> Array:
+        """Scores grow with depth, so the deepest that passes is found bit by bit. XLA's CPU sort takes far longer."""
+        dtype, size = row.depths.dtype, jnp.finfo(row.depths.dtype).bits
+        deepest = jnp.asarray(2 * HUGE, dtype).view(f"int{size}")
+
+        def passes(bits: Array) -> Array:
+            return self._at_depth(row, bits.view(dtype), draws) <= limit
+
+        def set_bit(step: Array, bits: Array) -> Array:
+            more = bits | (jnp.ones_like(bits) << (size - 2 - step).astype(bits.dtype))
+            return jnp.where(passes(jnp.minimum(more, deepest)) & (more <= deepest), more, bits)
+
+        top = jnp.zeros_like(draws, deepest.dtype)
+        return (row.depths <= repeat(set_bit, top, times=size - 1).view(dtype)[:, None]) & passes(top)[:, None]
+
+
+class _Row(NamedTuple):
+    depths: Array
+    probs: Array
+
+    @classmethod
+    def of(cls, logits: Array) -> "_Row":
+        depths = materialised(_depths(logits))
+        return cls(depths, materialised(jax.nn.softmax(-depths)))
+
+
+def _depths(logits: Array) -> Array:
+    """How far each class lies below the top one."""
+    return jnp.minimum(logits.max(axis=-1, keepdims=True) - logits, HUGE)
+
+
+def _log_normaliser(logits: Array) -> Array:
+    """-log of the top probability, accurate also where that probability rounds to 1."""
+    gaps = logits - logits.max(axis=-1, keepdims=True)
+    rest, tops = jnp.sum(jnp.where(gaps < 0, jnp.exp(gaps), 0), axis=-1), jnp.sum(gaps == 0, axis=-1, dtype=gaps.dtype)
+    return jnp.log1p(rest + (tops - 1))

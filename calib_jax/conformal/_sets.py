@@ -1,0 +1,223 @@
+"""Split conformal prediction."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.checks import as_logits, check_count, check_fitted_on, check_range
+from calib_jax._core.frozen import register, static
+from calib_jax._core.groups import group_codes
+from calib_jax._core.guard import ROWS, on_labelled, on_logits
+from calib_jax._core.numerics import below_top, in_row_blocks, rounding
+from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.words import SAME_SITE, described, percent, warn_about_decision
+from calib_jax.conformal._scores import NAMES, Score
+
+_MOST_NAMED = 10
+
+
+@register("conformal_sets")
+class Sets:
+    """What `fit` returns. Printing it states its promise.
+
+    `sets(logits)` gives booleans [..., C]: whether each class is in each row's set. If the fit had a `key`, call it as
+    `sets(logits, key=key)` with a fresh one. Without one, it then gives the largest set that any key could.
+
+    Attributes:
+        units: the number of rows, or of groups.
+        least_units: the fewest, of each class if `by_class`, with which a class can ever be left out.
+    """
+
+    thresholds: Array  # [C] by class, or else [1]
+    units: Array
+    alpha: float = static()
+    score: str = static()
+    penalty: float = static()
+    free_classes: int = static()
+    keep_top_class: bool = static()
+    randomised: bool = static()
+    num_classes: int = static()
+    grouped: bool = static()
+
+    @property
+    def by_class(self) -> bool:
+        return np.shape(self.thresholds)[-1] > 1
+
+    @property
+    def least_units(self) -> int:
+        return math.ceil(1 / self.alpha - 1 - 1e-9)
+
+    def __call__(self, logits: ArrayLike, *, key: Array | None = None) -> Array:
+        logits = as_logits(logits)
+        check_fitted_on(logits, self.num_classes, np.shape(self.units))
+        return on_logits(_members, logits, self, key if self.randomised else None)
+
+    def _is_sound(self) -> bool:
+        shapes = [(*np.shape(self.units), count) for count in (1, self.num_classes)]
+        return np.shape(self.thresholds) in shapes and self.score in NAMES and 0 < self.alpha < 1
+
+    def __str__(self) -> str:
+        return described(self, self.units, self.num_classes)
+
+    def _in_words(self, names: Sequence[str]) -> str:
+        if self.units < 0:
+            return "No conformal sets: the input held a bad value."
+        whose = "of each class" if self.by_class else "overall, though not of each class"
+        per = (
+            "per patient (group): for a random case of a new one"
+            if self.grouped
+            else "per case, and takes cases as independent"
+        )
+        return (
+            f"Conformal sets ({self.score.upper()}) from {int(self.units):,} {'groups' if self.grouped else 'rows'}: "
+            f"they hold the true class in at least {percent(1 - self.alpha)} of cases {whose}. That is on average over "
+            f"cases and validation sets, not for a given case. The promise is {per}. {SAME_SITE}"
+        )
+
+    def _warning(self, names: Sequence[str]) -> str | None:
+        if not len(lacking := np.flatnonzero(np.asarray(self.thresholds) == np.inf)):
+            return None
+        need = (
+            f"Coverage of {percent(1 - self.alpha)} takes {self.least_units:,} {'groups' if self.grouped else 'rows'}"
+        )
+        if not self.by_class:
+            return f"{need} and there are {int(self.units):,}, so every set holds every class."
+        more = f" and {len(lacking) - _MOST_NAMED} more" if len(lacking) > _MOST_NAMED else ""
+        return f"{need} of each class, so every set holds {', '.join(names[c] for c in lacking[:_MOST_NAMED])}{more}."
+
+
+def fit(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    alpha: float,
+    score: str = "lac",
+    by_class: bool = False,
+    groups: ArrayLike | None = None,
+    key: Array | None = None,
+    keep_top_class: bool = False,
+    penalty: float = 0.01,
+    free_classes: int = 1,
+) -> Sets:
+    """Sets that hold the true class with probability at least 1 - `alpha`, for data like these rows.
+
+    A set has the classes whose score is at most the ceil((N + 1)(1 - alpha))-th smallest of the true classes' scores
+    here. The rows must not have been used to train the model or to fit its calibrator. With too few, every set has
+    every class, and outside `jit` there is a warning. docs/decisions.md has the argument.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        alpha: the share of sets that may miss, such as 0.1.
+        score: "lac" is 1 - p, which gives the smallest sets. "aps" is the total probability of the classes at least
+            as probable, which covers hard cases better. "raps" adds `penalty` for each of those past `free_classes`.
+        by_class: keep the promise for each true class, with a threshold for each.
+        groups: [N] patient ids. The promise is then for a random case of a new patient.
+        key: makes APS and RAPS count a random part of a class's own probability, as published. Without it they count
+            all, so that the most confident rows get an empty set: give them a key, or `keep_top_class`.
+        keep_top_class: put the top class in every set, so that none is empty. Coverage can only rise.
+        penalty: for "raps".
+        free_classes: for "raps".
+
+    Example:
+        >>> logits = cj.from_probs([[0.6, 0.3, 0.1]] * 20)
+        >>> cj.conformal.fit(logits, [0] * 13 + [1] * 6 + [2], alpha=0.1)(logits[0]).tolist()
+        [True, True, False]
+
+    References:
+        Sadinle, Lei and Wasserman, Least ambiguous set-valued classifiers with bounded error levels, 2019. Romano,
+        Sesia and Candès, Classification with valid and adaptive coverage, 2020. Angelopoulos, Bates, Malik and Jordan,
+        Uncertainty sets for image classifiers using conformal prediction, 2021. Lee, Barber and Willett,
+        Distribution-free inference with hierarchical data, 2023.
+    """
+    check_range("alpha", alpha, 1e-9, 1 - 1e-9)
+    check_range("penalty", penalty, 0, 1e6)
+    check_count("free_classes", free_classes, least=0)
+    if score not in NAMES:
+        raise ValueError(f"score must be one of {', '.join(NAMES)}, got {score!r}.")
+    logits = as_logits(logits, ROWS)
+    codes = None if groups is None else group_codes(groups, np.shape(labels))
+    sets = on_labelled(
+        _fit,
+        logits,
+        labels,
+        None,
+        codes,
+        None if score == "lac" else key,
+        alpha=float(alpha),
+        score=Score(score, float(penalty), int(free_classes)),
+        by_class=bool(by_class),
+        keep_top_class=bool(keep_top_class),
+    )
+    warn_about_decision(sets, sets.num_classes)
+    return sets
+
+
+def _members(logits: Array, sets: Sets, key: Array | None) -> Array:
+    rows = jax.lax.stop_gradient(logits).reshape(-1, sets.num_classes)
+    if key is None:
+        draws = jnp.full_like(rows[:, 0], not sets.randomised)
+    else:
+        draws = jax.random.uniform(jax.random.fold_in(key, 1), rows.shape[:1], rows.dtype)
+    score, thresholds = Score(sets.score, sets.penalty, sets.free_classes), sets.thresholds.astype(rows.dtype)
+
+    def of_block(rows: Array, draws: Array) -> Array:
+        members = score.within(rows, thresholds, draws)
+        return members | ((below_top(rows) == 0) & (sets.units > 0)) if sets.keep_top_class else members
+
+    return in_row_blocks(of_block, rows, draws).reshape(logits.shape)
+
+
+def _shares_of_group(strata: Array, codes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """Each row's share of its group's rows in its stratum, and whether it is the first of them."""
+    *keys, order = jax.lax.sort((strata, codes, jnp.arange(len(codes))), num_keys=2)
+    opens = jnp.append(True, (jnp.diff(keys[0]) != 0) | (jnp.diff(keys[1]) != 0))
+    cell = jnp.cumsum(opens) - 1
+    shares = 1 / jnp.bincount(cell, length=len(cell))[cell].astype(dtype)
+    return jnp.zeros_like(shares).at[order].set(shares), jnp.zeros_like(opens).at[order].set(opens)
+
+
+def _quantiles(scores: Array, strata: Array, count: int, codes: Array | None, alpha: float) -> Array:
+    """For each stratum, the lowest score that at most alpha of its units and a new, worst one lie above."""
+    if codes is None:
+        shares, first = jnp.ones_like(scores), jnp.ones_like(scores, bool)
+    else:
+        shares, first = _shares_of_group(strata, codes, scores.dtype)
+    units = jax.ops.segment_sum(first.astype(jnp.int32), strata, count)
+    strata, negated, shares = jax.lax.sort((strata, -scores, shares), num_keys=2)
+    # Each stratum's shares sum to its units, so the sum at its start is known without rounding.
+    above = jnp.cumsum(shares) - shares - (jnp.cumsum(units) - units)[strata].astype(scores.dtype)
+    allowed = alpha * (1 + rounding(scores.dtype)) * (units + 1).astype(scores.dtype) - 1
+    return jax.ops.segment_min(jnp.where(above.clip(0) <= allowed[strata], -negated, jnp.inf), strata, count)
+
+
+def _fit(
+    logits: Array,
+    labels: Array,
+    _: Array,
+    codes: Array | None,
+    key: Array | None,
+    *,
+    alpha: float,
+    score: Score,
+    by_class: bool,
+    keep_top_class: bool,
+) -> Sets:
+    logits, classes = jax.lax.stop_gradient(logits), logits.shape[-1]
+    draws = jnp.ones_like(logits[:, 0])
+    if key is not None:
+        draws = jax.random.uniform(jax.random.fold_in(key, 0), labels.shape, logits.dtype)
+    scores = in_row_blocks(score.at_labels, logits, labels, draws)
+    return Sets(
+        _quantiles(scores, labels * by_class, classes if by_class else 1, codes, alpha),
+        jnp.asarray(len(labels) if codes is None else codes.max() + 1, jnp.int32),
+        alpha,
+        *score,
+        keep_top_class=keep_top_class,
+        randomised=key is not None,
+        num_classes=classes,
+        grouped=codes is not None,
+    )

@@ -1,0 +1,250 @@
+"""Rule out, refer or rule in, with a certified sensitivity and specificity."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.checks import as_logits, check_count, check_fitted_on, check_range
+from calib_jax._core.frozen import register, static
+from calib_jax._core.groups import group_codes
+from calib_jax._core.guard import ROWS, on_labelled, on_logits
+from calib_jax._core.loops import repeat
+from calib_jax._core.numerics import log_odds_of, tie_width
+from calib_jax._core.solvers.binomial import log_tail
+from calib_jax._core.solvers.boundary import least_trials
+from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.words import SAME_SITE, described, percent
+
+OUTCOMES = ("rule out", "refer", "rule in")
+
+
+@register("triage")
+class Triage:
+    """The outcome of `certify_triage`. Printing it explains it in words.
+
+    Attributes:
+        certified: whether there were enough cases for all that was asked. If not, every case is referred.
+        rule_out_below: a probability of the positive classes. Prefer `decide`, which compares log-odds.
+        rule_in_above: likewise; 1 without `min_specificity`.
+        ruled_out: the share of the negative validation rows that it rules out.
+        ruled_in: the share of the positive validation rows that it rules in.
+        positives: the number of positive rows, or of groups with one. `negatives` is the same for the others.
+        needed_positives: the fewest with which the sensitivity can be certified. Likewise `needed_negatives`.
+    """
+
+    certified: Array
+    low: Array  # log-odds
+    high: Array
+    ruled_out: Array
+    ruled_in: Array
+    positives: Array
+    negatives: Array
+    positive: tuple[int, ...] = static()
+    num_classes: int = static()
+    min_sensitivity: float = static()
+    min_specificity: float | None = static()
+    confidence: float = static()
+    grouped: bool = static()
+
+    @property
+    def rule_out_below(self) -> Array:
+        return jax.nn.sigmoid(self.low)
+
+    @property
+    def rule_in_above(self) -> Array:
+        return jax.nn.sigmoid(self.high)
+
+    @property
+    def needed_positives(self) -> int:
+        return self._needed(self.min_sensitivity)
+
+    @property
+    def needed_negatives(self) -> int:
+        return 0 if self.min_specificity is None else self._needed(self.min_specificity)
+
+    def decide(self, logits: ArrayLike) -> Array:
+        """For logits [..., C] from the same model and calibrator: 0 to rule out, 1 to refer, 2 to rule in."""
+        logits = as_logits(logits)
+        check_fitted_on(logits, self.num_classes, np.shape(self.certified))
+        return on_logits(_decide, logits, self.low, self.high, positive=self.positive)
+
+    def _needed(self, target: float) -> int:
+        return least_trials(1 - target, _failure(self.confidence, self.min_specificity))
+
+    def _is_sound(self) -> bool:
+        low, high = np.asarray(self.low), np.asarray(self.high)
+        refers_all = (low == -np.inf) & (high == np.inf)
+        known = 0 < len(self.positive) < self.num_classes and set(self.positive) <= set(range(self.num_classes))
+        return known and bool(((low <= high) & (refers_all != self.certified)).all())
+
+    def __str__(self) -> str:
+        return described(self, self.certified, self.num_classes)
+
+    def _warning(self, names: Sequence[str]) -> None:
+        return None
+
+    def _in_words(self, names: Sequence[str]) -> str:
+        if self.positives < 0:
+            return "Not certified: the input held a bad value."
+        target = " or ".join(names[c] for c in self.positive)
+        unit, both = "groups" if self.grouped else "rows", self.min_specificity is not None
+        goal = f"a sensitivity of at least {percent(self.min_sensitivity)} for {target}"
+        goal += f" and a specificity of at least {percent(self.min_specificity or 0)}" if both else ""
+        goal += f", with {percent(self.confidence)} confidence"
+        counts = (
+            ("positive", int(self.positives), self.needed_positives),
+            ("negative", int(self.negatives), self.needed_negatives),
+        )
+        if not self.certified:
+            lacking = (f"{need:,} {side} {unit} and there are {have:,}" for side, have, need in counts if have < need)
+            return f"Not certified: showing {goal}, takes {', and '.join(lacking)}. Every case is referred."
+        rule = f"Rule out below a risk of {_risk(self.low)}"
+        effect = f"That rules out {self.ruled_out:.1%} of the negative validation cases"
+        if both:
+            rule += f", rule in above {_risk(self.high)},"
+            effect += f", and rules in {self.ruled_in:.1%} of the positive ones"
+        if self.grouped:
+            per = "The promise is per patient (group), who counts as missed if any positive case of theirs is ruled out"
+            per += ", and as a false alarm if any negative one is ruled in." if both else "."
+        else:
+            per = "The promise is per case, and takes cases as independent."
+        counted = " and ".join(f"{have:,} {side}" for side, have, _ in counts)
+        return (
+            f"Certified on {counted} {unit}: {goal}. {rule} and refer the rest, which count as no error. {effect}. "
+            f"{per} {SAME_SITE}"
+        )
+
+
+def certify_triage(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    positive: int | Sequence[int],
+    min_sensitivity: float,
+    min_specificity: float | None = None,
+    confidence: float = 0.95,
+    groups: ArrayLike | None = None,
+) -> Triage:
+    """Thresholds on the probability of the positive classes: rule out below one, rule in above the other.
+
+    With probability `confidence` over the validation set, at most 1 - `min_sensitivity` of positive cases are ruled
+    out and at most 1 - `min_specificity` of negative ones are ruled in. A referred case counts as neither. It holds
+    at any prevalence, as long as each side's cases are like those of the validation set. The rows must not have been
+    used to train the model or to fit its calibrator. docs/decisions.md has the argument.
+
+    Args:
+        logits: [N, C], where N may be any leading shape.
+        labels: [N].
+        positive: the class that must not be missed, or several. Several are protected together, not one by one.
+        min_sensitivity: as a fraction.
+        min_specificity: without it, no case is ruled in.
+        confidence: the probability with which both promises hold together.
+        groups: [N] patient ids. The promise is then about patients: one is missed if any positive case of theirs is
+            ruled out, and is a false alarm if any negative one is ruled in.
+
+    Example:
+        >>> logits, labels = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
+        >>> triage = cj.referral.certify_triage(logits, labels, positive=1, min_sensitivity=0.95)
+        >>> triage.decide(cj.from_binary_probs([0.1, 0.9])).tolist()
+        [0, 1]
+
+    References:
+        Tong, Feng and Li, Neyman-Pearson classification algorithms and NP receiver operating characteristics, 2018.
+    """
+    check_range("min_sensitivity", min_sensitivity, 1e-3, 1 - 1e-6)
+    if min_specificity is not None:
+        check_range("min_specificity", min_specificity, 1e-3, 1 - 1e-6)
+    check_range("confidence", confidence, 0.5, 1 - 1e-9)
+    logits = as_logits(logits, ROWS)
+    return on_labelled(
+        _certify,
+        logits,
+        labels,
+        None,
+        None if groups is None else group_codes(groups, np.shape(labels)),
+        positive=_positive_classes(positive, logits.shape[-1]),
+        min_sensitivity=float(min_sensitivity),
+        min_specificity=None if min_specificity is None else float(min_specificity),
+        confidence=float(confidence),
+    )
+
+
+def _positive_classes(positive: int | Sequence[int], classes: int) -> tuple[int, ...]:
+    chosen = np.ravel(sorted(positive) if isinstance(positive, set | frozenset) else positive).tolist()
+    for each in chosen:
+        check_count("Each class in positive", each, least=0)
+    if not 0 < len(set(chosen)) < classes or max(chosen) >= classes:
+        raise ValueError(f"positive must name some of the classes 0..{classes - 1}, and not all, got {positive!r}.")
+    return tuple(sorted(set(chosen)))
+
+
+def _failure(confidence: float, min_specificity: float | None) -> float:
+    """What each promise gets of the probability of failing."""
+    return (1 - confidence) / (1 if min_specificity is None else 2)
+
+
+def _risk(log_odds: Array) -> str:
+    return f"{float(jax.nn.sigmoid(log_odds)):.6g}"
+
+
+def _decide(logits: Array, low: Array, high: Array, *, positive: tuple[int, ...]) -> Array:
+    odds = log_odds_of(logits, positive)
+    return jnp.where(jnp.isnan(low), -1, 1 - (odds < low) + (odds > high)).astype(jnp.int32)
+
+
+def _safe_cut(scores: Array, counted: Array, codes: Array | None, rate: float, failure: float) -> tuple[Array, Array]:
+    """A cut that at most `rate` of such units fall below, from their order statistics, and the number of units."""
+    rows, lowest = len(scores), jnp.where(counted, scores, jnp.inf)
+    lowest = lowest if codes is None else jax.ops.segment_min(lowest, codes, rows)
+    units = (lowest < jnp.inf).sum(dtype=jnp.int32)
+
+    def halve(step: Array, misses: Array) -> Array:
+        more = misses + (1 << (rows.bit_length() - 1 - step))
+        tail = log_tail(more.astype(scores.dtype), units.astype(scores.dtype), jnp.asarray(rate, scores.dtype), rows)
+        return jnp.where(tail <= math.log(failure), more, misses).astype(jnp.int32)
+
+    cut = jnp.sort(lowest)[repeat(halve, 0 * units, times=rows.bit_length())]
+    return jnp.where(units >= least_trials(rate, failure), cut - tie_width(cut), -jnp.inf), units
+
+
+def _certify(
+    logits: Array,
+    labels: Array,
+    _: Array,
+    codes: Array | None,
+    *,
+    positive: tuple[int, ...],
+    min_sensitivity: float,
+    min_specificity: float | None,
+    confidence: float,
+) -> Triage:
+    odds, is_positive = log_odds_of(jax.lax.stop_gradient(logits), positive), jnp.isin(labels, np.array(positive))
+    failure = _failure(confidence, min_specificity)
+    low, positives = _safe_cut(odds, is_positive, codes, 1 - min_sensitivity, failure)
+    mirrored, negatives = _safe_cut(-odds, ~is_positive, codes, 1 - (min_specificity or 0.5), failure)
+    certified = (low > -jnp.inf) & ((mirrored > -jnp.inf) | (min_specificity is None))
+    low, high = jnp.where(certified, low, -jnp.inf), jnp.where(certified & bool(min_specificity), -mirrored, jnp.inf)
+    # Where the classes lie far apart the cuts cross, and any point between them keeps both promises.
+    low, high = (jnp.where(low > high, (low + high) / 2, cut) for cut in (low, high))
+
+    def share(decided: Array, among: Array) -> Array:
+        return ((decided & among).sum() / jnp.maximum(among.sum(), 1)).astype(odds.dtype)
+
+    return Triage(
+        certified=certified,
+        low=low,
+        high=high,
+        ruled_out=share(odds < low, ~is_positive),
+        ruled_in=share(odds > high, is_positive),
+        positives=positives,
+        negatives=negatives,
+        positive=positive,
+        num_classes=logits.shape[-1],
+        min_sensitivity=min_sensitivity,
+        min_specificity=min_specificity,
+        confidence=confidence,
+        grouped=codes is not None,
+    )

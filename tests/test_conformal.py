@@ -1,0 +1,138 @@
+import functools
+import math
+from fractions import Fraction
+
+import jax
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose, assert_array_equal
+
+import calib_jax as cj
+from calib_jax import conformal
+from support import probs, synthetic
+
+LOGITS, LABELS = synthetic()
+KEY = jax.random.key(0)
+
+
+def scores(logits, score):
+    """From the papers, for every class. Classes of equal probability count together."""
+    p = probs(logits)
+    ahead = p[:, None, :] >= p[:, :, None]
+    total = 1 - (~ahead * p[:, None, :]).sum(axis=2)
+    return {"lac": 1 - p, "aps": total, "raps": total + 0.01 * (ahead.sum(axis=2) - 1)}[score]
+
+
+def quantile(values, alpha):
+    return np.append(np.sort(values), np.inf)[math.ceil((len(values) + 1) * (1 - Fraction(str(alpha)))) - 1]
+
+
+@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+@pytest.mark.parametrize(("classes", "by_class"), [(4, False), (4, True), (40, False)])
+def test_sets_follow_the_definition_with_ties_and_zeros(score, classes, by_class):
+    (logits, labels), (new, _) = synthetic(0, classes=classes), synthetic(1, classes=classes)
+    for change in (lambda z: z, lambda z: np.where(z < np.median(z, axis=1, keepdims=True) - 2, -np.inf, z.round())):
+        own = scores(change(logits), score)[np.arange(120), labels]
+        limits = [quantile(own[labels == c] if by_class else own, 0.1) for c in range(classes)]
+        sets = conformal.fit(change(logits), labels, alpha=0.1, score=score, by_class=by_class)
+        for rows in (change(logits), change(new)):
+            assert_array_equal(sets(rows), scores(rows, score) <= np.array([limits]) + 1e-12)
+
+
+@pytest.mark.parametrize(("rows", "alpha"), [(9, 0.1), (19, 0.05), (99, 0.07), (100, 0.1), (49, 0.58)])
+def test_the_rank_is_exact_where_it_is_a_whole_number(rows, alpha):
+    covered = conformal.fit(LOGITS[:rows], LABELS[:rows], alpha=alpha)(LOGITS)[np.arange(rows), LABELS[:rows]]
+    assert covered.sum() == math.ceil((rows + 1) * (1 - Fraction(str(alpha))))
+
+
+def test_too_few_rows_give_every_class_and_a_warning():
+    with pytest.warns(cj.CalibrationWarning, match="takes 9 rows and there are 5"):
+        assert conformal.fit(LOGITS[:5], LABELS[:5], alpha=0.1)([0, -np.inf, -np.inf, -np.inf]).all()
+    with pytest.warns(cj.CalibrationWarning, match="every set holds class 3"):
+        assert conformal.fit(LOGITS, LABELS % 3, alpha=0.1, by_class=True)(LOGITS)[:, 3].all()
+
+
+def simulate(fit, copies=1, tied=False, key=None):
+    """Mean coverage over 1,000 validation sets of 120 rows, overall and of the worst class."""
+    logits, labels = (x.reshape(1000, 240, *x.shape[1:]) for x in synthetic(rows=240_000))
+    logits = logits.round() if tied else logits
+
+    def trial(logits, labels, index):
+        keys = {} if key is None else {"key": jax.random.fold_in(key, index)}
+        sets = fit(*(x[: 120 // copies].repeat(copies, axis=0) for x in (logits, labels)), **keys)
+        return sets(logits[120:], **keys)
+
+    members = jax.vmap(trial)(logits, labels, np.arange(1000))
+    return conformal.coverage(members, labels[:, 120:]), conformal.coverage(
+        members, labels[:, 120:], by_class=True
+    ).min()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+def test_coverage_in_simulation(score):
+    fit, noise = functools.partial(conformal.fit, alpha=0.1, score=score), 0.004
+    assert 0.9 - noise < simulate(fit, key=KEY)[0] < 0.9 + 1 / 121 + noise
+    assert simulate(fit, tied=True)[0] > 0.9 - noise
+    assert simulate(functools.partial(fit, by_class=True), tied=True)[1] > 0.9 - noise
+
+
+@pytest.mark.slow
+def test_repeated_patients_need_their_groups():
+    fit = functools.partial(conformal.fit, alpha=0.1)
+    assert simulate(fit, copies=6)[0] < 0.895
+    assert simulate(functools.partial(fit, groups=np.arange(120) // 6), copies=6)[0] > 0.896
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_a_patient_counts_once_however_many_rows_they_have(by_class):
+    rows = np.append(np.arange(100), np.full(20, scores(LOGITS, "lac")[np.arange(100), LABELS[:100]].argmax()))
+    grouped = conformal.fit(LOGITS[rows], LABELS[rows], alpha=0.1, groups=rows, by_class=by_class)
+    assert_array_equal(grouped(LOGITS), conformal.fit(LOGITS[:100], LABELS[:100], alpha=0.1, by_class=by_class)(LOGITS))
+    assert "per patient" in str(grouped)
+
+
+@pytest.mark.parametrize("classes", [4, 40])
+def test_randomised_sets_lie_within_those_without_a_key(classes):
+    logits, labels = synthetic(classes=classes)
+    sets = conformal.fit(logits, labels, alpha=0.2, score="aps", key=KEY)
+    extra = sets(logits).astype(int) - sets(logits, key=KEY)
+    assert extra.min() == 0 and extra.sum(axis=1).max() == 1
+
+
+def test_the_top_class_is_kept_on_request():
+    plain, kept = (conformal.fit(LOGITS, LABELS, alpha=0.5, keep_top_class=keep)(LOGITS) for keep in (False, True))
+    assert not plain.any(axis=1).all()
+    assert_array_equal(kept, plain | np.eye(4, dtype=bool)[LOGITS.argmax(axis=1)])
+
+
+def test_measures_and_the_plot():
+    members, weights = np.asarray(conformal.fit(LOGITS, LABELS, alpha=0.1)(LOGITS)), np.arange(120) % 3
+    hits = members[np.arange(120), LABELS]
+    assert_allclose(conformal.coverage(members, LABELS, weights=weights), np.average(hits, weights=weights), 1e-6)
+    assert_allclose(
+        conformal.coverage(members, LABELS, by_class=True), [hits[c == LABELS].mean() for c in range(4)], 1e-6
+    )
+    assert_allclose(conformal.set_size(members), members.sum(axis=1).mean(), 1e-6)
+    held, missed = cj.plots.set_sizes(Figure().subplots(), members, LABELS).containers
+    assert_allclose([held.datavalues.sum(), missed.datavalues.sum()], [hits.mean(), 1 - hits.mean()])
+    with pytest.raises(TypeError, match="booleans"):
+        conformal.coverage(LOGITS, LABELS)
+
+
+@pytest.mark.parametrize(
+    "decision",
+    [
+        functools.partial(conformal.fit, alpha=0.1),
+        functools.partial(cj.referral.certify_triage, positive=[0, 1], min_sensitivity=0.8),
+    ],
+    ids=["sets", "triage"],
+)
+def test_it_can_be_a_saved_pipelines_decision(decision, tmp_path):
+    logits, labels = synthetic(rows=240)
+    options = {"fit": cj.calibrators.fit_temperature, "groups": np.arange(240) // 2}
+    cj.save(tmp_path / "a.npz", pipeline := cj.fit_pipeline(None, logits, labels, decision=decision, **options))
+    loaded = cj.load(tmp_path / "a.npz")
+    assert str(loaded) == str(pipeline) and "per patient" in str(loaded)
+    assert_array_equal(*(getattr(x.decision, "decide", x.decision)(x(None, logits)) for x in (loaded, pipeline)))
