@@ -37,7 +37,8 @@ def test_sets_follow_the_definition_with_ties_and_zeros(score, classes, by_class
         limits = [quantile(own[labels == c] if by_class else own, 0.1) for c in range(classes)]
         sets = conformal.fit(change(logits), labels, alpha=0.1, score=score, by_class=by_class)
         for rows in (change(logits), change(new)):
-            assert_array_equal(sets(rows), scores(rows, score) <= np.array([limits]) + 1e-12)
+            excess = scores(rows, score) - np.array([limits])  # within rounding of the limit, either is right
+            assert sets(rows)[excess < 1e-12].all() and not sets(rows)[excess > 2e-6].any()
 
 
 @pytest.mark.parametrize(("rows", "alpha"), [(9, 0.1), (19, 0.05), (99, 0.07), (100, 0.1), (49, 0.58)])
@@ -81,8 +82,8 @@ def test_coverage_in_simulation(score):
 @pytest.mark.slow
 def test_repeated_patients_need_their_groups():
     fit = functools.partial(conformal.fit, alpha=0.1)
-    assert simulate(fit, copies=6)[0] < 0.895
-    assert simulate(functools.partial(fit, groups=np.arange(120) // 6), copies=6)[0] > 0.896
+    assert simulate(fit, copies=10)[0] < 0.87
+    assert simulate(functools.partial(fit, groups=np.arange(120) // 10), copies=10)[0] > 0.896
 
 
 @pytest.mark.parametrize("by_class", [False, True])

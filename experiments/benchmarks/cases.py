@@ -46,6 +46,11 @@ def mean_nll(logits: np.ndarray, labels: np.ndarray, temperature: Any) -> np.nda
     return total / labels.shape[-1]
 
 
+def set_summary(score: str, sets: np.ndarray, labels: np.ndarray) -> list[float]:
+    """Coverage, and for LAC, which is not randomised, the mean size."""
+    return [sets[np.arange(len(labels)), labels].mean(), sets.sum(axis=1).mean() if score == "lac" else 0]
+
+
 _SOLVERS = ("torch", "sklearn", "probmetrics")
 CASES = {
     "ts_10": Case("TS fit, 10k x 10", "temperature", (10_000, 10), _SOLVERS, 3),
@@ -63,6 +68,10 @@ CASES = {
     "venn_abers": Case("Venn-Abers fit, 10k x 2", "venn_abers", (10_000, 2), ("authors",), 1, 1e-4),
     # relplot gives half weight to confidences at 1, so agreement is judged against the float64 reference.
     "smooth_ece": Case("Smooth ECE, 100k x 10", "smooth_ece", (100_000, 10), ("relplot", "float64"), 1, 1e-4),
+    "lac": Case("LAC sets, fit and apply, 50k x 1,000", "lac", (50_000, 1000), ("mapie",), 10, 1e-3, False),
+    # Both are randomised, with other draws, so their coverages agree to about three standard errors.
+    "aps": Case("APS sets, fit and apply, 50k x 1,000", "aps", (50_000, 1000), ("mapie",), 10, 6e-3, False),
+    "raps": Case("RAPS sets, fit and apply, 50k x 1,000", "raps", (50_000, 1000), ("mapie",), 10, 6e-3, False),
     "ets": Case("ETS fit, 10k x 10", "ets", (10_000, 10), (), None),
     "ir": Case("IR fit, 10k x 100", "isotonic", (10_000, 100), ("sklearn",), 8, 1e-4),
     "irm": Case("IRM fit, 10k x 100", "shared_isotonic", (10_000, 100), ("sklearn",), 8, 1e-4),

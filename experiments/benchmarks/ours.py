@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import calib_jax as cj
-from experiments.benchmarks.cases import Contender, mean_nll
+from experiments.benchmarks.cases import Contender, mean_nll, set_summary
 
 to_device, wait = jax.device_put, jax.block_until_ready
 
@@ -43,6 +43,17 @@ def venn_abers_ours(logits: np.ndarray, _: np.ndarray) -> Contender:
 
 def smooth_ece_ours(*_: np.ndarray) -> Contender:
     return Contender(cj.metrics.smooth_ece, float)
+
+
+def _sets(score: str, _: np.ndarray, labels: np.ndarray) -> Contender:
+    key = jax.random.key(0)
+    return Contender(
+        lambda z, y: cj.conformal.fit(z, y, alpha=0.1, score=score, key=key)(z, key=key),
+        lambda sets: set_summary(score, np.asarray(sets), labels),
+    )
+
+
+lac_ours, aps_ours, raps_ours = (functools.partial(_sets, score) for score in ("lac", "aps", "raps"))
 
 
 def _isotonic(fit: Callable, logits: np.ndarray, _: np.ndarray) -> Contender:

@@ -8,7 +8,7 @@ import torch
 from scipy.special import softmax
 from torch.nn import functional
 
-from experiments.benchmarks.cases import Contender, mean_nll
+from experiments.benchmarks.cases import Contender, mean_nll, set_summary
 
 
 def to_device(array: np.ndarray) -> torch.Tensor:
@@ -113,6 +113,32 @@ def smooth_ece_float64(*_: np.ndarray) -> Contender:
         return brentq(lambda width: np.abs(gaussian_filter1d(cells, 5000 * width, truncate=6)).sum() - width, 1e-3, 1)
 
     return Contender(run, float)
+
+
+def _sets(score: str, logits: np.ndarray, labels: np.ndarray) -> Contender:
+    from mapie.classification import SplitConformalClassifier
+    from sklearn.base import BaseEstimator, ClassifierMixin
+
+    class Softmax(ClassifierMixin, BaseEstimator):
+        def fit(self, *_: Any) -> "Softmax":
+            self.classes_, self.n_features_in_ = np.arange(logits.shape[1]), logits.shape[1]
+            return self
+
+        def predict_proba(self, z: np.ndarray) -> np.ndarray:
+            return torch.from_numpy(z).softmax(1).numpy()
+
+        def predict(self, z: np.ndarray) -> np.ndarray:
+            return z.argmax(axis=1)
+
+    def run(z: torch.Tensor, y: torch.Tensor) -> np.ndarray:
+        mapie = SplitConformalClassifier(Softmax().fit(), 0.9, score, prefit=True, random_state=0)
+        options = {} if score == "lac" else {"include_last_label": "randomized"}
+        return mapie.conformalize(z.numpy(), y.numpy()).predict_set(z.numpy(), conformity_score_params=options)[1]
+
+    return Contender(run, lambda sets: set_summary(score, sets[..., 0], labels))
+
+
+lac_mapie, aps_mapie, raps_mapie = (functools.partial(_sets, score) for score in ("lac", "aps", "raps"))
 
 
 def _isotonic(shared: bool, logits: np.ndarray, _: np.ndarray) -> Contender:

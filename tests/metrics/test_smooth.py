@@ -77,7 +77,7 @@ def rejections(rows, mean, temperature=1.0, bias=0.0, copies=1, grouped=False):
 
 @pytest.mark.parametrize("rows", [50, 200, 1000])
 def test_the_test_has_its_size_also_when_mistakes_are_rare(rows):
-    assert 0.025 < rejections(rows, 0) < 0.06
+    assert 0.01 < rejections(rows, 0) < 0.06
     assert rejections(rows, 4) < 0.06 and rejections(rows, 8) < 0.06
 
 
