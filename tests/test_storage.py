@@ -53,7 +53,8 @@ def test_samples_cover_every_kind_and_open_whole(version):
             assert_allclose(loaded(None, expected["logits"][[0, 1, 2, 3, 4, 0]]), expected[name], atol=1e-5)
             continue
         logits = expected["logits"] if name in ON_MEMBERS else expected["logits"][0]
-        assert_allclose(loaded.compute()["nll"] if name == "totals" else loaded(logits), expected[name], atol=1e-5)
+        result = loaded.compute()["nll"] if name == "totals" else getattr(loaded, "decide", loaded)(logits)
+        assert_allclose(result, expected[name], atol=1e-5)
     assert len(seen) == 14 if version == 1 else seen == set(filter(is_builtin, KINDS.values()))
     model = cj.load(folder / "model.npz")
     assert model.class_names == ("a", "b", "c", "d") and model.certificate.certified

@@ -83,7 +83,7 @@ def compare(
                 for draw, output in enumerate(predictions(method, fit, logits, labels, validation)):
                     found.append(np.asarray(score(output.astype(np.float32), labels, kept & test[draw]), float))
                     bar.update()
-                for metric, values in zip(functions, np.moveaxis(found, -1, 0), strict=True):
+                for metric, values in zip(functions, np.moveaxis(np.array(found), -1, 0), strict=True):
                     scores[int(size), method, metric] = values
     rows = (
         Row(

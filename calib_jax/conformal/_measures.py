@@ -40,7 +40,8 @@ def _as_logits(sets: ArrayLike) -> Any:
 def _coverage(members: Array, labels: Array, weights: Array, *, by_class: bool) -> Array:
     hits = at_label(members, labels) + 1
     if by_class:
-        return ratio(*(bin_sums(x, labels, members.shape[-1]) for x in (weights * hits, weights)))
+        held, total = (bin_sums(x, labels, members.shape[-1]) for x in (weights * hits, weights))
+        return ratio(held, total)
     return weighted_mean(hits, weights)
 
 

@@ -152,9 +152,8 @@ def _curve(
     spread = jnp.sqrt(doubt * accuracy * (1 - accuracy) + doubt**2 / 4)
     low, high = (((accuracy + doubt / 2 + side * spread) / (1 + doubt)).clip(0, 1) for side in (-1, 1))
     density = mass / (counts.sum() * width * (2 * jnp.pi) ** 0.5)
-    return SmoothReliability(
-        *(nan_unless(near, x) for x in (expected / safe_mass, accuracy, low, high)), density, width
-    )
+    level, accuracy, low, high = (nan_unless(near, x) for x in (expected / safe_mass, accuracy, low, high))
+    return SmoothReliability(level, accuracy, low, high, density, width)
 
 
 def _penalty(logits: Array, labels: Array, weights: Array, *, positive_class: int | None) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from calib_jax import conformal
 from calib_jax._core.checks import CalibrationWarning, warn
 from calib_jax._core.groups import group_codes, rows_for_a_decision
-from calib_jax._core.numerics import tie_width
+from calib_jax._core.numerics import rounding
 from calib_jax.base import Fit
 from calib_jax.predictions._decisions import coverage_warning
 from calib_jax.predictions._model import Model
@@ -127,4 +127,4 @@ def _check_requests(
 def _keeps_order(calibrator: Any, logits: np.ndarray) -> bool:
     """Whether a threshold on its output is a threshold on the binary score, which owes nothing to the fit."""
     odds = np.diff(np.asarray(calibrator(logits))[np.argsort(np.diff(logits).ravel())].clip(-1e30)).ravel()
-    return bool((np.maximum.accumulate(odds) - odds <= 4 * np.asarray(tie_width(odds))).all())
+    return bool((np.maximum.accumulate(odds) - odds <= 8 * rounding(odds.dtype) * np.maximum(abs(odds), 1)).all())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ class Certificate:
         return (
             bool((refers_all != self.certified).all())
             and all_within((self.coverage, self.risk_bound), 0, 1.001)
-            and np.shape(self.class_accepted) == np.shape(self.class_errors)
+            and np.asarray(self.class_accepted).shape == np.asarray(self.class_errors).shape
         )
 
     def __str__(self) -> str:
@@ -153,7 +154,7 @@ def certify(
     most_units = math.prod(logits.shape[:-1])
     if isinstance(codes, np.ndarray):  # a power of two, so that other groups need no other compilation
         most_units = min(most_units, max(4096, 1 << int(codes.max(initial=0)).bit_length()))
-    options = {"max_risk": float(max_risk), "confidence": float(confidence), "most_units": most_units}
+    options: dict[str, Any] = {"max_risk": float(max_risk), "confidence": float(confidence), "most_units": most_units}
     found = on_labelled(_certify, logits, labels, None, codes, own, **options)
     warn_about_decision(found, logits.shape[-1])
     return found

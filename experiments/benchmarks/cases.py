@@ -35,7 +35,7 @@ class Case:
         return (logits[:, None] + rng.standard_normal(shape, np.float32) if self.work == "joint" else logits), labels
 
 
-def mean_nll(logits: np.ndarray, labels: np.ndarray, temperature: Any) -> np.ndarray:
+def mean_nll(logits: np.ndarray, labels: np.ndarray, temperature: Any) -> Any:
     """In float64, a thousand rows at a time, to judge every contender's temperature alike."""
     total = np.zeros(logits.shape[:-2])
     for start in range(0, labels.shape[-1], 1000):
