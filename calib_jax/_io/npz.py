@@ -1,5 +1,6 @@
 """Reading NumPy files without unpickling, with errors that name the cause."""
 
+import itertools
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from calib_jax._io.atomic import PathLike
+from calib_jax._io.tables import TEXT
+
+_MOST_PADDING = 8  # times the text itself
 
 
 @contextmanager
@@ -51,3 +55,23 @@ def read_npy(path: PathLike) -> np.ndarray:
     """An .npy file, mapped from disk."""
     with _explained(path):
         return np.lib.format.open_memmap(path, mode="r")
+
+
+def packed_text(name: str, cells: list[str]) -> dict[str, np.ndarray]:
+    """NumPy pads every cell to the longest. Where that would swell the file, the cells go end to end instead."""
+    lengths = np.array(list(map(len, cells)))
+    if lengths.max() * len(cells) <= _MOST_PADDING * (lengths.sum() + len(cells)) + 2**16:
+        return {name: np.array(cells)}
+    encoded = [cell.encode() for cell in cells]
+    return {
+        f"{name}_utf8": np.frombuffer(b"".join(encoded), np.uint8),
+        f"{name}_offsets": np.cumsum([0, *map(len, encoded)]),
+    }
+
+
+def with_text_unpacked(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    for name in [key.removesuffix("_utf8") for key in arrays if key.endswith("_utf8")]:
+        if f"{name}_offsets" in arrays and name not in arrays:
+            data, offsets = arrays.pop(f"{name}_utf8").tobytes(), arrays.pop(f"{name}_offsets")
+            arrays[name] = np.array([data[a:b].decode() for a, b in itertools.pairwise(offsets)], TEXT)
+    return arrays

@@ -1,6 +1,8 @@
 """What each command calls and prints."""
 
 import argparse
+import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -10,9 +12,16 @@ from typing import Any
 import numpy as np
 
 import calib_jax as cj
-from calib_jax._core.words import Decision
 from calib_jax._io.atomic import check_output
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._risks.words import verdict_on
+from calib_jax.predictions._types import classes_named, find_name
+
+# The flags that are keywords of `predictions.read`.
+_READING = (
+    *("scores", "score_column", "classes", "positive", "label_column", "labels", "labels_from", "id_column"),
+    *("case", "member_column", "drop_missing", "sheet", "uncalibrated"),
+)
 
 
 def demo(flags: argparse.Namespace) -> None:
@@ -42,9 +51,13 @@ def demo(flags: argparse.Namespace) -> None:
     )
 
 
+def check(flags: argparse.Namespace) -> None:
+    _read(flags, None if flags.model is None else _load(flags.model))
+
+
 def fit(flags: argparse.Namespace) -> None:
     check_output(flags.output, filter(None, [*flags.files, flags.labels]))
-    predictions = _read(flags, None, flags.group, labels=flags.labels)
+    predictions = _read(flags, None, flags.group)
     model, selection = cj.predictions.fit(
         predictions,
         method=flags.method,
@@ -52,7 +65,6 @@ def fit(flags: argparse.Namespace) -> None:
         confidence=flags.confidence,
         group=flags.group,
         seed=flags.seed,
-        positive=flags.positive,
         min_sensitivity=flags.min_sensitivity,
         min_specificity=flags.min_specificity,
         coverage=flags.coverage,
@@ -60,9 +72,9 @@ def fit(flags: argparse.Namespace) -> None:
     )
     cj.save(flags.output, model)
     print(selection)
-    if (decisions := _decisions(model)) and model.decision_share < 1:
+    if model.decisions and model.decision_share < 1:
         print(f"A random {model.decision_share:.0%} of the file fitted the decision, and the rest the calibrator.")
-    for decision in decisions:
+    for decision in model.decisions:
         print(decision._in_words(model.class_names))
         if not getattr(decision, "certified", True) and model.decision_share < 1:
             print(f"That counts this part alone: the whole file needs {1 / model.decision_share:.2f} times as many.")
@@ -73,18 +85,35 @@ def evaluate(flags: argparse.Namespace) -> None:
     if flags.html:
         check_output(flags.html, filter(None, [*flags.files, flags.labels, flags.model]))
     model = None if flags.model is None else _load(flags.model)
-    predictions = _read(flags, model, flags.group, flags.subgroup, labels=flags.labels)
+    lists = {text: text.split(",") for text in flags.subgroup}
+    predictions = _read(flags, model, flags.group, *lists, *itertools.chain(*lists.values()), *dict(flags.bands))
+    # A column's own name may hold a comma.
+    subgroups = [
+        names if find_name(text, list(predictions.columns)) is None else [text] for text, names in lists.items()
+    ]
     evaluation = cj.predictions.evaluate(
-        predictions, model, group=flags.group, subgroup=flags.subgroup, num_bins=flags.bins, seed=flags.seed
+        predictions,
+        model,
+        group=flags.group,
+        subgroup=[name.strip() for names in subgroups for name in names],
+        num_bins=flags.bins,
+        seed=flags.seed,
+        thresholds=flags.thresholds,
+        bands=dict(flags.bands),
     )
     if flags.html:
         cj.report.write_html(flags.html, evaluation, title=f"Calibration report: {flags.files[0].name}")
         print(f"Wrote {flags.html}", file=sys.stderr if flags.json else sys.stdout)
     if flags.json:
         print(json.dumps(evaluation.summary, indent=2, allow_nan=False))
-    else:
-        _print_table(evaluation.table())
-        print("\n".join(evaluation.findings()))
+        return
+    if "positive" in evaluation.summary:
+        verdict = verdict_on(evaluation.summary)
+        print("", verdict.headline, " ".join(verdict.direction), " ".join(verdict.consequences), "", sep="\n")
+        _print_table(evaluation._risk_table())
+        print()
+    _print_table(evaluation.table())
+    print("\n".join(evaluation.findings()))
 
 
 def apply(flags: argparse.Namespace) -> None:
@@ -96,13 +125,41 @@ def apply(flags: argparse.Namespace) -> None:
         print(
             f"{np.sum(added[column] == 'refer'):,} of {len(added[column]):,} cases are referred ({column}: {counts})."
         )
-    for decision in _decisions(model):
+    for decision in model.decisions:
         print("\n".join(filter(None, [decision._in_words(model.class_names), decision._warning(model.class_names)])))
     print(f"Wrote {flags.output}")
 
 
-def _decisions(model: Model) -> list[Decision]:
-    return [decision for decision in (model.triage, model.certificate, model.sets) if decision is not None]
+def update(flags: argparse.Namespace) -> None:
+    check_output(flags.output, filter(None, [*flags.files, flags.labels, flags.model]))
+    old, prevalence = _load(flags.model), flags.prevalence
+    if flags.positive:
+        old = dataclasses.replace(old, positive=classes_named(old, flags.positive))
+    with_labels = prevalence is None and not flags.no_labels
+    if flags.labels and not with_labels:
+        raise ValueError("An update uses --labels or else --prevalence or --no-labels. Leave one out.")
+    predictions = _read(flags, old, flags.group, with_labels=with_labels) if flags.files else None
+    model = cj.predictions.update(old, predictions, prevalence=prevalence, group=flags.group, seed=flags.seed)
+    cj.save(flags.output, model)
+    if old.adaptation is not None:
+        print("This replaces the model's earlier update.")
+    print(model.adaptation)
+    for c in (old.positive or range(len(old.class_names)))[:10] if old.mean_probs is not None else ():
+        was, now = (np.asarray(each.mean_probs)[c] for each in (old, model))
+        print(f"The mean probability of {old.class_names[c]} is {now:.1%} here, and was {was:.1%} at the old site.")
+    if prevalence is None and predictions is not None and predictions.labels is None:
+        print("Without labels a change of prevalence is not corrected. State it with --prevalence, or label 50 cases.")
+    elif prevalence is None:
+        print("This takes the labelled cases for a random sample of the site's, and learns its prevalence from them.")
+    print(
+        (
+            "The old certificate no longer holds, so this model makes no decisions."
+            if old.decisions
+            else "No certificate from the old site holds here."
+        )
+        + " For a guarantee, run calib-jax fit on labelled cases of this site."
+    )
+    print(f"Wrote {flags.output}")
 
 
 def _load(path: Path) -> Model:
@@ -118,16 +175,9 @@ def _load(path: Path) -> Model:
 def _read(
     flags: argparse.Namespace, model: Model | None, *other_columns: str | None, **options: Any
 ) -> "cj.predictions.Predictions":
-    predictions = cj.predictions.read(
-        *flags.files,
-        model=model,
-        scores=flags.scores,
-        classes=flags.classes,
-        ignore=[*flags.ignore, *filter(None, other_columns)],
-        label_column=flags.label_column,
-        id_column=flags.id_column,
-        **options,
-    )
+    stated = {name: value for name in _READING if (value := getattr(flags, name, None)) is not None}
+    ignore = [*flags.ignore, *filter(None, other_columns)]
+    predictions = cj.predictions.read(*flags.files, model=model, ignore=ignore, **stated, **options)
     print("\n".join(predictions.notes), file=sys.stderr if getattr(flags, "json", False) else sys.stdout, flush=True)
     return predictions
 

@@ -6,9 +6,18 @@ import importlib.metadata
 from pathlib import Path
 
 from calib_jax.cli import _commands
+from calib_jax.predictions._reading.kinds import KINDS
 from calib_jax.selection import METHODS
 
-_FILES = "CSV, TSV, NPZ or NPY files of scores, up to 2 GiB each; several files are members of an ensemble"
+_FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY, up to 2 GiB each; several files are members of an ensemble"
+_EXAMPLES = {
+    "demo": ["--members 3 --out results"],
+    "check": ["val.csv", "submission.csv --labels truth.csv --score-column target"],
+    "fit": ["val.csv -o model.npz", "val.csv -o model.npz --positive melanoma --min-sensitivity 0.95 --group patient"],
+    "evaluate": ["test.csv --model model.npz --positive melanoma --subgroup site --bands age=40,60 --html report.html"],
+    "apply": ["model.npz new.csv -o calibrated.csv"],
+    "update": ["model.npz new.csv -o site.npz", "model.npz -o site.npz --prevalence melanoma=0.05"],
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -19,8 +28,14 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, description: str) -> argparse.ArgumentParser:
-        # Abbreviations would turn every new flag into a break for someone.
-        sub = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
+        sub = commands.add_parser(
+            name,
+            help=description,
+            description=description,
+            epilog="\n".join(["examples:", *(f"  calib-jax {name} {example}" for example in _EXAMPLES[name])]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # abbreviations would turn every new flag into a break for someone
+        )
         sub.set_defaults(run=getattr(_commands, name))
         return sub
 
@@ -30,6 +45,10 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--members", type=int, default=5, help="default: %(default)s")
     demo.add_argument("--epochs", type=int, default=80, help="default: %(default)s")
 
+    check = command("check", "Say how a file of predictions would be read, and do nothing else.")
+    check.add_argument("files", type=Path, nargs="+", help=_FILES)
+    check.add_argument("--model", type=Path, metavar="MODEL.npz", help="read it as this model would")
+
     fit = command("fit", "Fit a calibrator, and optionally decisions, on validation predictions.")
     fit.add_argument("files", type=Path, nargs="+", help=_FILES)
     fit.add_argument("-o", "--output", type=Path, required=True, metavar="MODEL.npz")
@@ -38,7 +57,6 @@ def build_parser() -> argparse.ArgumentParser:
     goals.add_argument(
         "--max-risk", type=float, help="accept or refer, with at most this error rate among the accepted"
     )
-    goals.add_argument("--positive", type=_names, metavar="A,B,...", help="the classes that must not be missed")
     goals.add_argument("--min-sensitivity", type=float, help="rule out or refer, keeping this share of the positives")
     goals.add_argument("--min-specificity", type=float, help="also rule in, sparing this share of the negatives")
     goals.add_argument("--confidence", type=float, default=0.95, help="of those guarantees (default: %(default)s)")
@@ -50,7 +68,24 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--model", type=Path, metavar="MODEL.npz")
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of a table")
     evaluate.add_argument("--html", type=Path, metavar="REPORT.html", help="also write a report")
-    evaluate.add_argument("--subgroup", metavar="COLUMN", help="break the report and the JSON down by this column")
+    evaluate.add_argument(
+        "--subgroup",
+        action="append",
+        default=[],
+        metavar="A,B,...",
+        help="columns to break the report and the JSON down by",
+    )
+    evaluate.add_argument(
+        "--bands",
+        type=_bands,
+        action="append",
+        default=[],
+        metavar="COLUMN[=40,60]",
+        help="likewise for a number (default: quartiles)",
+    )
+    evaluate.add_argument(
+        "--thresholds", type=_numbers, metavar="T,T,...", help="risks at which to treat (default: 0.05,0.1,0.2,0.5)"
+    )
     evaluate.add_argument("--bins", type=int, default=15, help="for ECE (default: %(default)s)")
 
     apply = command("apply", "Calibrate new predictions with a model.")
@@ -58,20 +93,65 @@ def build_parser() -> argparse.ArgumentParser:
     apply.add_argument("files", type=Path, nargs="+", help=_FILES)
     apply.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".csv, .tsv or .npz")
 
-    for sub in (demo, fit, evaluate):
+    update = command("update", "Move a model to a new site, from its prevalence, its predictions or a few labels.")
+    update.add_argument("model", type=Path)
+    update.add_argument("files", type=Path, nargs="*", help="the site's predictions; their labels are used, if any")
+    update.add_argument("-o", "--output", type=Path, required=True, metavar="MODEL.npz")
+    update.add_argument(
+        "--prevalence", type=_prevalence, metavar="[CLASS=]SHARE,...", help="at the site; used in place of labels"
+    )
+    update.add_argument("--no-labels", action="store_true", help="leave the files' labels unread")
+
+    for sub in (demo, fit, evaluate, update):
         sub.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    for sub in (fit, evaluate):
+    for sub in (fit, evaluate, update):
         sub.add_argument("--group", metavar="COLUMN", help="names each row's patient, who is then the unit")
-        sub.add_argument("--labels", type=Path, metavar="FILE", help="labels for scores that come without them")
-    for sub in (fit, evaluate, apply):
-        reading = sub.add_argument_group("reading the files")
-        reading.add_argument("--scores", choices=("logits", "probs"), help="default: settled from the whole file")
-        reading.add_argument("--classes", type=_names, metavar="A,B,...", help="the score columns or class names")
-        reading.add_argument("--ignore", type=_names, default=[], metavar="A,B,...", help="columns that are not scores")
-        reading.add_argument("--label-column", default="label", metavar="COLUMN", help="default: %(default)s")
-        reading.add_argument("--id-column", metavar="COLUMN", help="matches the rows of several files")
+    for sub in (check, fit, evaluate, apply, update):
+        _add_reading(sub, labelled=sub is not apply, with_model=sub is not fit)
     return parser
+
+
+def _add_reading(command: argparse.ArgumentParser, *, labelled: bool, with_model: bool) -> None:
+    add = command.add_argument_group("reading the files").add_argument
+    add("--positive", type=_names, metavar="A,B,...", help="the classes that must not be missed")
+    add("--score-column", type=_names, metavar="A,B,...", help="the column or array of scores; several are members")
+    add("--scores", choices=KINDS, help="what they are (default: settled from the whole file)")
+    add("--classes", type=_names, metavar="A,B,...", help="the classes' columns, or NEGATIVE,POSITIVE for one score")
+    add("--ignore", type=_names, default=[], metavar="A,B,...", help="columns that are not scores")
+    add("--label-column", metavar="COLUMN", help="the true labels (default: label, or a name such as y_true)")
+    if labelled:
+        add("--labels", type=Path, metavar="FILE", help="labels, or a one-hot table, to join by id")
+        add("--labels-from", type=int, choices=(0, 1), help="the number of the first class")
+    add("--id-column", metavar="COLUMN", help="matches the rows of several files")
+    add("--case", metavar="COLUMN", help="with one row for each member: names the case")
+    add("--member-column", metavar="COLUMN", help="and names the member")
+    add("--drop-missing", action="store_true", help="leave out and count the rows that lack a label or a score")
+    add("--sheet", metavar="NAME", help="of a workbook with several")
+    if with_model:
+        add("--uncalibrated", action="store_true", help="read a file that looks like the output of apply")
 
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text]), [])]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} must be numbers, with decimal points and commas between") from None
+
+
+def _bands(text: str) -> tuple[str, list[float] | None]:
+    column, equals, edges = text.rpartition("=")
+    return (column, _numbers(edges)) if equals else (text, None)
+
+
+def _prevalence(text: str) -> float | dict[str, float]:
+    names, _, shares = zip(*(part.rpartition("=") for part in _names(text) or [""]), strict=True)
+    values = _numbers(",".join(shares))
+    if names != ("",) and ("" in names or len(set(names)) < len(names)):
+        raise argparse.ArgumentTypeError(
+            "give one fraction, such as 0.05, or one for each class named: mel=0.05,bcc=0.1"
+        )
+    return values[0] if names == ("",) else dict(zip(names, values, strict=True))

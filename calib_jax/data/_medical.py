@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from calib_jax._io.atomic import PathLike
-from calib_jax._io.tables import Table, listed, read_table
+from calib_jax._io.formats import read_table
+from calib_jax._io.tables import Table, listed
 from calib_jax.data._image_set import ImageSet, select
 from calib_jax.data._tables import column, from_rows
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._io.atomic import PathLike
-from calib_jax._io.tables import Table, listed, read_table
+from calib_jax._io.formats import read_table
+from calib_jax._io.tables import Table, listed
 from calib_jax.data._decoding import image_files, streamed_files
 from calib_jax.data._image_set import ImageSet, given_classes
 

@@ -32,7 +32,11 @@ class Outcomes:
     """What each decision made of each labelled row."""
 
     def __init__(self, model: Model, log_probs: np.ndarray, labels: np.ndarray, correct: np.ndarray) -> None:
-        self.model, self.wrong, self.positive = model, correct == 0, np.isin(labels, model.positive)
+        self.model, self.wrong, self.positive = (
+            model,
+            correct == 0,
+            np.isin(labels, model.triage.positive if model.triage else ()),
+        )
         self.accepted = model.certificate and np.asarray(model.certificate.accepts(log_probs))
         self.triaged = model.triage and np.asarray(model.triage.decide(log_probs))
         self.members = model.sets and np.asarray(model.sets(log_probs))

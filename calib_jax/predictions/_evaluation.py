@@ -8,10 +8,12 @@ import numpy as np
 from calib_jax._core.resamples import FEWEST_UNITS
 from calib_jax.metrics import METRICS
 from calib_jax.predictions._decisions import decisions_in_words
-from calib_jax.predictions._row_scores import REPORTED
+from calib_jax.predictions._risks import words
 
 Side = Literal["before", "after", "change"]
 SIDES: tuple[Side, ...] = ("before", "after", "change")
+LABELS = {name: metric.label for name, metric in METRICS.items()}
+LABELS |= {"confidence_nll": "NLL of the confidence", "confidence_brier": "Brier of the confidence"}
 _FEW_UNITS = 30
 
 
@@ -48,6 +50,8 @@ class Summary(TypedDict):
     by_class: list[dict[str, Any]]
     subgroup: NotRequired[str]
     by_subgroup: NotRequired[list[dict[str, Any]]]
+    subgroups: NotRequired[dict[str, list[dict[str, Any]]]]
+    positive: NotRequired[dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +61,8 @@ class Evaluation:
     summary: Summary
     logits: dict[str, np.ndarray]
     labels: np.ndarray
+    _notes: tuple[str, ...] = ()
+    _curves: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)  # by (column, subgroup), and side
 
     def table(self) -> list[list[str]]:
         """The metrics with their intervals, as text with a header row."""
@@ -69,11 +75,21 @@ class Evaluation:
 
         return [
             ["Metric", *(side.capitalize() for side in sides)],
-            *([METRICS[metric].label, *(cell(side, metric) for side in sides)] for metric in REPORTED),
+            *([LABELS[metric], *(cell(side, metric) for side in sides)] for metric in summary["intervals"]["before"]),
             [
                 "ECE if perfectly calibrated",
                 *(f"{summary[side]['ece_floor']:.4f}" if side != "change" else "" for side in sides),
             ],
+        ]
+
+    def _risk_table(self) -> list[list[str]]:
+        risks = self.summary["positive"]
+        return [
+            [f"Risk of {' or '.join(risks['classes'])}", *(side.capitalize() for side in self.logits)],
+            *(
+                [label, *(words.with_interval(risks[side], name) for side in self.logits)]
+                for name, label in words.LABELS.items()
+            ),
         ]
 
     def findings(self) -> list[str]:
@@ -86,14 +102,15 @@ class Evaluation:
 
 
 def _verdict(summary: Summary) -> str:
-    low, high = summary["intervals"]["change"]["nll"]
+    nll = "nll" if "nll" in summary["change"] else "confidence_nll"
+    low, high = summary["intervals"]["change"][nll]
     if low is None:
         verdict = "cannot be judged on so little"
     else:
         verdict = "helped" if high < -1e-6 else "made things worse" if low > 1e-6 else "made no clear difference"
     return (
         f"Calibration ({summary['method']}) {verdict}: "
-        f"NLL went from {summary['before']['nll']:.4f} to {summary['after']['nll']:.4f}."
+        f"{LABELS[nll]} went from {summary['before'][nll]:.4f} to {summary['after'][nll]:.4f}."
     )
 
 

@@ -1,5 +1,6 @@
 """From validation predictions to a model."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from calib_jax._core.numerics import rounding
 from calib_jax.base import Fit
 from calib_jax.predictions._decisions import coverage_warning
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._site import with_baseline
+from calib_jax.predictions._top_label import TopLabel, wrong_and_right
 from calib_jax.predictions._types import Predictions, classes_named, groups_of, required_labels
 from calib_jax.referral import certify, certify_triage
 from calib_jax.selection import Selection, select_calibrator
@@ -46,14 +49,18 @@ def fit(
         group: the column that names each row's patient.
         seed: fixes the split and the folds.
         fits: calibrators of your own by name, as in `selection.select_calibrator`.
-        positive: the name of the class that must not be missed, or several.
+        positive: the name of the class that must not be missed, or several. The default is `read`'s.
         min_sensitivity: also certify a triage for it, by `referral.certify_triage`.
         min_specificity: let that triage rule cases in as well.
         coverage: also fit LAC sets that hold the true class this often, by `conformal.fit`.
         coverage_by_class: for each class.
     """
     logits, labels = predictions.logits, required_labels(predictions)
-    codes, protected = group_codes(groups_of(predictions, group), len(labels)), classes_named(predictions, positive)
+    codes = group_codes(groups_of(predictions, group), len(labels))
+    protected = classes_named(predictions, positive) or predictions.positive
+    if predictions.top_only and coverage is not None:
+        raise ValueError("--coverage needs every class's score, and this file has the predicted class's only.")
+    targets = 1 * (logits.argmax(axis=1) == labels) if predictions.top_only else labels
     fractions = {"max_risk": max_risk, "min_sensitivity": min_sensitivity, "coverage": coverage}
     _check_requests(fractions | {"min_specificity": min_specificity}, confidence, protected, coverage_by_class)
     asked = [name for name, value in fractions.items() if value is not None]
@@ -61,8 +68,11 @@ def fit(
         raise ValueError("A decision with a guarantee takes far more rows or groups than this file has.")
 
     def select(rows: Any) -> Selection:
-        chosen = logits[..., rows, :], labels[rows]
-        return select_calibrator(*chosen, method=method, groups=codes[rows], seed=seed, fits=fits)
+        scores = wrong_and_right(logits[rows]) if predictions.top_only else logits[..., rows, :]
+        found = select_calibrator(scores, targets[rows], method=method, groups=codes[rows], seed=seed, fits=fits)
+        if predictions.top_only:
+            return dataclasses.replace(found, fitted=TopLabel(found.fitted, least=1.0001 / logits.shape[-1]))
+        return found
 
     rows: Any = slice(None)
     selection = select(rows) if not asked or (asked == ["min_sensitivity"] and logits.shape[1:] == (2,)) else None
@@ -103,9 +113,11 @@ def fit(
         finest_gaps=predictions.finest_gaps,
         positive=protected,
         decision_share=len(labels[rows]) / len(labels),
+        layout=predictions.layout,
+        percent=predictions.percent,
         **decisions,
     )
-    return model, selection
+    return with_baseline(model, logits, targets, codes, seed), selection
 
 
 def _check_requests(

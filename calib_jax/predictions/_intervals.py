@@ -7,7 +7,7 @@ import numpy as np
 
 from calib_jax._core.resamples import percentile_ends, resampled_weights
 from calib_jax._runtime.progress import progress_bar
-from calib_jax.predictions._row_scores import REPORTED, RowScores
+from calib_jax.predictions._row_scores import RowScores
 
 _CONFIDENCE = 0.95
 _MANY_ROWS = 100_000
@@ -25,8 +25,12 @@ class _Gaps(NamedTuple):
     noise: np.ndarray  # [resamples, bins]
 
 
+def resamples_for(rows: int) -> int:
+    return 1000 if rows <= _MANY_ROWS else 200
+
+
 def resample(sides: dict[str, RowScores], codes: np.ndarray, num_bins: int, seed: int) -> Resampled:
-    count, labels = 1000 if len(codes) <= _MANY_ROWS else 200, sides["before"].label
+    count, labels = resamples_for(len(codes)), sides["before"].label
     values: dict[str, list] = {side: [] for side in sides}
     bins: dict[str, list] = {side: [] for side in sides}
     without_a_class = 0
@@ -46,7 +50,7 @@ def resample(sides: dict[str, RowScores], codes: np.ndarray, num_bins: int, seed
         samples["change"] = samples["after"] - samples["before"]
         ece["change"] = _ece_change_ends(gaps["before"], gaps["after"])
     intervals = {
-        side: dict(zip(REPORTED, np.transpose(percentile_ends(x, _CONFIDENCE)).tolist(), strict=True))
+        side: dict(zip(sides["before"].names, np.transpose(percentile_ends(x, _CONFIDENCE)).tolist(), strict=True))
         | {"ece": ece[side]}
         for side, x in samples.items()
     }

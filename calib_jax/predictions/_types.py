@@ -1,38 +1,13 @@
-"""A file of predictions, as first read and once understood."""
+"""A file of predictions, once understood."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from calib_jax._io.tables import listed, name_key
 from calib_jax.predictions._model import Model
-
-
-@dataclasses.dataclass(frozen=True)
-class Hints:
-    """What the caller has said about a file."""
-
-    label_column: str
-    classes: tuple[str, ...] | None
-    ignore: tuple[str, ...]
-    scores: str | None
-    model: Model | None
-
-
-@dataclasses.dataclass
-class Source:
-    """One file, with its scores as numbers but their meaning still open."""
-
-    path: Path
-    values: np.ndarray  # [K, N, C], or [K, N, 1] for a binary score
-    class_names: tuple[str, ...]
-    score_columns: tuple[str, ...]
-    labels: np.ndarray | None
-    columns: dict[str, np.ndarray]
-    locate: Callable[[int, int, int | None], str]  # (member, row, class) in words
-    declared: str | None = None  # "logits" or "probs", where the format says so
 
 
 def find_name(name: str, names: Sequence[str]) -> int | None:
@@ -53,6 +28,9 @@ class Predictions:
         scores: "logits" or "probs": what the files held.
         columns: the other columns, as text.
         notes: what was decided while reading, in words.
+        positive: the positions of the classes that must not be missed, if any were named.
+        top_only: whether the file had just the predicted one of several classes, and its confidence. The other
+            classes' logits are then equal, and mean nothing.
     """
 
     logits: np.ndarray
@@ -64,6 +42,13 @@ class Predictions:
     paths: tuple[Path, ...]
     notes: tuple[str, ...]
     finest_gaps: tuple[float, ...] = ()
+    positive: tuple[int, ...] = ()
+    layout: str = ""
+    percent: bool = False
+
+    @property
+    def top_only(self) -> bool:
+        return self.layout == "confidence" and len(self.class_names) > 2
 
     @property
     def num_members(self) -> int:
@@ -79,9 +64,13 @@ def required_labels(predictions: Predictions) -> np.ndarray:
     return predictions.labels
 
 
-def classes_named(predictions: Predictions, names: str | Sequence[str] | None) -> tuple[int, ...]:
+def classes_named(predictions: Predictions | Model, names: str | Sequence[str] | None) -> tuple[int, ...]:
     """The positions of the positive classes."""
     known, found = predictions.class_names, set()
+    if predictions.top_only and np.size(() if names is None else names):
+        raise ValueError(
+            "--positive needs that class's score in every row, and this file has the predicted class's only."
+        )
     for name in map(str, [] if names is None else np.ravel(names)):
         if (position := find_name(name, known)) is None:
             raise ValueError(f"--positive names {name!r}, but the classes are {listed(known)}.")

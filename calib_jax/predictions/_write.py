@@ -8,9 +8,11 @@ from typing import BinaryIO
 import numpy as np
 
 from calib_jax._io.atomic import PathLike, atomic_write, check_output
+from calib_jax._io.npz import packed_text
 from calib_jax._io.tables import TEXT, name_key
 from calib_jax.predictions._decisions import decision_columns
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._site import warn_of_drift
 from calib_jax.predictions._types import Predictions
 
 _ROWS_AT_ONCE = 20_000
@@ -25,19 +27,22 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
     A triage adds `decision`: "rule out", "refer" or "rule in". A certificate adds "accept" or "refer" there, or beside
     a triage as `referral`. Conformal sets add `set` and `set_size`. The format follows the name: .tsv,
     .npz (with `probs` and `class_names`), and otherwise CSV. Text that a spreadsheet would run as a
-    formula gets a leading apostrophe. Returns the added columns after the probabilities.
+    formula gets a leading apostrophe. It warns if the predictions have drifted from those that the model was made for.
+    Returns the added columns after the probabilities.
     """
     check_output(path, predictions.paths)
     suffix = Path(path).suffix.lower()
     if suffix in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
         raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
-    log_probs = model(predictions.logits)
+    calibrated = model._calibrated(predictions.logits)
+    log_probs, classes = model._adapted(calibrated), predictions.class_names if model.top_only else model.class_names
+    warn_of_drift(model, calibrated, log_probs)
     probs = np.exp(np.asarray(log_probs, float))
     probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
-    added = {"prediction": np.array(model.class_names, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
+    added = {"prediction": np.array(classes, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
     added |= decision_columns(model, np.asarray(log_probs))
-    headers = [f"p_{name}" for name in model.class_names]
-    reserved = _NPZ_NAMES if suffix == ".npz" else headers
+    by_class = {} if model.top_only else {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
+    reserved = _NPZ_NAMES if suffix == ".npz" else by_class
     taken = {name_key(name) for name in (*reserved, *added)}
     carried = {}
     for name, cells in predictions.columns.items():
@@ -46,12 +51,12 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
         carried[name] = cells
     with atomic_write(path) as file:
         if suffix == ".npz":
-            arrays = {name: np.array(x.tolist()) for name, x in (carried | added).items()}
-            np.savez(file, allow_pickle=False, probs=probs, class_names=np.array(model.class_names), **arrays)
+            arrays = {"class_names": np.array(classes)} | ({} if model.top_only else {"probs": probs})
+            for name, cells in (carried | added).items():
+                arrays |= packed_text(name, cells.tolist()) if cells.dtype == TEXT else {name: cells}
+            np.savez(file, allow_pickle=False, **arrays)
         else:
-            _write_table(
-                file, carried | dict(zip(headers, probs.T, strict=True)) | added, "\t" if suffix == ".tsv" else ","
-            )
+            _write_table(file, carried | by_class | added, "\t" if suffix == ".tsv" else ",")
     return added
 
 

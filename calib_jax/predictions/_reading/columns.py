@@ -1,7 +1,6 @@
 """Deciding which columns of a table hold scores, and for which classes. In doubt, the user is asked."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,52 +8,56 @@ from typing import NamedTuple
 import numpy as np
 
 from calib_jax._io.tables import Table, listed, name_key
-from calib_jax.predictions._cells import binary_names, is_numeric, numbers
-from calib_jax.predictions._types import Hints, find_name
+from calib_jax.predictions._reading import names as called
+from calib_jax.predictions._reading.cells import binary_names, is_numeric, numbers, with_positive_last
+from calib_jax.predictions._reading.names import split_name, without_percent
+from calib_jax.predictions._reading.source import Hints
+from calib_jax.predictions._types import find_name
 
-INDEX_NAME = re.compile(r"|x|index|idx|level_0|row|row_?(number|num|names?)|unnamed:_\d+|#|no|nr")
-ID_NAME = re.compile(
-    r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file)_?name|file|path"
-)
-_NOT_A_SCORE = re.compile(
-    r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weight|group|site|pred(icted|iction)?(_class|_label)?|y_pred|confidence"
-)
-_PREFIXED = re.compile(r"(?i)\.?(logits?|probs?|proba|probability|pred|score|class|output|p|z)[ _.:(\[-]+(.+?)[)\]]?")
-_NUMBERED = re.compile(r"(\D*?)[ _.-]*(\d+)")
-_LONE_SCORE = re.compile(r"(y_)?(score|logits?|probs?|proba|probability|p|z|log_odds|risk)")
-_ASK = "Name the score columns with --classes, or the others with --ignore."
+_ASK = "Name a single score with --score-column, the classes' columns with --classes, or the others with --ignore."
 
 
 class Layout(NamedTuple):
     positions: list[int]
-    class_names: tuple[str, ...]
-
-
-def split_name(column: str) -> tuple[str, str]:
-    """("logit", "cat") for "logit_cat", ("v", "3") for "V3", and ("", name) for a plain name."""
-    match = _PREFIXED.fullmatch(column) or _NUMBERED.fullmatch(column)
-    return (match[1].casefold(), match[2]) if match else ("", column)
+    class_names: tuple[str, ...]  # none if they are unknown for a single score
+    are_members: bool = False
+    side_is_assumed: bool = False
 
 
 class ColumnFinder:
-    def __init__(self, table: Table, taken: set[int], labels: list[str], hints: Hints) -> None:
+    def __init__(self, table: Table, taken: set[int | None], labels: list[str], hints: Hints) -> None:
         self.table, self.labels, self.hints = table, labels, hints
         self.free = [i for i in range(len(table.header)) if i not in taken]
         self.values = functools.cache(lambda i: numbers(table.columns[i]))
 
     def layout(self) -> Layout:
         model, classes = self.hints.model, self.hints.classes
+        if self.hints.score_columns:
+            return self._as_told([self.table.require(name) for name in self.hints.score_columns])
+        if model is not None and model.layout and (positions := self._match(model.score_columns)):
+            return self._single(positions)
         if model is not None and model.score_columns and classes is None:
             return self._as_in_model(model.score_columns, model.class_names, model.other_columns)
         if classes is not None and (positions := self._match(classes)):
             chosen = self._named(positions)
             return chosen if len(positions) == 1 else Layout(positions, self._spelled_as_labels(positions, classes))
         positions = self._detect()
-        if classes is not None and (len(positions), len(classes)) != (1, 2):
+        if classes is not None and len(positions) > 1:
             raise ValueError(
                 f"{self.table.path} lacks a column for some of {listed(classes)}. It has: {self._names(self.free)}."
             )
-        return self._named(positions) if classes is None else Layout(positions, classes)
+        return self._named(positions)
+
+    def _as_told(self, positions: list[int]) -> Layout:
+        """Several columns are members if they are binary scores that rise together, and otherwise classes."""
+        if len(positions) > 1:
+            values = np.nan_to_num(np.stack([self.values(i) for i in positions]), posinf=0, neginf=0)
+            centred = values - values.mean(axis=1, keepdims=True)
+            model = self.hints.model
+            are_classes = len(self.labels) > 2 or self._sum_to_one(positions) or all(map(self._is_label, positions))
+            if (model.num_members != len(positions)) if model else (are_classes or (centred @ centred.T).min() <= 0):
+                return self._named(positions)
+        return self._single(positions)
 
     def _names(self, positions: Sequence[int]) -> str:
         return listed([self.table.header[i] for i in positions])
@@ -102,15 +105,22 @@ class ColumnFinder:
             if find_name(self.table.header[i], self.labels) is not None:
                 return True
             key = name_key(self.table.header[i])
-            if _NOT_A_SCORE.fullmatch(key) or not is_numeric(self.table.columns[i]):
+            if called.METADATA.fullmatch(key) or self._is_reserved(i) or not is_numeric(self.table.columns[i]):
                 return False
             # "lesion" or "no" can be a class as well as an id: fractions tell them apart.
-            if (INDEX_NAME.fullmatch(key) or ID_NAME.fullmatch(key)) and self._whole(i):
+            if (called.INDEX.fullmatch(key) or called.ID.fullmatch(key)) and self._whole(i):
                 return False
             counts_rows = len(self.values(i)) > 3 and (np.diff(self.values(i)) == 1).all()
             return not counts_rows
 
         return [i for i in self.free if could_be_score(i)]
+
+    def _key(self, i: int) -> str:
+        return name_key(without_percent(self.table.header[i]))
+
+    def _is_reserved(self, i: int) -> bool:
+        """Often a summary of the other columns, and the score only where those have none."""
+        return bool(called.PREDICTION.fullmatch(self._key(i))) or self._key(i) == "confidence"
 
     def _is_label(self, i: int) -> bool:
         name = self.table.header[i]
@@ -127,14 +137,10 @@ class ColumnFinder:
 
     def _detect(self) -> list[int]:
         candidates = self._candidates()
-        if not candidates:
-            raise ValueError(
-                f"{self.table.path} has no columns of scores. Its columns are: {listed(self.table.header)}."
-            )
         named = [i for i in candidates if self._is_label(i)]
         families = [family for family in self._families(candidates) if len(family) > 1]
         families = [family for family in families if len(named) < 2 or len(set(family) & set(named)) > 1]
-        lone = [i for i in candidates if _LONE_SCORE.fullmatch(name_key(self.table.header[i]))]
+        lone = [i for i in candidates if called.LONE_SCORE.fullmatch(self._key(i))]
         if families and not (len(lone) == 1 and len(named) < 2 and len(self.labels) == 2):
             kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
             if len(families) > 1 and kinds != ["l", "p"]:
@@ -145,7 +151,40 @@ class ColumnFinder:
             return families[0]
         if len(lone) == 1 and len(named) < 2 and len(self.labels) <= 2:
             return lone
-        return self._without_metadata(candidates, named)
+        has_classes = len(named) > 1 or self._sum_to_one([i for i in candidates if self._in_unit_range(i)])
+        if not has_classes and (single := self._named_as_a_score(candidates, named)):
+            return single
+        if not candidates:
+            raise ValueError(f"{self.table.path} has no columns of scores among {listed(self.table.header)}. {_ASK}")
+        found = self._without_metadata(candidates, named)
+        if len(found) == 1 and found != named and self._may_be_a_measurement(found[0]):
+            raise ValueError(
+                f"{self.table.path}: column {self._names(found)} may be a measurement, not a score. {_ASK}"
+            )
+        return found
+
+    def _may_be_a_measurement(self, i: int) -> bool:
+        if self.hints.scores or called.ANY_SCORE.fullmatch(self._key(i)) or called.PERCENT.search(self.table.header[i]):
+            return False
+        return self._whole(i) or not (self._in_unit_range(i) or (self.values(i) < 0).any())
+
+    def _named_as_a_score(self, candidates: list[int], named: list[int]) -> list[int]:
+        """A column such as "y_pred" or "confidence", where no other could be a class's."""
+        fractional = [i for i in self.free if is_numeric(self.table.columns[i]) and not self._whole(i)]
+        found = [
+            i
+            for i in fractional
+            if called.ANY_SCORE.fullmatch(self._key(i)) or called.CONFIDENCE.fullmatch(self._key(i))
+        ]
+        rivals = [i for i in candidates if i in fractional and i not in found]
+        if named or any(self._in_unit_range(i) or (self.values(i) < 0).any() for i in rivals):
+            if len(rivals) == 1 and found and not named and not any(self._key(i) == "confidence" for i in found):
+                raise ValueError(f"{self.table.path}: any of {self._names(found + rivals)} could be the score. {_ASK}")
+            return []
+        found = [i for i in found if not called.CONFIDENCE.fullmatch(self._key(i))] or found
+        if len(found) > 1:
+            raise ValueError(f"{self.table.path}: any of {self._names(found)} could be the score. {_ASK}")
+        return found
 
     def _without_metadata(self, candidates: list[int], named: list[int]) -> list[int]:
         """Tell plainly named class columns from measurements such as a size or a dose."""
@@ -174,9 +213,11 @@ class ColumnFinder:
     def _named(self, positions: list[int]) -> Layout:
         headers = [self.table.header[i] for i in positions]
         if len(positions) == 1:
-            return Layout(positions, self._binary_classes(headers[0]))
+            return self._single(positions)
         prefixes, rests = zip(*map(split_name, headers), strict=True)
-        names = self._spelled_as_labels(positions, rests if len(set(prefixes)) == 1 else headers)
+        names = self._spelled_as_labels(
+            positions, rests if len(set(prefixes)) == 1 else list(map(without_percent, headers))
+        )
         if len(set(names)) < len(names):
             raise ValueError(f"{self.table.path} has two score columns for one class among {listed(headers)}. {_ASK}")
         if all(name.isdecimal() for name in names):  # so that p10 does not come before p2
@@ -194,16 +235,16 @@ class ColumnFinder:
             rests if self.labels and all(find_name(label, rests) is not None for label in self.labels) else names
         )
 
-    def _binary_classes(self, column: str) -> tuple[str, ...]:
-        if self.hints.model is not None:
-            return self.hints.model.class_names
+    def _single(self, positions: list[int]) -> Layout:
+        """One binary score, or one for each member."""
+        layout, column = Layout(positions, (), are_members=len(positions) > 1), self.table.header[positions[0]]
+        if known := self.hints.classes or (self.hints.model and self.hints.model.class_names):
+            return layout._replace(class_names=known)
         labels = list({name_key(label) if label[:1] != "-" else label: label for label in self.labels}.values())
-        for name in (column, split_name(column)[1]):
-            if len(labels) == 2 and (positive := find_name(name, labels)) is not None:
-                return labels[1 - positive], labels[positive]
-        if pair := binary_names(labels):
-            return pair
-        raise ValueError(
-            f"{self.table.path} has one score column, {column!r}, and the labels {listed(labels)}. A single score "
-            "needs two classes; say which it stands for with --classes NEGATIVE,POSITIVE."
-        )
+        for name in (without_percent(column), split_name(column)[1]):
+            if len(labels) == 2 and len(positions) == 1 and (sides := with_positive_last(labels, [name])):
+                return layout._replace(class_names=sides)
+        if pair := binary_names(labels):  # a name such as "p_benign" does not say which number that is
+            assumed = not called.ANY_SCORE.fullmatch(self._key(positions[0])) or pair == ("1", "2")
+            return layout._replace(class_names=pair, side_is_assumed=assumed)
+        return layout._replace(class_names=with_positive_last(labels, self.hints.positive), side_is_assumed=True)

@@ -1,13 +1,15 @@
 """Settling, once for a whole file, whether its scores are logits or probabilities, and converting them."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from calib_jax._core.numerics import HUGE
-from calib_jax.predictions._types import Hints, Source
+from calib_jax.predictions._reading.doubts import two_models
+from calib_jax.predictions._reading.source import Hints, Source
 
-KINDS = ("logits", "probs")
+KINDS = ("logits", "probs", "percent", "confidence")
 _SAY_WHICH = "Correct it, or pass --scores logits if the scores are logits."
 _ZERO_MASS = 1e-5
 
@@ -43,25 +45,45 @@ def _resembles_probabilities(values: np.ndarray) -> bool:
     return bool(inside.mean() >= 0.9)
 
 
-def _resembles_percent(values: np.ndarray) -> bool:
-    if values.shape[-1] == 1:
-        return bool(values.min() >= 0 and 50 < values.max() <= 100)
-    return bool(values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2).all())
+def _is_percent(source: Source, hints: Hints) -> bool:
+    values, model = source.values, hints.model
+    if hints.scores is not None or source.declared in ("logits", "probs") or not np.isfinite(values).all():
+        return hints.scores == "percent" and source.layout != "confidence"
+    if model is not None and model.scores == "logits" and source.declared is None:
+        return False
+    if source.declared == "percent" or (model is not None and model.percent):
+        if values.max() > 1 or values.shape[-1] > 1:
+            return bool(np.median(values.sum(axis=-1)) > 2 or values.shape[-1] == 1)
+        raise ValueError(
+            f"{source.path} should hold percentages, but none is above 1. "
+            "Say which they are with --scores percent or --scores probs."
+        )
+    if values.shape[-1] > 1:
+        return bool(values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2 + 0.5 * values.shape[-1] ** 0.5).all())
+    too_many = values.max() > 50 or (values.shape[1] >= 10 and not _resembles_probabilities(values))
+    if values.min() >= 0 and too_many and values.max() <= 100:
+        raise ValueError(
+            f"{source.path} may hold percentages: its scores run from {values.min():g} to {values.max():g}. "
+            "Say what they are with --scores percent or --scores logits."
+        )
+    return False
 
 
-def settle_kind(source: Source, hints: Hints) -> str:
+def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
+    """The source with any percentages as fractions, and "logits" or "probs"."""
+    if _is_percent(source, hints):
+        source = dataclasses.replace(source, values=source.values / 100, declared="percent")
+    elif source.declared == "percent" and source.layout != "confidence":
+        source = dataclasses.replace(source, declared=None if hints.scores else "probs")
     values = source.values
     # An infinite binary logit is a certainty; among several classes only -inf has a meaning.
     if (bad := np.isnan(values) | ((values > HUGE) & (values.shape[-1] > 1))).any():
-        raise _fail(source, bad, "holds {}, which is not a score. Correct it or remove the row.")
+        raise _fail(source, bad, "holds {}, which is not a score. Correct it, or for NaN pass --drop-missing.")
     if values.shape[-1] > 1 and (bad := values.max(axis=-1) < -HUGE).any():
         raise _fail(source, bad, "gives every class the score -inf. Correct it or remove the row.")
     resembles, expected = _resembles_probabilities(values), hints.model.scores if hints.model else None
-    kind = hints.scores or source.declared
-    if kind is None and _resembles_percent(values):
-        raise ValueError(
-            f"{source.path} seems to hold percentages. Divide them by 100, or pass --scores logits if they are logits."
-        )
+    stated = hints.scores or source.declared
+    kind = "probs" if stated in ("percent", "confidence") else stated
     if (
         hints.scores is None
         and kind == "logits"
@@ -86,8 +108,15 @@ def settle_kind(source: Source, hints: Hints) -> str:
         if (bad := _outside(values)).any():
             raise _fail(source, bad, "holds {:g}, but probabilities lie between 0 and 1. " + advice)
         if (bad := _off_sum(values)).any():
+            if bad.mean() > 0.5 and source.score_columns and _rise_together(values[0]):
+                raise two_models(source, "rise together and do not sum to 1")
             raise _fail(source, bad, "sums to {:g}, but probabilities sum to 1. " + advice)
-    return kind
+    return source, kind
+
+
+def _rise_together(columns: np.ndarray) -> bool:
+    centred = columns - columns.mean(axis=0)
+    return bool((centred.T @ centred).min() > 0)
 
 
 def to_logits(values: np.ndarray, kind: str) -> np.ndarray:

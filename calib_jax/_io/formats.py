@@ -1,0 +1,146 @@
+"""Reading a table from text, a workbook, Parquet or JSON lines, gzipped or not. Every cell becomes text."""
+
+import dataclasses
+import gzip
+import io
+import itertools
+import json
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib_jax._io.atomic import PathLike
+from calib_jax._io.delimited import split_lines
+from calib_jax._io.tables import MAX_BYTES, TEXT, Table, from_rows, listed, name_key
+
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]  # the first that decodes counts
+
+
+def read_table(path: PathLike, known_columns: Collection[str] = (), sheet: str | None = None) -> Table:
+    """`known_columns` are names that mark the header when a title stands above it."""
+    path = Path(path)
+    check_size(path, path.stat().st_size)
+    data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        data = _unzipped(path, data)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return _workbook(path, data, known_columns, sheet)
+    if data.startswith(b"PAR1"):
+        return _parquet(path, data)
+    if data.startswith((b"\x80\x04", b"\x80\x05")):
+        raise ValueError(f"{path} is a pickle, which is never opened. Save the table as CSV.")
+    lines = _lines(path, data)
+    first = next(lines, "").removeprefix("\ufeff")
+    if "\0" in first:
+        raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as CSV in UTF-8.")
+    lines = itertools.chain([first], lines)
+    if first.lstrip().startswith(('{"', "[{")) or {".json", ".jsonl", ".ndjson"} & set(path.suffixes):
+        return _json(path, lines, whole=first.lstrip().startswith("["))
+    return from_rows(path, split_lines(path, lines), known_columns)
+
+
+def check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{path}, unpacked, is larger than the limit of {MAX_BYTES >> 30} GiB. Split it into parts.")
+
+
+def _unzipped(path: Path, data: bytes) -> bytes:
+    try:
+        data = gzip.open(io.BytesIO(data)).read(MAX_BYTES + 1)  # noqa: SIM115
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is cut off or damaged ({error}). Copy it again.") from error
+    check_size(path, len(data))
+    return data
+
+
+def _lines(path: Path, data: bytes) -> Iterator[str]:
+    from charset_normalizer import from_bytes
+
+    # Its own ranking takes "≥65" in UTF-8 for Windows-1252, so ours decides.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
+    if not matches:
+        raise ValueError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
+    return io.TextIOWrapper(io.BytesIO(data), min((x.encoding for x in matches), key=_ENCODINGS.index), newline="")
+
+
+def _as_cell(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return "" if value is None else str(value)
+
+
+def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: str | None) -> Table:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        if data.startswith(b"PK"):
+            check_size(path, sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise ValueError(
+            f"{path} is a workbook that is damaged or has a password, or is a zip archive ({error}). Save it as CSV."
+        ) from error
+    filled = [name for name, rows in sheets.items() if rows]
+    if wanted is not None and (len(filled) > 1 or wanted in sheets):
+        choices = [name for name in sheets if name_key(name) == name_key(wanted)]
+    else:  # a sheet of notes holds no numbers
+        choices = [name for name in filled if any(isinstance(x, float) for row in sheets[name] for x in row)] or filled
+    if len(choices) != 1:
+        raise ValueError(f"{path} has the sheets {listed(sheets)}. Name the one to read with --sheet.")
+    cells = (list(map(_as_cell, row)) for row in sheets[choices[0]])
+    rows = ((line, row) for line, row in enumerate(cells, 1) if "".join(row).strip())
+    return dataclasses.replace(from_rows(path, rows, known_columns), sheet=choices[0])
+
+
+def _parquet(path: Path, data: bytes) -> Table:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ValueError(f"{path} is a Parquet file. To read those, pip install 'calib_jax[parquet]'.") from error
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        check_size(path, 8 * file.metadata.num_rows * file.metadata.num_columns)
+        table = file.read()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} is a damaged Parquet file ({error}). Save or copy it again.") from error
+    names = ("" if name == "__index_level_0__" else name for name in table.column_names)
+    return _from_columns(path, zip(names, (x.to_pylist() for x in table.columns), strict=True), range(len(table)))
+
+
+def _json(path: Path, lines: Iterator[str], whole: bool) -> Table:
+    records, line = {}, 0
+    try:
+        for line, text in enumerate(["".join(lines)] if whole else lines):
+            if text.strip():
+                records |= dict(enumerate(json.loads(text))) if whole else {line: json.loads(text)}
+        names = dict.fromkeys(name for record in records.values() for name in record.keys())  # noqa: SIM118
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"{path}, row {line + 1}: {error}. JSON must have one object for each case, one a line."
+        ) from error
+    return _from_columns(path, ((name, [x.get(name) for x in records.values()]) for name in names), list(records))
+
+
+def _from_columns(path: Path, columns: Iterator[tuple[str, list]], rows: Collection[int]) -> Table:
+    if not rows:
+        raise ValueError(f"{path} has no data.")
+    flat = [each for name, values in columns for each in _spread(name, values)]
+    cells = [np.array(list(map(_as_cell, values)), TEXT) for _, values in flat]
+    return Table(path, [name.strip() for name, _ in flat], cells, np.array(rows) + 1)
+
+
+def _spread(name: str, values: list) -> list[tuple[str, list]]:
+    """A column of lists or mappings, such as "probs", as the columns probs_0, probs_1 and so on."""
+    if not any(isinstance(x, list | dict) for x in values):
+        return [(name, values)]
+    parts = [dict(enumerate(x)) if isinstance(x, list) else x if isinstance(x, dict) else {} for x in values]
+    keys = dict.fromkeys(key for part in parts for key in part)
+    if len(keys) * len(parts) > 10 * (len(parts) + sum(map(len, parts))):
+        return [(name, values)]  # free-form notes
+    return [(f"{name}_{key}", [part.get(key) for part in parts]) for key in keys]

@@ -1,0 +1,1 @@
+"""From files to `Predictions`. What a file does not prove is asked for."""

@@ -1,0 +1,142 @@
+"""Numbers and labels from the text of cells."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from calib_jax._io.tables import Table, listed
+from calib_jax.predictions._reading.names import split_name
+from calib_jax.predictions._reading.source import Labels
+from calib_jax.predictions._types import find_name
+
+_BINARY_WORDS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"), ("-1", "1"), ("1", "2"))
+_MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "<NA>", "?", ".")
+
+
+class LabelReading(NamedTuple):
+    indices: np.ndarray
+    by_position: bool  # the labels are numbers, or yes and no, rather than the classes' names
+    first_number: int
+    is_conventional: bool  # the classes are a pair such as 0 and 1
+
+
+def _number(cell: str) -> float:
+    text = cell.strip().replace("\u2212", "-").replace(",", ".")
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        return np.nan
+
+
+def numbers(cells: np.ndarray) -> np.ndarray:
+    """Cells as floats, with NaN for those that are not numbers."""
+    decimal_commas = any("," in cell for cell in cells[:1000].tolist())  # replacing is slow, and seldom needed
+    try:
+        values = (np.strings.replace(cells, ",", ".") if decimal_commas else cells).astype(float)
+    except ValueError:
+        values = np.array([_number(cell) for cell in cells.tolist()])
+    return np.where(np.strings.find(cells, "_") >= 0, np.nan, values)  # Python reads 1_2 as twelve
+
+
+def is_numeric(cells: np.ndarray) -> bool:
+    """Whether a column is mostly numbers, so that a stray word in it is an error rather than a reason to skip it."""
+    sample = cells[:: max(len(cells) // 500, 1)]
+    sample = sample[np.strings.strip(sample) != ""]
+    return len(sample) > 0 and bool(np.isnan(numbers(sample)).mean() <= 0.5)
+
+
+def is_fractional(cells: np.ndarray) -> bool:
+    values = numbers(cells[:: max(len(cells) // 2000, 1)])
+    return is_numeric(cells) and bool((values[np.isfinite(values)] % 1 != 0).any())
+
+
+def is_missing(cells: np.ndarray, class_names: Collection[str] = ()) -> np.ndarray:
+    words = {cell for cell in set(cells.tolist()) if cell.strip() in _MISSING and cell.strip() not in class_names}
+    return np.array([cell in words for cell in cells.tolist()]) if words else np.zeros(len(cells), bool)
+
+
+def check_scores(table: Table, position: int, values: np.ndarray, allow_missing: bool) -> None:
+    cells, bad = table.columns[position], np.isnan(values)
+    if allow_missing:
+        bad[bad] = ~is_missing(cells[bad])
+    if bad.any():
+        cell = cells[bad.argmax()].strip()
+        problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
+        way_on = "pass --drop-missing" if cell in _MISSING else "remove the row"
+        raise ValueError(f"{table.where(int(bad.argmax()), position)} {problem}. Correct it or {way_on}.")
+    commas = np.strings.find(cells, ",") >= 0
+    if commas.any() and (np.strings.find(cells, ".") >= 0).any():
+        raise ValueError(
+            f"{table.where(int(commas.argmax()), position)} holds {cells[commas.argmax()]!r}, but other cells use "
+            "a decimal point. Use one decimal mark and no thousands separator."
+        )
+
+
+def tidy_label(label: str) -> str:
+    """Without spaces, and 3 for the 3.0 or 3.000e+00 that a column of floats writes."""
+    label = label.strip()
+    if re.fullmatch(r"-?\d+([.,]0*|[.,]\d+[eE][+-]\d\d)", label) and (value := _number(label)) % 1 == 0:
+        return str(int(value))
+    return label
+
+
+def distinct_labels(cells: np.ndarray, columns: Collection[str] = ()) -> list[str]:
+    """Without the words for a missing one, unless `columns` has a score for it or it is one of just two words."""
+    labels = {tidy_label(cell) for cell in set(cells.tolist())} - {""}
+    named = {spelling for column in columns for spelling in (column, split_name(column)[1])}
+    if len(labels) == 2 and not any(label[-1].isdecimal() for label in labels):
+        named.add("None")
+    return sorted(labels - (set(_MISSING) - named))
+
+
+def binary_names(labels: Sequence[str]) -> tuple[str, str] | None:
+    """(negative, positive), if the labels are words whose sides are beyond doubt."""
+    return next((pair for pair in _BINARY_WORDS if {label.casefold() for label in labels} <= set(pair)), None)
+
+
+def with_positive_last(labels: Sequence[str], positive: Sequence[str]) -> tuple[str, ...]:
+    """(negative, positive), if there are two labels and one was named; otherwise nothing."""
+    position = find_name(positive[0], labels) if len(labels) == 2 and len(positive) == 1 else None
+    return () if position is None else (labels[1 - position], labels[position])
+
+
+def indices_by_name(cells: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
+    """-1 for a cell that names no class."""
+    found = {text: find_name(tidy_label(text), class_names) for text in set(cells.tolist())}
+    return np.array([-1 if found[text] is None else found[text] for text in cells.tolist()])
+
+
+def label_indices(labels: Labels, class_names: Sequence[str], first_number: int | None) -> LabelReading:
+    """Labels are class names, or else all positions. They count from 1 if told so, or if they only fit that way."""
+    texts, count = labels.cells.tolist(), len(class_names)
+    spellings = {text: tidy_label(text) for text in dict.fromkeys(texts)}
+    present, stated = distinct_labels(labels.cells, class_names), first_number is not None
+    first = int("0" not in present and str(count) in present) if first_number is None else first_number
+    positions = [str(i + first) for i in range(count)]
+    if count == 2 and not stated:
+        positions = list(binary_names(present) or positions)
+    by_name, by_position = (
+        {text: find_name(label, known) for text, label in spellings.items()} for known in (class_names, positions)
+    )
+    readings = (by_position, by_name) if stated else (by_name, by_position)
+    index = max(readings, key=lambda index: sum(i is not None for i in index.values()))
+    for text, label in spellings.items():
+        if index[text] is None:
+            where = labels.locate(texts.index(text))
+            if label in _MISSING:
+                problem = f"holds {label!r}" if label else "is empty"
+                raise ValueError(f"{where} {problem}. Fill it in, or leave out such rows with --drop-missing.")
+            raise ValueError(
+                f"{where} holds {label[:40]!r}, which is not a class. Labels must all be class names "
+                f"({listed(class_names)}) or all be positions from {first} to {first + count - 1}."
+            )
+    other = by_position if index is by_name else by_name
+    if not stated and None not in other.values() and other != index and sorted(class_names) != sorted(positions):
+        raise ValueError(
+            f"{labels.locate(0)}: the labels could be class names ({listed(class_names)}) or positions from 0. "
+            "Say where they count from, with --labels-from 1 or --labels-from 0."
+        )
+    indices = np.array([index[text] for text in texts], np.int32)
+    return LabelReading(indices, index is by_position, first, binary_names(class_names) is not None)

@@ -1,0 +1,145 @@
+"""Checking a reading against the data. Each check stops with the flag that settles its doubt."""
+
+import numpy as np
+
+from calib_jax._core.checks import warn
+from calib_jax._io.tables import listed, name_key
+from calib_jax.predictions._reading.cells import LabelReading
+from calib_jax.predictions._reading.source import Hints, Source
+
+_MOST_SCORES = 2_000_000
+_CLEAR = 3  # standard errors
+_CLOSE_CALL = 0.4  # in logits: 60 to 40
+
+
+def ranking(scores: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
+    """AUROC, and how many standard errors it lies above a half."""
+    positives, negatives = scores[hits], np.sort(scores[~hits])
+    if not len(positives) or not len(negatives):
+        return 0.5, 0.0
+    below = sum(np.searchsorted(negatives, np.sort(positives), side).mean() for side in ("left", "right"))
+    area = float(below) / (2 * len(negatives))
+    return area, (area - 0.5) * (12 * len(positives) * len(negatives) / (len(scores) + 1)) ** 0.5
+
+
+def check_not_calibrated(source: Source, hints: Hints) -> None:
+    """`apply` adds these two columns, and renames any that were there."""
+    if hints.model is None:
+        return
+    keys = {name_key(name) for name in (*source.columns, *source.score_columns)}
+    known = {name_key(name) for name in (*hints.model.other_columns, *hints.model.score_columns)}
+    added = {"prediction", "confidence"}
+    if added <= keys and (not added <= known or "input_prediction" in keys - known):
+        as_written = [f"p_{name}" for name in hints.model.class_names]
+        if (
+            source.layout == "confidence"
+            or source.declared == "probs"
+            or set(as_written) <= {*source.columns, *source.score_columns}
+        ):
+            raise ValueError(
+                f"{source.path} looks like the output of apply, which would be calibrated twice. Give the original "
+                "scores, or evaluate it without a model. If it is not calibrated, pass --uncalibrated."
+            )
+
+
+def check_reading(source: Source, logits: np.ndarray, reading: LabelReading, hints: Hints) -> None:
+    """`logits` [N, C] are the first member's, in the source's order of classes."""
+    step = -(-logits.size // _MOST_SCORES)
+    logits, labels = logits[::step].clip(-1e4, 1e4).astype(float), reading.indices[::step]
+    if reading.by_position and hints.labels_from is None:
+        _check_first_number(source, logits, labels, reading)
+    if hints.classes is None:
+        if logits.shape[1] == 2:
+            _check_two_models(source, logits, labels, reading, hints)
+            _check_sides(source, logits[:, 1] - logits[:, 0], labels, reading, hints)
+        elif reading.by_position:
+            _check_order(source, logits, labels)
+    if hints.label_column is None:
+        _check_not_predictions(source, logits, labels)
+
+
+def _check_first_number(source: Source, logits: np.ndarray, labels: np.ndarray, reading: LabelReading) -> None:
+    predicted = logits.argmax(axis=1)
+    could_shift = reading.first_number == 0 and labels.min() > 0 and source.values.shape[-1] > 1
+    if could_shift and (predicted == labels - 1).sum() > (predicted == labels).sum():
+        raise ValueError(
+            f"{source.path}: no label is 0, and they fit the scores better when 1 means {source.class_names[0]!r}. "
+            "Say where they count from, with --labels-from 1 or --labels-from 0."
+        )
+
+
+def _check_two_models(
+    source: Source, logits: np.ndarray, labels: np.ndarray, reading: LabelReading, hints: Hints
+) -> None:
+    unnamed = reading.by_position and source.values.shape[-1] == 2 and source.score_columns and not source.layout
+    if unnamed and hints.model is None and not hints.score_columns and not set(source.class_names) <= {"0", "1", "2"}:
+        (first, sure), (second, _), (gap, _) = (
+            ranking(x, labels == 1) for x in (*logits.T, logits[:, 1] - logits[:, 0])
+        )
+        together = np.mean(np.prod(logits - logits.mean(axis=0), axis=1)) > 0.5 * np.prod(logits.std(axis=0))
+        if second > 0.5 and (sure > _CLEAR or (together and min(first, second) >= max(gap, 0.6))):
+            raise two_models(source, "both rise with the label")
+
+
+def two_models(source: Source, evidence: str) -> ValueError:
+    first, *_ = columns = source.score_columns
+    return ValueError(
+        f"{source.path}: {listed(columns)} {evidence}, so they look like the scores of models, not of classes. Read "
+        f"one with --score-column {first}, or all as members with --score-column {','.join(columns)}. If they are "
+        f"classes, pass --classes {','.join(columns)}."
+    )
+
+
+def _check_sides(source: Source, odds: np.ndarray, labels: np.ndarray, reading: LabelReading, hints: Hints) -> None:
+    area, clarity = ranking(odds, labels == 1)
+    assumed = source.side_is_assumed or (reading.by_position and not set(source.class_names) <= {"0", "1"})
+    if area >= 0.5 or (clarity > -_CLEAR and not (assumed and hints.model is None)):
+        return
+    first, second = source.class_names
+    problem = f"{source.path}: as read, the scores are worse than chance (AUROC {area:.2f})."
+    if reading.by_position:
+        raise ValueError(
+            f"{problem} The labels' numbers do not say which is {first!r} and which {second!r}. Name the classes in "
+            f"the order of their numbers: --classes {second},{first} or --classes {first},{second}."
+        )
+    if source.values.shape[-1] == 1 and (assumed or reading.is_conventional):
+        raise ValueError(
+            f"{problem} Say which class the score stands for, naming it last: --classes {second},{first} if it is "
+            f"that of {first!r}, or --classes {first},{second}."
+        )
+    warn(f"{problem} Check that the columns' names and the labels are right.")
+
+
+def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None:
+    """Whether another numbering of the classes fits far better."""
+    from scipy.optimize import linear_sum_assignment
+
+    gaps = np.maximum(logits - logits.max(axis=1, keepdims=True), -30)
+    totals = np.zeros((logits.shape[1],) * 2)
+    np.add.at(totals, labels, (gaps - gaps.mean(axis=0)) / (gaps.std(axis=0) + 1e-9))
+    fit = totals / np.sqrt(np.maximum(np.bincount(labels, minlength=len(totals)), 1))[:, None]
+    _, best = linear_sum_assignment(fit, maximize=True)
+    better, own = fit[np.arange(len(fit)), best], np.diag(fit)
+    misplaced = (better - own > 5 + np.sqrt(np.log(len(fit)))) & (own < better / 3)
+    mostly_right = np.mean(best[labels] == logits.argmax(axis=1)) > 0.9 > 2 * np.mean(labels == logits.argmax(axis=1))
+    if misplaced.sum() >= 2 or (mostly_right and len(labels) >= 3 * len(fit)):
+        order = ",".join(source.class_names[c] for c in best) if len(best) <= 30 else "A,B,..."
+        raise ValueError(
+            f"{source.path}: the labels are numbers, and in the columns' order they do not fit the scores. Name the "
+            f"classes in the order of their numbers. This fits best: --classes {order}"
+        )
+
+
+def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarray) -> None:
+    if source.labels is None or (logits.argmax(axis=1) != labels).any():
+        return
+    gaps = np.sort(logits - logits.max(axis=1, keepdims=True), axis=1)[:, :-1]
+    problem = f"{source.path}: the labels ({source.labels.origin}) equal the predicted class in every row"
+    if (gaps[:, -1] > -_CLOSE_CALL).sum() >= 5:
+        name = source.labels.name or "NAME"
+        raise ValueError(
+            f"{problem}, even where the scores are near a tie, so they look like the model's own predictions. Name the "
+            f"true labels with --label-column. If these are the true ones, pass --label-column {name}."
+        )
+    if np.sum(1 - 1 / (1 + np.exp(gaps).sum(axis=1))) > 8:
+        warn(f"{problem}. Check that they are the true labels, and not the model's own predictions.")

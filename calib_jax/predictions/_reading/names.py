@@ -1,0 +1,45 @@
+"""What the name of a column or an array says. The patterns take a `name_key`."""
+
+import re
+
+INDEX = re.compile(r"|x|index|idx|level_0|row|row_?(number|num|names?)|unnamed:_\d+|#|no|nr")
+ID = re.compile(
+    r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file|img)_?(name|path)|file|path|img"
+)
+CASE_ID = re.compile(r"(image|img|case|sample|file)_?(id|name|path)?|id|path")
+MEMBER = re.compile(r"(model|member|network|net|run|seed|fold|view|checkpoint)(_(id|name|number|index))?")
+METADATA = re.compile(r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weight|group|site")
+PREDICTION = re.compile(r"pred(icted|iction)?(_class|_label)?|y_pred")
+PREDICTED_CLASS = re.compile(
+    r"(y_?)?(pred(s|icted|ictions?)?|hat|top_?1?)(_?(class|label))?|(class|label)_pred(icted)?"
+)
+CONFIDENCE = re.compile(r"conf(idence)?(_score)?|(max|top)_?1?_?(p|prob|proba|probability|score|softmax)|p_?max")
+LONE_SCORE = re.compile(r"(y_)?(score|logits?|probs?|proba|probability|p|z|log_odds|risk)")
+# Names that say "score" but nothing about a class.
+ANY_SCORE = re.compile(
+    r"((y|model|raw|pred|predicted|prediction|class|positive|pos)_?)*"
+    r"(scores?|logits?|probs?|probas?|probabilit(y|ies)|p|z|log_odds|risk|preds?|predicted|predictions?|hat|outputs?|softmax)"
+    r"(_(1|pos|positive))?"
+)
+TRUTH = re.compile(
+    r"(y_?)?(true|truth|actual|gt|gold|ground_?truth|targets?)(_?(y|class|labels?|value))?|y_?(test|val)|"
+    r"(class|label)_(true|gt)"
+)
+MAYBE_TRUTH = re.compile(r"y|outcome|observed|obs|reference|class|category|diagnosis|dx|status")
+PERCENT = re.compile(r"(?i)[ _(\[]*(in )?(%|(?<![a-z])(percent(age)?|pct)(?![a-z]))[)\] _]*")
+
+_PREFIXED = re.compile(
+    r"(?i)\.?(logits?|probs?|probas?|probability|probabilities|pred|scores?|class|output|p|z)[ _.:(\[-]+(.+?)[)\]]?"
+)
+_NUMBERED = re.compile(r"(\D*?)[ _.-]*(\d+)")
+
+
+def without_percent(column: str) -> str:
+    return PERCENT.sub("", column) or column
+
+
+def split_name(column: str) -> tuple[str, str]:
+    """("logit", "cat") for "logit_cat", ("v", "3") for "V3", and ("", name) for a plain name."""
+    column = without_percent(column)
+    match = _PREFIXED.fullmatch(column) or _NUMBERED.fullmatch(column)
+    return (match[1].casefold(), match[2]) if match else ("", column)

@@ -1,0 +1,121 @@
+"""A single score may be one class's, or that of whichever class is predicted."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from calib_jax._io.tables import listed, name_key
+from calib_jax.predictions._reading import names
+from calib_jax.predictions._reading.cells import binary_names, distinct_labels, indices_by_name, is_fractional
+from calib_jax.predictions._reading.source import Hints, Labels, Source
+from calib_jax.predictions._types import find_name
+
+_ROUNDING = 0.006
+
+
+def predicted_column(columns: Mapping[str, np.ndarray], labels: Labels | None) -> str | None:
+    others = {name: name_key(name) for name in columns if labels is None or name != labels.name}
+    found = [name for name, key in others.items() if names.PREDICTED_CLASS.fullmatch(key)]
+    # Where another column holds the truth, "label" is the model's.
+    found += [name for name, key in others.items() if key == "label" and labels is not None and labels.name]
+    return next((name for name in found if not is_fractional(columns[name]) and distinct_labels(columns[name])), None)
+
+
+def with_predicted_class(source: Source, hints: Hints, score_name: str | None = None) -> Source:
+    """The source as it is, or with a confidence spread into probabilities. Its class names may still be lacking."""
+    stated = hints.scores == "confidence" or (hints.model is not None and hints.model.layout == "confidence")
+    column = predicted_column(source.columns, source.labels)
+    if source.values.shape[-1] > 1 or (len(source.values) > 1 and len(source.class_names) == 2):
+        if hints.scores == "confidence":
+            raise ValueError(f"{source.path} has several score columns. Name the confidence with --score-column.")
+        return source
+    if column is None and stated and "label" in source.columns and source.labels is None:
+        column = "label"
+    name = score_name or source.score_columns[0]
+    called_so = bool(names.CONFIDENCE.fullmatch(name_key(names.without_percent(name))))
+    if column is None and (stated or (called_so and hints.scores is None and not hints.score_columns)):
+        raise ValueError(
+            f"{source.path} needs a column 'prediction' with the class that {name!r} is the confidence of. If it is "
+            f"the probability of one class, pass --score-column {name} --scores probs."
+        )
+    if (
+        column is not None
+        and len(source.values) == 1
+        and (stated or (hints.scores is None and _is_confidence(source, column, name, called_so)))
+    ):
+        return _spread(source, column, hints)
+    if len(source.class_names) != 2:
+        labels = [] if source.labels is None else distinct_labels(source.labels.cells)
+        raise ValueError(
+            f"{source.path} has one score column, {name!r}, and the labels {listed(labels)}. A single score "
+            "needs two classes; say which it stands for with --classes NEGATIVE,POSITIVE."
+        )
+    return source
+
+
+def _classes(source: Source, column: str) -> list[str]:
+    predicted = distinct_labels(source.columns[column])
+    labels = [] if source.labels is None else distinct_labels(source.labels.cells)
+    found = {name_key(name) if name[:1] != "-" else name: name for name in (*predicted, *labels)}
+    return sorted(found.values(), key=lambda name: (len(name) * name.isdecimal(), name))
+
+
+def _is_confidence(source: Source, column: str, name: str, called_so: bool) -> bool:
+    scores, predicted = source.values[0, :, 0], distinct_labels(source.columns[column])
+    known = np.isfinite(scores)
+    whole = 100 if source.declared == "percent" else 1
+    labels = [] if source.labels is None else distinct_labels(source.labels.cells)
+    alike = not labels or any(find_name(label, predicted) is not None for label in labels)
+    if not (alike and known.any() and scores[known].min() >= 0 and scores[known].max() <= whole * (1 + 1e-6)):
+        return called_so
+    if len(labels or predicted) > 2 or called_so:
+        return True
+    if scores[known].min() < (0.5 - _ROUNDING) * whole or len(predicted) > 2:
+        return False
+    sides = [scores[known & (indices_by_name(source.columns[column], predicted) == c)] for c in range(len(predicted))]
+    if len(sides) == 2 and all(map(len, sides)) and sides[0].max() > sides[1].min() and sides[1].max() > sides[0].min():
+        return True  # no threshold on one class's probability gives these predictions
+    if len(source.class_names) == 2 and len(predicted) == 1 and find_name(predicted[0], source.class_names) == 1:
+        return False  # both readings agree
+    if len(source.class_names) == 2 and find_name(names.split_name(name)[1], source.class_names) is not None:
+        return False
+    raise ValueError(
+        f"{source.path}: {name!r} is never below a half, so it could be the confidence in the class of {column!r}, or "
+        "the probability of one class. Say which with --scores confidence or --scores probs."
+    )
+
+
+def _spread(source: Source, column: str, hints: Hints) -> Source:
+    """The predicted class gets its confidence, and the others share the rest."""
+    found = _classes(source, column)
+    base = hints.classes or (hints.model.class_names if hints.model else binary_names(found) or ())
+    classes = (*base, *(name for name in found if find_name(name, base) is None))
+    predicted = indices_by_name(source.columns[column], classes)
+    confidence = source.values[0, :, 0] / (100 if source.declared == "percent" else 1)
+    confidence = np.where(predicted < 0, np.nan, confidence)
+    if source.labels is not None:
+        labels = distinct_labels(source.labels.cells)
+        if len(labels) > 1 and not any(
+            find_name(name, labels) is not None for name in distinct_labels(source.columns[column])
+        ):
+            raise ValueError(
+                f"{source.path}: column {column!r} and the labels name no class alike. Spell them one way."
+            )
+    if (bad := (confidence > 1 + 1e-6) | (confidence < 1 / len(classes) - _ROUNDING) | (len(classes) < 2)).any():
+        raise ValueError(
+            f"{source.locate(0, int(bad.argmax()), 0)} holds {source.values[0, bad.argmax(), 0]:g}, but the confidence "
+            f"in the top one of {len(classes)} classes lies between {1 / len(classes):.3g} and 1. If there are more "
+            "classes, name them all with --classes. If it is one class's score, pass --scores probs or --scores logits."
+        )
+    confidence = confidence.clip(1 / len(classes) + 1e-6, 1)[:, None]
+    probs = np.where(np.arange(len(classes)) == predicted[:, None], confidence, (1 - confidence) / (len(classes) - 1))
+    return dataclasses.replace(
+        source,
+        values=probs[None],
+        class_names=classes,
+        locate=lambda member, row, _: source.locate(member, row, 0),
+        declared="probs",
+        layout="confidence",
+        side_is_assumed=False,
+    ).noting(f"The score is the confidence in the class of {column!r}.")

@@ -1,0 +1,1 @@
+"""The risk of the positive classes, as a clinical committee judges it."""

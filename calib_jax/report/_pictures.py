@@ -1,0 +1,155 @@
+"""The report's plots, each as the address of an image that holds its own data."""
+
+import base64
+import io
+import itertools
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from calib_jax import plots
+from calib_jax.plots._figures import panels
+from calib_jax.predictions._evaluation import Evaluation
+from calib_jax.predictions._risks.curves import DECISION_THRESHOLDS, Curves
+
+Line = tuple[Curves, dict[str, Any]]  # with its style
+
+_SIDES: dict[str, dict[str, Any]] = {
+    "before": {"color": "#c05621", "linestyle": "--"},
+    "after": {"color": "#2b6cb0", "linestyle": "-"},
+}
+_COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#444444",
+)  # Okabe and Ito's, for colour-blind readers
+_DASHES = ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)), (0, (6, 1)), (0, (2, 1)))
+_GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1}
+
+
+def _address(figure: Figure) -> str:
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def top_class(evaluation: Evaluation) -> list[str]:
+    """Reliability, the histogram of confidence, and risk against coverage."""
+    made = [panels(1, 1, width=3.2, height=2.9) for _ in range(3)]
+    reliability, histogram, risk = (axes[0, 0] for _, axes in made)
+    labels, num_bins = evaluation.labels, evaluation.summary["num_bins"]
+    for side, logits in evaluation.logits.items():
+        plots.reliability(reliability, logits, labels, num_bins=num_bins, label=side, **_SIDES[side])
+        plots.confidence_histogram(histogram, logits, num_bins=num_bins, label=side, **_SIDES[side])
+        plots.risk_coverage(risk, logits, labels, label=side, **_SIDES[side])
+    if referral := evaluation.summary.get("referral"):
+        risk.axhline(referral["max_risk"], linestyle=":", label="risk limit", **_GUIDE)
+        if referral["risk"] is not None:
+            risk.plot(referral["coverage"], referral["risk"], "ko", label="threshold")
+    for ax in (reliability, histogram, risk):
+        ax.legend(frameon=False, loc="upper left")
+    return [_address(figure) for figure, _ in made]
+
+
+def _sides(evaluation: Evaluation) -> list[Line]:
+    names = {
+        "before": "before calibration" if len(evaluation.logits) > 1 else "these risks",
+        "after": "after calibration",
+    }
+    return [(curves, {"label": names[side], **_SIDES[side]}) for side, curves in evaluation._curves[None].items()]
+
+
+def calibration(evaluation: Evaluation) -> str:
+    """A panel for each side: its curve above the distribution of its risks."""
+    lines = _sides(evaluation)
+    figure, axes = panels(
+        2, len(lines), width=4.4 if len(lines) > 1 else 5.6, height=2.0, height_ratios=(3, 1), sharex="col"
+    )
+    for (curves, style), (top, bottom) in zip(lines, axes.T, strict=True):
+        reach = _calibration_curves(top, [(curves, style | {"linestyle": "-", "label": "smooth curve, 95% band"})])
+        top.plot(*curves.tenths, "o", color=style["color"], markersize=4, label="tenths of the cases")
+        top.set(title=style["label"].capitalize() if len(lines) > 1 else "", xlabel="")
+        top.legend(frameon=False, loc="upper left", fontsize="small")
+        for counts, sign, colour in zip(curves.histogram, (1, -1), (style["color"], "0.55"), strict=True):
+            bottom.stairs(sign * counts / max(counts.max(), 1), curves.histogram_edges, fill=True, color=colour)
+        bottom.set(xlabel="Predicted risk", yticks=[-0.5, 0.5], yticklabels=["negative", "positive"], xlim=(0, reach))
+        bottom.grid(visible=False, axis="y")
+    return _address(figure)
+
+
+def ranking(evaluation: Evaluation) -> str:
+    """The ROC curve beside the decision curve."""
+    figure, ((roc, benefit),) = panels(1, 2, width=4.4, height=3.3)
+    lines, figures = _sides(evaluation), evaluation.summary["positive"][list(evaluation.logits)[-1]]
+    _roc_curves(roc, lines)
+    marked = {(row["specificity"], row["sensitivity"]): row["threshold"] for row in figures["thresholds"]}
+    for (specificity, sensitivity), threshold in marked.items() if figures["auroc"] is not None else ():
+        roc.plot(1 - specificity, sensitivity, "ko", markersize=4)
+        roc.annotate(f"{100 * threshold:g}%", (1 - specificity, sensitivity), (5, -11), textcoords="offset points")
+    prevalence = figures["positives"] / figures["rows"]
+    of_all = (prevalence - DECISION_THRESHOLDS) / (1 - DECISION_THRESHOLDS)
+    benefit.plot(DECISION_THRESHOLDS, of_all, linestyle=":", label="treat all", **_GUIDE)
+    _decision_curves(benefit, lines, figures)
+    benefit.legend(frameon=False, fontsize="small")
+    return _address(figure)
+
+
+def by_subgroup(evaluation: Evaluation, column: str) -> str:
+    """The three curves of the largest subgroups, for the last side."""
+    side, parts = list(evaluation.logits)[-1], evaluation.summary["subgroups"][column]
+    largest = sorted(parts, key=lambda part: -part["rows"])[: len(_COLOURS)]
+    names = [part["name"] for part in parts if part in largest]
+    styles = ({"color": colour, "linestyle": dashes} for colour, dashes in zip(_COLOURS, _DASHES, strict=True))
+    lines = [(evaluation._curves[column, name][side], style) for name, style in zip(names, styles, strict=False)]
+    figure, ((curve, roc, benefit),) = panels(1, 3, width=3.1, height=3.2)
+    _calibration_curves(curve, lines)
+    _roc_curves(roc, lines)
+    handles = _decision_curves(benefit, lines, evaluation.summary["positive"][side])
+    texts = [(name if len(name) < 30 else f"{name[:27]}...") or "(blank)" for name in names]
+    legend = figure.legend(handles, texts, loc="outside upper center", ncols=3 if len(names) > 4 else 4, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return _address(figure)
+
+
+def _in_percent(ax: Any) -> None:
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def _calibration_curves(ax: Any, lines: list[Line]) -> float:
+    """Returns how far the axis of risk reaches."""
+    ax.plot([0, 1], [0, 1], linestyle=":", **_GUIDE)
+    for curves, style in lines:
+        if smooth := curves.smooth:
+            ax.plot(smooth.risk, smooth.observed, **style)
+            if smooth.band:
+                ax.fill_between(smooth.risk, *smooth.band, color=style["color"], alpha=0.3 / (1 + len(lines)), lw=0)
+    reach = max(curves.histogram_edges[-1] for curves, _ in lines)
+    shown = itertools.chain(*((x.tenths[1].max(), x.smooth.observed.max() if x.smooth else 0) for x, _ in lines))
+    ax.set(xlabel="Predicted risk", ylabel="Observed rate", xlim=(0, reach), ylim=(0, 1.02 * max(reach, *shown)))
+    _in_percent(ax)
+    return reach
+
+
+def _roc_curves(ax: Any, lines: list[Line]) -> None:
+    ax.plot([0, 1], [0, 1], linestyle=":", **_GUIDE)
+    for curves, style in lines:
+        if curves.roc is not None:
+            ax.plot(*curves.roc, **style)
+    ax.set(xlabel="1 - specificity", ylabel="Sensitivity", xlim=(-0.01, 1), ylim=(0, 1.02))
+    _in_percent(ax)
+
+
+def _decision_curves(ax: Any, lines: list[Line], figures: dict[str, Any]) -> list[Any]:
+    ax.axhline(0, label="treat none", **_GUIDE)
+    handles = [ax.plot(DECISION_THRESHOLDS, curves.net_benefit, **style)[0] for curves, style in lines]
+    top = max(max(curves.net_benefit.max() for curves, _ in lines), 1 / figures["rows"])
+    reach = np.clip(max(3 * figures["positives"] / figures["rows"], figures["thresholds"][-1]["threshold"]), 0.05, 1)
+    ax.set(xlabel="Threshold", ylabel="Net benefit", xlim=(0, reach), ylim=(-0.35 * top, 1.08 * top))
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return handles
