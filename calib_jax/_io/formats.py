@@ -114,7 +114,8 @@ def _parquet(path: Path, data: bytes) -> Table:
 
 
 def _json(path: Path, lines: Iterator[str], whole: bool) -> Table:
-    records, line = {}, 0
+    records: dict[int, Any] = {}
+    line = 0
     try:
         for line, text in enumerate(["".join(lines)] if whole else lines):
             if text.strip():

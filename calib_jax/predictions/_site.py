@@ -26,12 +26,11 @@ def with_baseline(model: Model, logits: np.ndarray, labels: np.ndarray, codes: n
     calibrated = _watched(model, model.calibrator(logits))
     output = calibrated if model.adaptation is None else np.asarray(model.adaptation(calibrated))
     reference = _reference(calibrated, labels, codes, seed)
-    return dataclasses.replace(
-        model,
-        mean_probs=np.exp(output).mean(axis=0, dtype=float).astype(np.float32),
-        baseline_units=int(codes.max()) + 1,
-        **{"reference" if model.adaptation is None else "site_reference": reference},
-    )
+    mean = np.exp(output).mean(axis=0, dtype=float).astype(np.float32)
+    model = dataclasses.replace(model, mean_probs=mean, baseline_units=int(codes.max()) + 1)
+    if model.adaptation is None:
+        return dataclasses.replace(model, reference=reference)
+    return dataclasses.replace(model, site_reference=reference)
 
 
 def _watched(model: Model, log_probs: Any) -> np.ndarray:
@@ -138,10 +137,11 @@ def update(
 
 def _shares(model: Model, prevalence: float | Mapping[str, float], predictions: Predictions | None) -> np.ndarray:
     names, old = model.class_names, np.asarray(model.reference.typical.shares, float)  # type: ignore[union-attr]
+    stated: dict[tuple[int, ...], float]
     if isinstance(prevalence, Mapping):
-        stated = {(find_name(str(name), names),): share for name, share in prevalence.items()}
-        if (None,) in stated or len(stated) < len(prevalence):
-            raise ValueError(f"--prevalence names {listed(map(str, prevalence))}, but the classes are {listed(names)}.")
+        stated = {(c,): share for name, share in prevalence.items() if (c := find_name(str(name), names)) is not None}
+        if len(stated) < len(prevalence):
+            raise ValueError(f"--prevalence names {listed(prevalence)}, but the classes are {listed(names)}.")
     elif positive := (predictions.positive if predictions else ()) or model.positive or _scored_class(model):
         stated = {positive: prevalence}
     else:
@@ -152,10 +152,10 @@ def _shares(model: Model, prevalence: float | Mapping[str, float], predictions: 
     unstated = shares == 0
     if not all(0 < share < 1 for share in stated.values()) or not (rest > 0 if unstated.any() else abs(rest) < 0.02):
         raise ValueError(
-            f"--prevalence takes fractions above 0, such as 0.05 for 5%, that sum to 1 over all classes. Got {prevalence}."
+            f"--prevalence takes fractions above 0, such as 0.05, that sum to 1 over all classes. Got {prevalence}."
         )
     shares[unstated] = rest * old[unstated] / old[unstated].sum()
-    return np.float32(shares / shares.sum())
+    return (shares / shares.sum()).astype(np.float32)
 
 
 def _scored_class(model: Model) -> tuple[int, ...]:

@@ -42,9 +42,9 @@ def by_band(predictions: Predictions, column: str, edges: Sequence[float] | None
             "but --bands needs numbers. Correct it, or use --subgroup."
         )
     if edges is None or not len(edges):
-        edges = np.nanquantile(values, [0.25, 0.5, 0.75], method="higher")
+        edges = np.nanquantile(values, [0.25, 0.5, 0.75], method="higher").tolist()
     if not np.isfinite(cuts := np.unique(np.asarray(edges, float))).all():
-        raise ValueError(f"--bands needs finite edges for {column!r}, got {list(edges)}.")
+        raise ValueError(f"--bands needs finite edges for {column!r}, got {edges}.")
     inner = (f"{low:.10g} to under {high:.10g}" for low, high in itertools.pairwise(cuts))
     names = [f"under {cuts[0]:.10g}", *inner, f"{cuts[-1]:.10g} and over", ""]
     return Division(names, np.where(np.isnan(values), len(cuts) + 1, np.searchsorted(cuts, values, "right")))

@@ -66,7 +66,8 @@ def _smooth(exact: Tally, resampled: Tally | None) -> Smooth | None:
     def curve(tally: Tally, odds: np.ndarray) -> np.ndarray:
         return tally.regression(_spline(tally.odds, knots), ridge) @ _spline(odds, knots).T
 
-    grid = np.linspace(*quantiles(0.005, 0.995), _POINTS)
+    lowest, highest = quantiles(0.005, 0.995)
+    grid = np.linspace(lowest, highest, _POINTS)
     at_cases, fitted = np.split(curve(exact, np.append(exact.odds, grid))[0], [len(cases)])
     gap = float(np.average(np.abs(expit(at_cases) - expit(exact.odds)), weights=cases))
     if resampled is None:

@@ -38,7 +38,7 @@ def measure_risks(
     worth = (codes.max() + 1) / rows  # the least that a row can be worth
     if reliable is None and resampled is not None and expected > 0:
         intervals["observed_to_expected"] = [_plain(x * rows / expected) for x in _wilson(positives, rows, worth)]
-    figures = {"rows": rows, "positives": positives, "expected": expected}
+    figures: dict[str, Any] = {"rows": rows, "positives": positives, "expected": expected}
     figures |= {name: _plain(value[0]) for name, value in overall.items()}
     return figures | {
         "average_gap": curves.smooth and curves.smooth.average_gap,
@@ -61,8 +61,8 @@ def _resampled(
         return None
     # Cells also end where the two outcomes begin and cease to overlap, which decides whether there is a slope.
     extremes = [np.sort(odds[side])[[0, -1]] for side in (positive, ~positive) if side.any()]
-    edges = [np.quantile(odds, np.arange(_CELLS) / _CELLS), np.linspace(odds.min(), odds.max(), _CELLS), *extremes]
-    edges = np.unique(np.concatenate([*edges, cuts_of(thresholds)]))
+    grids = np.quantile(odds, np.arange(_CELLS) / _CELLS), np.linspace(odds.min(), odds.max(), _CELLS)
+    edges = np.unique(np.concatenate([*grids, *extremes, cuts_of(thresholds)]))
     cell = np.unique(np.searchsorted(edges, odds, "right"), return_inverse=True)[1]
     weights = (x for x, _ in itertools.islice(resampled_weights(codes, None, seed), resamples))
     return _tally(np.bincount(cell, odds) / np.bincount(cell), cell, positive, weights)
@@ -79,7 +79,7 @@ def _at_thresholds(exact: Tally, resampled: Tally | None, thresholds: np.ndarray
     prevalence, found = exact.positives.sum() / exact.cases.sum(), []
     for t, threshold in enumerate(thresholds.tolist()):
         counts = {name: round(x[0, t]) for name, x in confusion.items()}
-        intervals = {name: _ends(samples and samples[name][:, t]) for name in values}
+        intervals = {name: _ends(samples[name][:, t] if samples else None) for name in values}
         for name, (hit, miss) in _SHARES.items():
             if min(counts[hit], counts[miss]) < _FEW and None not in intervals[name]:
                 ends = [*intervals[name], *_wilson(counts[hit], counts[hit] + counts[miss], worth)]
