@@ -23,6 +23,15 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.8g}%"
 
 
+def class_called(name: str) -> str:
+    """A bare number would read as a count."""
+    return f"class {name}" if name.lstrip("-").isdecimal() else name
+
+
+def any_of(names: Sequence[str]) -> str:
+    return " or ".join(map(class_called, names))
+
+
 def described(decision: Decision, scalar: ArrayLike, classes: int) -> str:
     """`scalar` is a field that shows whether the decision is traced, or one of a batch."""
     if not is_concrete(scalar) or np.ndim(scalar):
@@ -36,4 +45,4 @@ def warn_about_decision(decision: Decision, classes: int) -> None:
 
 
 def _numbered(classes: int) -> list[str]:
-    return [f"class {number}" for number in range(classes)]
+    return [str(number) for number in range(classes)]

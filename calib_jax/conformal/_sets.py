@@ -13,7 +13,7 @@ from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_labelled, on_logits
 from calib_jax._core.numerics import below_top, in_row_blocks, rounding
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import SAME_SITE, described, percent, warn_about_decision
+from calib_jax._core.words import SAME_SITE, class_called, described, percent, warn_about_decision
 from calib_jax.conformal._scores import NAMES, Score
 
 _MOST_NAMED = 10
@@ -86,7 +86,8 @@ class Sets:
         if not self.by_class:
             return f"{need} and there are {int(self.units):,}, so every set holds every class."
         more = f" and {len(lacking) - _MOST_NAMED} more" if len(lacking) > _MOST_NAMED else ""
-        return f"{need} of each class, so every set holds {', '.join(names[c] for c in lacking[:_MOST_NAMED])}{more}."
+        named = ", ".join(class_called(names[c]) for c in lacking[:_MOST_NAMED])
+        return f"{need} of each class, so every set holds {named}{more}."
 
 
 def fit(

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from calib_jax._core.words import SAME_SITE, percent
+from calib_jax._core.words import SAME_SITE, any_of, class_called, percent
 from calib_jax._io.tables import TEXT
 from calib_jax.predictions._model import Model
 from calib_jax.referral._by_class import errors_by_class, sacrifice_warning
@@ -121,7 +121,10 @@ def coverage_warning(classes: dict[str, tuple[float, int]], target: float) -> st
     if not failed:
         return ""
     share, name = min(failed)
-    return f"Only {share:.1%} of the cases of {name} are in their set. To protect each class, use --coverage-by-class."
+    return (
+        f"Only {share:.1%} of the cases of {class_called(name)} are in their set. "
+        "To protect each class, use --coverage-by-class."
+    )
 
 
 def _triage_in_words(triage: dict[str, Any]) -> str:
@@ -132,7 +135,7 @@ def _triage_in_words(triage: dict[str, Any]) -> str:
         count, total = triage[side][outcome], sum(triage[side].values())
         return f"{count:,} of {total:,} {name}" + (f" ({count / total:.1%})" if total else "")
 
-    names = {"negatives": "negative cases", "positives": f"cases of {' or '.join(triage['positive'])}"}
+    names = {"negatives": "negative cases", "positives": f"cases of {any_of(triage['positive'])}"}
     text = f"The triage rules out {' and '.join(counted(side, 'rule out', name) for side, name in names.items())}."
     promise = f"a sensitivity of {percent(triage['min_sensitivity'])}"
     if triage["min_specificity"] is not None:
@@ -159,7 +162,7 @@ def _sets_in_words(sets: dict[str, Any], classes: list[dict[str, Any]]) -> str:
     worst = min(classes, key=lambda part: part["sets"]["coverage"])
     return (
         f"The conformal sets hold the true class in {sets['coverage']:.1%} of these rows, and least often for "
-        f"{worst['name']} ({worst['sets']['coverage']:.1%}). They have {sets['mean_size']:.2f} classes on average, and "
-        f"{sets['empty']:.1%} are empty. The promise is {percent(sets['min_coverage'])} per {sets['per']}, "
-        f"{'for each class' if sets['by_class'] else 'over all classes together'}. {SAME_SITE}"
+        f"{class_called(worst['name'])} ({worst['sets']['coverage']:.1%}). They have {sets['mean_size']:.2f} classes "
+        f"on average, and {sets['empty']:.1%} are empty. The promise is {percent(sets['min_coverage'])} per "
+        f"{sets['per']}, {'for each class' if sets['by_class'] else 'over all classes together'}. {SAME_SITE}"
     )

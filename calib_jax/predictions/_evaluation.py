@@ -6,6 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 
 from calib_jax._core.resamples import FEWEST_UNITS
+from calib_jax._core.words import any_of
 from calib_jax.metrics import METRICS
 from calib_jax.predictions._decisions import decisions_in_words
 from calib_jax.predictions._risks import words
@@ -85,7 +86,7 @@ class Evaluation:
     def _risk_table(self) -> list[list[str]]:
         risks = self.summary["positive"]
         return [
-            [f"Risk of {' or '.join(risks['classes'])}", *(side.capitalize() for side in self.logits)],
+            [f"Risk of {any_of(risks['classes'])}", *(side.capitalize() for side in self.logits)],
             *(
                 [label, *(words.with_interval(risks[side], name) for side in self.logits)]
                 for name, label in words.LABELS.items()

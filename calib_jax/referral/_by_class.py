@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib_jax._core.types import ArrayLike
+from calib_jax._core.words import class_called
 
 _MOST_NAMED = 5
 
@@ -14,7 +15,7 @@ def errors_by_class(accepted: ArrayLike, errors: ArrayLike, names: Sequence[str]
     """The classes with the most errors for their accepted cases, in words."""
     accepted, errors = np.asarray(accepted), np.asarray(errors)
     shown = np.argsort(-errors / np.maximum(accepted, 1), kind="stable")[: 2 * _MOST_NAMED]
-    listed = ", ".join(f"{names[c]} {errors[c]:,} of {accepted[c]:,}" for c in shown)
+    listed = ", ".join(f"{class_called(names[c])} ({errors[c]:,} of {accepted[c]:,})" for c in shown)
     return f"Errors among accepted cases, by true class{' (the worst)' if len(shown) < len(names) else ''}: {listed}."
 
 
@@ -27,7 +28,9 @@ def sacrifice_warning(accepted: ArrayLike, errors: ArrayLike, names: Sequence[st
     worst = [c for c in np.argsort(chance, kind="stable") if errors[c] and chance[c] < 0.05 / math.sqrt(len(names))]
     if not worst:
         return None
-    listed = "; ".join(f"{errors[c]:,} of {accepted[c]:,} accepted cases of {names[c]}" for c in worst[:_MOST_NAMED])
+    listed = "; ".join(
+        f"{errors[c]:,} of {accepted[c]:,} accepted cases of {class_called(names[c])}" for c in worst[:_MOST_NAMED]
+    )
     more = f", as are many of {len(worst) - _MOST_NAMED} more classes" if len(worst) > _MOST_NAMED else ""
     return (
         f"The limit on errors is for all classes together, and some pay for it: {listed} are wrong{more}. "

@@ -16,7 +16,7 @@ from calib_jax._core.numerics import log_odds_of, tie_width
 from calib_jax._core.solvers.binomial import log_tail
 from calib_jax._core.solvers.boundary import least_trials
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import SAME_SITE, described, percent
+from calib_jax._core.words import SAME_SITE, any_of, described, percent
 
 OUTCOMES = ("rule out", "refer", "rule in")
 
@@ -89,7 +89,7 @@ class Triage:
     def _in_words(self, names: Sequence[str]) -> str:
         if self.positives < 0:
             return "Not certified: the input held a bad value."
-        target = " or ".join(names[c] for c in self.positive)
+        target = any_of([names[c] for c in self.positive])
         unit, both = "groups" if self.grouped else "rows", self.min_specificity is not None
         goal = f"a sensitivity of at least {percent(self.min_sensitivity)} for {target}"
         goal += f" and a specificity of at least {percent(self.min_specificity or 0)}" if both else ""

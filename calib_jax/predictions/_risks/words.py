@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calib_jax._core.words import percent
+from calib_jax._core.words import any_of, percent
 
 Figures = dict[str, Any]  # from measure_risks
 
@@ -69,7 +69,7 @@ def _faults(figures: Figures) -> list[str]:
 def verdict_on(summary: Any) -> Verdict:
     """About the risks that would be used: the model's, if there is one."""
     risks, side = summary["positive"], "after" if "after" in summary else "before"
-    figures, name = risks[side], " or ".join(risks["classes"])
+    figures, name = risks[side], any_of(risks["classes"])
     answer, faults = _answer(figures), " and ".join(_faults(figures))
     subject = f"{'calibrated ' * (side == 'after')}risks of {name}"
     outliers = [
