@@ -12,6 +12,7 @@ from pytest import approx
 
 import calib_jax as cj
 from calib_jax.cli import main
+from calib_jax.cli._parser import build_parser
 from support import nll, probs, synthetic
 
 NAMES = ["<script>x</script>", "=1+1"]
@@ -198,3 +199,28 @@ def test_a_triage_shares_rows_only_with_a_calibrator_that_keeps_their_order(file
     for method, rows in (("temperature", 3000), ("folding", 2400)):
         triage = cj.predictions.fit(cj.predictions.read("val.csv"), method=method, **options)[0].triage
         assert triage.positives + triage.negatives == rows
+
+
+@pytest.mark.parametrize("command", ["demo", "check", "fit", "evaluate", "apply", "update"])
+def test_help_has_an_example_that_parses(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    examples = capsys.readouterr().out.split("examples:\n")[1].splitlines()
+    assert examples and all(build_parser().parse_args(line.split()[1:]).run.__name__ == command for line in examples)
+
+
+def test_check_says_what_was_read_and_writes_nothing(files, tmp_path, capsys):
+    assert main(["check", "val.csv", "--positive", NAMES[1]]) == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("3,000 rows of logits", "Labels: column 'label'", "class: '=1+1'"))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_committees_report_is_one_offline_file_of_text(files, tmp_path):
+    flags = ["--positive", NAMES[0], "--subgroup", "site", "--bands", "patient=700", "--html", "r.html"]
+    assert main(["evaluate", "test.csv", *flags]) == 0
+    page = Page((tmp_path / "r.html").read_text(encoding="utf-8"))
+    text = " ".join(" ".join(page.text).split())
+    assert not {"script", "b", "link"} & page.tags and "<b>A" in text
+    assert f"risks of {NAMES[0]} cannot be taken at face value: they are too extreme" in text
+    assert len(page.sources) > 3 and all(source.startswith("data:") for source in page.sources)

@@ -93,7 +93,7 @@ def test_a_sacrificed_class_is_counted_and_named():
     with pytest.warns(cj.CalibrationWarning, match="30 of 30 accepted cases of class 1.*--min-sensitivity"):
         found = certify(logits, labels, max_risk=0.1)
     assert (found.class_accepted.tolist(), found.class_errors.tolist()) == ([1170, 30], [0, 30])
-    assert "per case" in str(found) and "class 1 30 of 30" in str(found)
+    assert "per case" in str(found) and "class 1 (30 of 30)" in str(found)
     with warnings.catch_warnings(action="error"):
         certify(np.float32([[3, 0], [0, 3]] * 600), (np.arange(1200) % 2 == 1) ^ labels, max_risk=0.1)
 

@@ -18,16 +18,6 @@ RAW = pd.DataFrame(LOGITS, columns=NAMES).assign(label=LABELS)
 IDS = [f"{i:03}" for i in range(40)]
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(content, name="a.csv"):
-        content = content.to_csv(index=False) if isinstance(content, pd.DataFrame) else content
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
 def numbered(frame, pattern, start=0):
     return frame.rename(columns={name: pattern.format(i) for i, name in enumerate(NAMES, start)})
 
@@ -55,6 +45,10 @@ SAME = {
     "numbered out of order": numbered(RAW, "logit_{}").iloc[:, ::-1],
     "numeric id and metadata": RAW.assign(id=IDS, patient=np.arange(40) // 2, visits=np.arange(40) % 5, note="a, b"),
     "measurement beside probabilities": CLEAN.assign(bmi=np.linspace(18, 35, 40)),
+    "percentages that sum to 100": CLEAN.assign(**{name: CLEAN[name] * 100 for name in NAMES}),
+    "spaces": CLEAN.to_csv(index=False, sep=" "),
+    "labels as numpy writes them": RAW.assign(label=[f"{label:.3e}" for label in LABELS]),
+    "labels under another name": CLEAN.rename(columns={"label": "y_true"}),
     "percent signs": CLEAN.assign(**{name: CLEAN[name].map("{:.6%}".format) for name in NAMES}),
 }
 
@@ -113,7 +107,6 @@ REFUSED = {
     "class names .* or positions": numbered(RAW, "V{}", 1)[LABELS > 0],
     "whether column 'flag'": RAW.assign(flag=0),
     "NEGATIVE,POSITIVE": "score,label\n0.9,mel\n0.2,nv\n",
-    "percentages": CLEAN.assign(**{name: CLEAN[name] * 100 for name in NAMES}),
     "more than one column": "a,b,label,Label\n1,2,a,a\n",
     "no data": "",
     "workbook": b"PK\x03\x04....",

@@ -1,0 +1,113 @@
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy import optimize
+from scipy.special import expit
+from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
+
+import calib_jax as cj
+from calib_jax.predictions._risks.measure import measure_risks
+from calib_jax.predictions._risks.words import verdict_on
+
+
+def cases(rows=1000, seed=0):
+    rng = np.random.default_rng(seed)
+    odds = rng.normal(-1, 1.5, rows)
+    return odds, rng.random(rows) < expit(odds)
+
+
+def measured(odds, sick, codes=None):
+    codes = np.arange(len(odds)) if codes is None else codes
+    return measure_risks(odds, sick, codes, np.array([0.2]), 400, 0)[0]
+
+
+def verdict(odds, sick):
+    return verdict_on({"positive": {"classes": ["mel"], "before": measured(odds, sick)}})
+
+
+def test_figures_are_those_of_scikit_learn():
+    odds, sick = cases()
+    odds = np.round(1.4 * odds + 0.5, 1)  # with ties
+    found, treated = measured(odds, sick), expit(odds) >= 0.2
+    assert found["auroc"] == approx(metrics.roc_auc_score(sick, odds))
+    assert found["observed_to_expected"] == approx(sick.sum() / expit(odds).sum())
+    assert found["intercept"] == approx(optimize.brentq(lambda a: (sick - expit(odds + a)).sum(), -5, 5), abs=1e-4)
+    assert found["slope"] == approx(LogisticRegression(C=1e9, tol=1e-9).fit(odds[:, None], sick).coef_[0, 0], abs=1e-4)
+    (at,) = found["thresholds"]
+    counts = [at[name] for name in ("true_negatives", "false_positives", "false_negatives", "true_positives")]
+    assert counts == metrics.confusion_matrix(sick, treated).ravel().tolist()
+    (npv, ppv), (specificity, sensitivity), *_ = metrics.precision_recall_fscore_support(sick, treated)
+    assert [at["sensitivity"], at["specificity"], at["ppv"], at["npv"]] == approx([sensitivity, specificity, ppv, npv])
+
+
+def test_net_benefit_treats_a_risk_on_the_threshold(saved):
+    found = cj.predictions.read(saved("risk,label\n0,1\n0.2,0\n0.2,1\n0.6,1\n1,0\n"), positive="1", classes=["0", "1"])
+    rows = cj.predictions.evaluate(found, thresholds=[0, 0.2, 0.5]).summary["positive"]["before"]["thresholds"]
+    assert [row["net_benefit"] for row in rows] == approx([0.6, 0.3, 0])
+    with pytest.raises(ValueError, match="below 1"):
+        cj.predictions.evaluate(found, thresholds=[1])
+
+
+def test_intervals_cover_the_truth_and_resample_patients():
+    covered = []
+    for seed in range(100):
+        intervals = measured(*cases(400, seed))["intervals"]
+        truths = {"observed_to_expected": 1, "slope": 1, "intercept": 0}
+        covered.append([intervals[name][0] < truth < intervals[name][1] for name, truth in truths.items()])
+    assert (np.mean(covered, axis=0) >= 0.88).all()
+    once, repeated = cases(400), [x.repeat(9) for x in cases(400)]
+    found = measured(*once), measured(*repeated, np.arange(3600) // 9), measured(*repeated)
+    alone, grouped, ungrouped = (np.ptp(each["intervals"]["auroc"]) for each in found)
+    assert grouped == approx(alone, rel=0.1) and ungrouped == approx(alone / 3, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("distort", "answer", "words"),
+    [
+        (lambda x: x, "yes", "can be trusted"),
+        (lambda x: x + 1, "no", "too high"),
+        (lambda x: x - 1, "no", "too low"),
+        (lambda x: 2 * x, "no", "too extreme"),
+        (lambda x: x / 2, "no", "too moderate"),
+        (lambda x: -x, "no", "wrong order"),
+    ],
+)
+def test_the_verdict_names_the_direction(distort, answer, words):
+    odds, sick = cases(5000)
+    found = verdict(distort(odds), sick)
+    assert found.answer == answer and words in found.headline
+
+
+@pytest.mark.parametrize("positives", [0, 1, 3, 30])
+def test_few_cases_earn_no_trust(positives):
+    assert verdict(np.linspace(-3, -2, 30), np.arange(30) >= 30 - positives).answer != "yes"
+
+
+def test_subgroups_and_bands_are_the_figures_of_their_rows(saved):
+    odds, sick = cases(300)
+    frame = pd.DataFrame({"logit": odds, "label": 1 * sick, "age": 20 + np.arange(300) % 60, "sex": list("fm") * 150})
+    found = cj.predictions.read(saved(frame), positive="1")
+    parts = cj.predictions.evaluate(found, subgroup=["sex"], bands={"age": [40, 60]}).summary["subgroups"]
+    masks = [frame.sex == "f", frame.sex == "m", frame.age < 40, frame.age.between(40, 59), frame.age >= 60]
+    for part, rows in zip(parts["sex"] + parts["age"], masks, strict=True):
+        assert part["positive"]["before"]["auroc"] == approx(metrics.roc_auc_score(sick[rows], odds[rows]))
+
+
+@pytest.mark.parametrize(
+    ("name", "positive", "expected"),
+    [
+        ("vienna_val", "mel", [363, 0.8629, 0.6476, -1.1111, 0.8209, 0.1348]),
+        ("vienna_test", "mel", [317, 0.8787, 0.7513, -0.7493, 1.0305, 0.2009]),
+        ("queensland", "mel", [342, 0.7917, 0.7122, -0.7892, 0.7394, 0.1716]),
+        ("slides", "mel", [67, 0.7403, 0.3887, -2.0200, 0.5090, 0.0006]),
+        ("simulated_rare_test", "melanoma", [186, 0.9010, 0.1944, -3.0373, 0.6782, -0.0293]),
+    ],
+)
+def test_published_figures_of_real_tables(shared, name, positive, expected):
+    found = cj.predictions.read(shared / "predictions" / f"{name}.csv", positive=positive)
+    odds = np.diff(found.logits.astype(float)).ravel() * (1 if found.positive == (1,) else -1)
+    figures = measured(odds, np.isin(found.labels, found.positive))
+    values = [figures[key] for key in ("positives", "auroc", "observed_to_expected", "intercept", "slope")]
+    assert [*values, figures["thresholds"][0]["net_benefit"]] == approx(expected, abs=2e-4)
