@@ -41,7 +41,8 @@ def main() -> None:
     model, _ = cj.predictions.fit(validation, min_sensitivity=0.95, group="lesion_id")
     for name in SITES:
         site = cj.predictions.read(folder / f"{name}.csv", model=model)
-        unlabelled, prevalence = dataclasses.replace(site, labels=None), np.isin(site.labels, site.positive).mean()
+        unlabelled = dataclasses.replace(site, labels=None)
+        prevalence = float(np.isin(np.asarray(site.labels), site.positive).mean())
         rows = {
             "uncalibrated": figures(site.logits, site),
             "as fitted": figures(model(site.logits), site),
