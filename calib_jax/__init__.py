@@ -15,6 +15,7 @@ from calib_jax import (
     referral,
     selection,
     shift,
+    storage,
     tta,
     uncertainty,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "selection",
     "shift",
     "static",
+    "storage",
     "training",
     "tta",
     "uncertainty",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from calib_jax._core.checks import is_concrete
+from calib_jax._core.checks import check_count, is_concrete
 from calib_jax._core.programs import snapshot
 from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, place, resolve_mesh, resolve_strategy, round_up
 
@@ -34,6 +34,7 @@ def ensemble_predictor(
     *,
     strategy: Strategy | None = None,
     mesh: Mesh | None = None,
+    members_at_once: int | None = None,
 ) -> Callable[[Any], jax.Array]:
     """A compiled `predict(images) -> [K, N, C]` for K members stacked on the leading axis of `params`.
 
@@ -44,6 +45,7 @@ def ensemble_predictor(
         strategy: "vmap" runs members together and "loop" in turn, with equal results. The default is
             "loop" on CPU and "vmap" on accelerators.
         mesh: spreads members and images over devices. Neither count has to divide the mesh.
+        members_at_once: how many run together on each device, when all would not fit in memory. Overrides `strategy`.
 
     Example:
         >>> predict = cj.parallel.ensemble_predictor(lambda w, x: x @ w, jnp.ones((3, 4, 2)))
@@ -62,7 +64,10 @@ def ensemble_predictor(
         params = jax.tree.map(lambda x: _pad(x, mesh.shape[MEMBERS]), params)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
         params = place(params, mesh, MEMBERS)
-    members = functools.partial(_predict, apply, resolve_strategy(strategy), mesh, num_members)
+    if members_at_once is not None:
+        check_count("members_at_once", members_at_once)
+    at_once = members_at_once or (num_members if resolve_strategy(strategy) == "vmap" else 1)
+    members = functools.partial(_predict, apply, at_once, mesh, num_members)
     programs: dict[Any, Callable] = {}
 
     def predict(images: Any) -> jax.Array:
@@ -81,14 +86,14 @@ def _pad(x: Any, multiple: int) -> Any:
 
 
 def _predict(
-    apply: Callable, strategy: Strategy, mesh: Mesh | None, num_members: int, params: Any, images: jax.Array
+    apply: Callable, at_once: int, mesh: Mesh | None, num_members: int, params: Any, images: jax.Array
 ) -> jax.Array:
     def members(params: Any, images: jax.Array) -> jax.Array:
         if jax.tree.leaves(params)[0].shape[0] == 1:
             return apply(jax.tree.map(lambda x: jnp.squeeze(x, 0), params), images)[None]
-        if strategy == "vmap":
+        if at_once >= num_members:
             return jax.vmap(apply, (0, None))(params, images)
-        return jax.lax.map(lambda member: apply(member, images), params)
+        return jax.lax.map(lambda member: apply(member, images), params, batch_size=at_once if at_once > 1 else None)
 
     if mesh is None:
         return members(params, images)

@@ -170,3 +170,13 @@ def test_fixed_views_are_numpys():
     }
     with pytest.raises(ValueError, match="square"):
         seen(augment.symmetries(), IMAGE)
+
+
+def test_the_authors_cutout_holds_the_mean_of_its_box():
+    image = np.random.default_rng(0).random((8, 8, 3), np.float32)
+    still = {"pad": 0, "flip_prob": 0.0, "channel_scale": 0.0, "channel_shift": 0.0}
+    policy = augment.RahamanPolicy(cutout=3, gamma=(2.0, 2.0), cutout_fill="mean", **still)
+    view = np.asarray(jax.jit(policy)(jax.random.key(0), image))
+    box = (np.abs(view - image**2) > 1e-6).any(axis=-1)
+    assert box.sum() == 9
+    assert_allclose(view[box], np.tile(image[box].mean(axis=0) ** 2, (9, 1)), atol=1e-6)

@@ -1,6 +1,7 @@
 """Policies for training."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +40,12 @@ class RahamanPolicy(CropAndFlip):
     """The CIFAR training policy of Rahaman and Thiery: crop, flip, colour changes and cutout.
 
     Attributes:
-        cutout: the side in pixels of a square that is set to mid-grey.
+        cutout: the side in pixels of a square that is hidden.
         gamma: the range of the exponent applied to the image.
         channel_scale: each channel is multiplied by 1 +- this.
         channel_shift: and then moved by +- this.
+        cutout_fill: "mean" fills the square with its own mean before the colours change, as the authors do. "grey"
+            sets it to mid-grey after.
     """
 
     pad: int = 5
@@ -50,6 +53,7 @@ class RahamanPolicy(CropAndFlip):
     gamma: tuple[float, float] = (0.4, 1.4)
     channel_scale: float = 0.2
     channel_shift: float = 0.1
+    cutout_fill: Literal["grey", "mean"] = "grey"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +61,8 @@ class RahamanPolicy(CropAndFlip):
         check_range("gamma[0]", self.gamma[0], 1e-3, self.gamma[1])
         check_range("channel_scale", self.channel_scale, 0, 1)
         check_range("channel_shift", self.channel_shift, 0, 1)
+        if self.cutout_fill not in ("grey", "mean"):
+            raise ValueError(f"cutout_fill must be 'grey' or 'mean', got {self.cutout_fill!r}.")
 
     def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:
         crop_key, colour_key, key = jax.random.split(key, 3)
@@ -64,13 +70,16 @@ class RahamanPolicy(CropAndFlip):
         height, width, channels = image.shape
         scale, shift = jax.random.uniform(colour_key, (2, 1, 1, channels), jnp.float32, -1, 1)
         draws = jax.random.uniform(key, (3,), jnp.float32)
-        image = image ** (self.gamma[0] + draws[0] * (self.gamma[1] - self.gamma[0]))
-        image = (image * (1 + scale * self.channel_scale) + shift * self.channel_shift).clip(0, 1)
         rows, columns = pixel_grid(height, width)
         rows -= jnp.floor(draws[1] * max(height - self.cutout + 1, 1))
         columns -= jnp.floor(draws[2] * max(width - self.cutout + 1, 1))
         hidden = (rows >= 0) & (rows < self.cutout) & (columns >= 0) & (columns < self.cutout)
-        return jnp.where(hidden[..., None] & ~jnp.isnan(image), 0.5, image)
+        hidden = hidden[..., None] & ~jnp.isnan(image)
+        if self.cutout_fill == "mean":
+            image = jnp.where(hidden, image.mean(axis=(0, 1), where=hidden, keepdims=True), image)
+        image = image ** (self.gamma[0] + draws[0] * (self.gamma[1] - self.gamma[0]))
+        image = (image * (1 + scale * self.channel_scale) + shift * self.channel_shift).clip(0, 1)
+        return jnp.where(hidden, 0.5, image) if self.cutout_fill == "grey" else image
 
 
 @settings("random_resized_crop")

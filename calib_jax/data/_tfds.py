@@ -41,7 +41,13 @@ def load_tfds(
         import tensorflow_datasets as tfds
     except ImportError as error:
         raise ImportError('load_tfds needs TensorFlow Datasets. In a clone, run: pip install ".[tfds]"') from error
-    features = _prepared(tfds, name, data_dir).info.features
+    builder = _prepared(tfds, name, data_dir)
+    if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+        raise ValueError(
+            f"{builder.data_path} holds {name} as TFRecord, which cannot be read by index. Pass another data_dir, or "
+            f"prepare it there with `tfds build {name} --file_format array_record --data_dir NEW_FOLDER`."
+        )
+    features = builder.info.features
     if not (image_key in features and label_key in features and hasattr(features[label_key], "names")):
         raise ValueError(f"{name} has the features {list(features.keys())}. Set image_key and label_key from them.")
     encoded = isinstance(features[image_key], tfds.features.Image)

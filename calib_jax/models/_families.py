@@ -10,6 +10,7 @@ from calib_jax.models._densenet import DenseNet
 from calib_jax.models._resnet import ResNet
 from calib_jax.models._small import RahamanCNN, SmallCNN
 from calib_jax.models._vgg import VGG
+from calib_jax.models._vit import ViT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +21,9 @@ class Family:
     smallest_side: int = 32
     has_small_stem: bool = False
     head_has_bias: bool = True
-    timm_tag: str | None = None  # of its weights on the hub, if it has any
-    timm_head: str = "head"
+    repository: str | None = None  # of its weights on the hub, if it has any, with {} for the network's name
+    stored_backbone: tuple[str, ...] = ()  # what the names of the backbone's tensors start with there
+    stored_head: str = "head"
 
 
 _FAMILIES = (
@@ -36,13 +38,13 @@ _FAMILIES = (
             "resnet152": partial(ResNet, (3, 8, 36, 3), bottleneck=True),
         },
         has_small_stem=True,
-        timm_tag="a1_in1k",
-        timm_head="fc",
+        repository="timm/{}.a1_in1k",
+        stored_head="fc",
     ),
     Family(
         {"densenet121": partial(DenseNet, (6, 12, 24, 16)), "densenet169": partial(DenseNet, (6, 12, 32, 32))},
-        timm_tag="tv_in1k",
-        timm_head="classifier",
+        repository="timm/{}.tv_in1k",
+        stored_head="classifier",
     ),
     Family(
         {
@@ -51,8 +53,16 @@ _FAMILIES = (
             "vgg16_bn": partial(VGG, (2, 2, 3, 3, 3), normalised=True),
             "vgg19_bn": partial(VGG, (2, 2, 4, 4, 4), normalised=True),
         },
-        timm_tag="tv_in1k",
-        timm_head="head.fc",
+        repository="timm/{}.tv_in1k",
+        stored_head="head.fc",
+    ),
+    Family(
+        {"vit_b16": partial(ViT, 12, 768, 12)},
+        mean=(0.5, 0.5, 0.5),
+        deviation=(0.5, 0.5, 0.5),
+        repository="google/vit-base-patch16-224",
+        stored_backbone=("vit",),
+        stored_head="classifier",
     ),
 )
 FAMILY_OF = {name: family for family in _FAMILIES for name in family.backbones}

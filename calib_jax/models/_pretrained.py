@@ -1,4 +1,4 @@
-"""ImageNet weights from timm's safetensors files, without PyTorch."""
+"""ImageNet weights from safetensors files, without PyTorch."""
 
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from calib_jax._io.atomic import PathLike
 from calib_jax.models._catalogue import Classifier
 from calib_jax.models._families import FAMILY_OF
 
-_TIMM_NAMES = {
+_STORED_NAMES = {
     "kernel": "weight",
     "scale": "weight",
-    "bias": "bias",
     "mean": "running_mean",
     "var": "running_var",
 }
@@ -26,9 +25,9 @@ def load_pretrained(model: nn.Module, source: PathLike | None = None, *, keep_he
     """Variables for `model` with pretrained weights in the backbone and a new head of zeros.
 
     Args:
-        model: a ResNet, DenseNet or VGG from `create`.
+        model: a ResNet, DenseNet, VGG or ViT from `create`.
         source: a local .safetensors file or a Hugging Face repository. The default is timm's ImageNet
-            repository for the network, such as "timm/resnet18.a1_in1k".
+            repository for the network, such as "timm/resnet18.a1_in1k", or "google/vit-base-patch16-224".
         keep_head: load the file's head as well. The model must have its number of classes.
 
     Raises:
@@ -37,13 +36,12 @@ def load_pretrained(model: nn.Module, source: PathLike | None = None, *, keep_he
     if not isinstance(model, Classifier):
         raise TypeError(f"model must come from calib_jax.models.create, got {type(model).__name__}.")
     family = FAMILY_OF[model.architecture]
-    if family.timm_tag is None or model.small_stem:
+    if family.repository is None or model.small_stem:
         raise ValueError(
-            "Pretrained weights exist for ResNet, DenseNet and VGG with their ImageNet stem. "
+            "Pretrained weights exist for ResNet, DenseNet, VGG and ViT with their ImageNet stem. "
             "For small images, create one of those with resize instead of small_stem."
         )
-    tag, head = family.timm_tag, family.timm_head
-    source = source or f"timm/{model.architecture}.{tag}"
+    source, head = source or family.repository.format(model.architecture), family.stored_head
     tensors = _read(source)
     mismatch = f"{source} does not fit {model.architecture}: tensor"
     variables = {}
@@ -53,13 +51,13 @@ def load_pretrained(model: nn.Module, source: PathLike | None = None, *, keep_he
         if part == "head" and not keep_head:
             variables[path] = jnp.zeros(expected.shape, jnp.float32)
             continue
-        name = ".".join([*(layers or [head]), _TIMM_NAMES[leaf]])
+        name = ".".join([*([*family.stored_backbone, *layers] if layers else [head]), _STORED_NAMES.get(leaf, leaf)])
         if name not in tensors:
             raise ValueError(f"{mismatch} {name} is missing.")
         tensor = tensors.pop(name)
-        ours = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
+        ours = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T if tensor.ndim == 2 else tensor
         if ours.shape != expected.shape:
-            wanted = (*expected.shape[::-1][:2], *expected.shape[:-2])
+            wanted = (*expected.shape[::-1][:2], *expected.shape[:-2]) if leaf == "kernel" else expected.shape
             raise ValueError(f"{mismatch} {name} has shape {tensor.shape}, expected {wanted}.")
         variables[path] = jnp.asarray(ours, jnp.float32)
     for name in sorted(tensors):

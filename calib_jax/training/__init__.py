@@ -1,4 +1,4 @@
-"""Training and fine-tuning Flax Linen networks, one or many at a time."""
+"""Training and fine-tuning Flax networks, Linen or NNX, one or many at a time."""
 
 from calib_jax.training._ensemble import train_ensemble
 from calib_jax.training._recipe import Recipe

@@ -1,4 +1,4 @@
-"""Deep ensembles trained with cross-entropy and mixup."""
+"""Deep ensembles of classifiers, trained with mixup."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import Mesh
 
 from calib_jax._core.checks import as_labels, check_count, raise_for_values
@@ -18,12 +17,13 @@ from calib_jax._runtime.mesh import Strategy
 from calib_jax.augment import mixup
 from calib_jax.training._loop import train
 from calib_jax.training._member import augment_batch
-from calib_jax.training._recipe import Recipe
+from calib_jax.training._networks import as_network
+from calib_jax.training._recipe import Recipe, batch_loss
 
 
 def train_ensemble(
     key: jax.Array,
-    model: nn.Module,
+    model: nn.Module | Callable[..., Any],
     images: Images,
     labels: ArrayLike,
     recipe: Recipe,
@@ -44,14 +44,17 @@ def train_ensemble(
 
     Args:
         key: a JAX random key.
-        model: a Linen module called as `model(images, train=...)`, such as one from `models.create`.
+        model: a Linen module called as `model(images, train=...)`, such as one from `models.create`. Or a
+            function from `nnx.Rngs` to an NNX module, or an NNX module whose weights every member starts from. The
+            result is then one NNX module in evaluation mode, with the members stacked in its arrays.
         images: [N, H, W, channels], uint8 or floats in [0, 1], or a data set's streamed `images`.
         labels: [N] class indices.
         recipe: the training settings.
         num_members: K.
-        initial: one network's variables for every member to start from, to fine-tune.
+        initial: one Linen network's variables for every member to start from, to fine-tune.
         checkpoint_dir: saves up to ten times a run. The same call resumes there to the same result, and
-            a larger `num_members` trains only the new members. Other settings are refused.
+            a larger `num_members` trains only the new members. Other settings are refused. It may be
+            remote, such as "gs://bucket/run".
         strategy: "vmap" trains members together and "loop" in turn. The default is "loop" on CPU and
             "vmap" on accelerators.
         members_at_once: how many train together, when all would not fit in memory. Overrides `strategy`.
@@ -68,15 +71,18 @@ def train_ensemble(
         check_count("members_at_once", members_at_once)
     labels = np.asarray(as_labels(labels, images.shape[0]))
     example = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
-    outputs, _ = jax.eval_shape(lambda x: model.init_with_output(key, x, train=False), example)
+    network, initial = as_network(model, initial)
+    outputs = jax.eval_shape(
+        lambda v, x: network.predict(network.init(key, x) if v is None else v, x), initial, example
+    )
     raise_for_values(np.zeros(outputs.shape), labels)
-    return train(
+    stacked = train(
         key,
-        model,
+        network,
         images,
         labels.astype(np.int32),
         recipe,
-        _mixup_cross_entropy,
+        mixup_loss,
         num_members=num_members,
         initial=initial,
         checkpoint_dir=checkpoint_dir,
@@ -85,11 +91,10 @@ def train_ensemble(
         mesh=mesh,
         progress=progress,
     )
+    return network.result(stacked)
 
 
-def _mixup_cross_entropy(
-    key: jax.Array, recipe: Recipe, forward: Callable, images: jax.Array, labels: jax.Array
-) -> jax.Array:
+def mixup_loss(key: jax.Array, recipe: Recipe, forward: Callable, images: jax.Array, labels: jax.Array) -> jax.Array:
     augment_key, mixup_key = jax.random.split(key)
     # Mixing an identity matrix records each blend's ingredients before the class count is known.
     images, shares = mixup(
@@ -97,4 +102,4 @@ def _mixup_cross_entropy(
     )
     logits = forward(images)
     targets = jnp.matmul(shares, jax.nn.one_hot(labels, logits.shape[-1]), precision="highest")
-    return optax.softmax_cross_entropy(logits, targets).mean()
+    return batch_loss(recipe, logits, targets)

@@ -5,14 +5,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from calib_jax._io.atomic import PathLike
-from calib_jax._io.identity import digest, hidden_digest, is_at_default
+from calib_jax._io.identity import digest, hidden_digest
 from calib_jax._runtime.batches import read_ahead
 from calib_jax._runtime.images import Images
 from calib_jax._runtime.mesh import MEMBERS, Strategy, resolve_mesh, resolve_strategy, round_up, to_host
@@ -20,6 +19,7 @@ from calib_jax._runtime.progress import progress_bar
 from calib_jax.training._checkpoints import Checkpoints
 from calib_jax.training._group import Group, stack
 from calib_jax.training._member import Loss, Member, State
+from calib_jax.training._networks import Network, fields
 from calib_jax.training._recipe import Recipe
 
 _CHECKPOINTS_A_RUN = 10
@@ -30,7 +30,7 @@ _start = jax.jit(Member.start, static_argnums=0, compiler_options={"xla_backend_
 
 def train(
     key: jax.Array,
-    model: nn.Module,
+    network: Network,
     images: Images,
     labels: np.ndarray,
     recipe: Recipe,
@@ -47,8 +47,10 @@ def train(
     """The stacked variables of members trained to minimise `loss`."""
     images = np.asarray(images) if isinstance(images, jax.Array) else images
     recipe = dataclasses.replace(recipe, batch_size=min(recipe.batch_size, len(labels)))
-    steps_an_epoch = len(labels) // recipe.batch_size
-    member = Member(model, recipe, loss, recipe.epochs * steps_an_epoch, hidden_digest((model, recipe)))
+    full_batches, left_over = divmod(len(labels), recipe.batch_size)
+    steps_an_epoch = full_batches + (recipe.keep_last_batch and left_over > 1)
+    closures = hidden_digest((network.settings()[0], recipe))
+    member = Member(network, recipe, loss, recipe.epochs * steps_an_epoch, closures)
     mesh = resolve_mesh(mesh)
     lanes = 1 if mesh is None else mesh.shape[MEMBERS]
     at_once = members_at_once or (num_members if resolve_strategy(strategy) == "vmap" else lanes)
@@ -57,6 +59,8 @@ def train(
     if checkpoint_dir is not None:
         checkpoints = Checkpoints(checkpoint_dir, *_settings(key, member, images, labels, initial))
     epochs_done = [checkpoints.epochs_done(i) if checkpoints else 0 for i in range(num_members)]
+    if checkpoints and min(epochs_done) < recipe.epochs:
+        checkpoints.check_writable()
     example = images[np.arange(1)]
 
     def load(index: int) -> State:
@@ -80,15 +84,11 @@ def _settings(
     key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any
 ) -> tuple[dict[str, Any], set[str]]:
     """What the result depends on, and which of that is at its default."""
-    settings = {"key": digest(jax.random.key_data(key)), "model": type(member.model).__name__}
-    at_default = set()
-    for prefix, owner in (("model", member.model), ("recipe", member.recipe)):
-        for field in dataclasses.fields(owner):
-            if field.name not in ("parent", "name"):
-                settings[name := f"{prefix}.{field.name}"] = getattr(owner, field.name)
-                at_default |= {name} if is_at_default(owner, field) else set()
+    (model, model_defaults), (recipe, recipe_defaults) = member.network.settings(), fields("recipe", member.recipe)
+    settings = {"key": digest(jax.random.key_data(key))} | model | recipe
     sample = images[np.linspace(0, len(labels) - 1, 64).astype(int)]
-    return settings | {"data set": digest((sample, labels)), "set of initial weights": digest(initial)}, at_default
+    settings |= {"data set": digest((sample, labels)), "set of initial weights": digest(initial)}
+    return settings, model_defaults | recipe_defaults
 
 
 def _equally_advanced(epochs_done: list[int], size: int) -> Iterator[list[int]]:
@@ -120,18 +120,18 @@ class _Run:
                 self._keep(self.group.split(state), epoch + 1)
         return self._keep(self._with_clean_statistics(state, seeds), epochs)
 
-    def _batches(self, seeds: list[list[int]], epoch: int) -> Iterator[tuple[Any, Any]]:
+    def _batches(self, seeds: list[list[int]], epoch: int, steps: int) -> Iterator[tuple[Any, Any]]:
         count, size = len(self.labels), self.group.member.recipe.batch_size
         orders = np.stack([np.random.default_rng([*seed, epoch]).permutation(count) for seed in seeds])
         return read_ahead(
             lambda rows: self.group.join([(self.images[r], self.labels[r]) for r in rows]),
-            (orders[:, start : start + size] for start in range(0, count - size + 1, size)),
+            (orders[:, start : start + size] for start in range(0, steps * size, size)),
         )
 
     def _epoch(self, state: State, seeds: list[list[int]], epoch: int) -> State:
         member = self.group.member
-        previous = np.zeros(1)
-        for number, batch in enumerate(self._batches(seeds, epoch), epoch * (member.steps // member.recipe.epochs)):
+        previous, steps = np.zeros(1), member.steps // member.recipe.epochs
+        for number, batch in enumerate(self._batches(seeds, epoch, steps), epoch * steps):
             state, loss = self.group.step(state, *batch, number)
             self._check(previous, epoch)  # one step behind, so that the device never waits
             previous = loss
@@ -144,8 +144,7 @@ class _Run:
         if not finite.all():
             raise FloatingPointError(
                 f"Member {self.indices[finite.argmin()]} diverged in epoch {epoch + 1}: its loss or weights turned "
-                f"NaN or infinite. Lower learning_rate (now {self.group.member.recipe.learning_rate}) "
-                "and check what the augmentation returns."
+                "NaN or infinite. Lower the learning rate, and check what the augmentation and the loss return."
             )
 
     def _keep(self, states: list[State], epochs_done: int) -> list[State]:
@@ -161,9 +160,10 @@ class _Run:
         if "batch_stats" not in state["variables"]:
             return self.group.split(state)
         member = self.group.member
-        limit = -(-_IMAGES_FOR_STATISTICS // member.recipe.batch_size)
+        size = member.recipe.batch_size
+        steps = min(-(-_IMAGES_FOR_STATISTICS // size), len(self.labels) // size)
         from_zero = []
-        for images, _ in itertools.islice(self._batches(seeds, member.recipe.epochs), limit):
+        for images, _ in self._batches(seeds, member.recipe.epochs, steps):
             from_zero.append(self.group.split(self.group.statistics_from(state, images, 0.0)))
         from_one = self.group.split(self.group.statistics_from(state, images, 1.0))
         states = self.group.split(state)

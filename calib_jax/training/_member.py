@@ -4,18 +4,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from calib_jax._runtime.images import as_float_images
+from calib_jax._runtime.mesh import is_key
 from calib_jax.augment import HeklerPolicy
 from calib_jax.models._catalogue import Classifier
+from calib_jax.training._networks import Linen, Network
 from calib_jax.training._recipe import Recipe, make_optimizer
 
-# {"variables": the Linen variables, "optimizer": optax's state, "key": raw key data}
+# {"variables": the network's, "optimizer": optax's state, "key": raw key data}
 State = dict[str, Any]
 # loss(key, recipe, forward, images, labels), where forward(images) gives the network's outputs
 Loss = Callable[[jax.Array, Recipe, Callable[[jax.Array], jax.Array], jax.Array, jax.Array], jax.Array]
@@ -29,9 +30,18 @@ def _covers(prefix: str, path: str) -> bool:
     return path == prefix or path.startswith((f"{prefix}/", f"{prefix}."))
 
 
+def _with_raw_keys(tree: Any) -> Any:
+    """Some optimisers hold a random key, which NumPy cannot."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
+
+
+def _with_typed_keys(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda x, wanted: jax.random.wrap_key_data(x) if is_key(wanted) else x, tree, like)
+
+
 @dataclasses.dataclass(frozen=True)
 class Member:
-    model: nn.Module
+    network: Network
     recipe: Recipe
     loss: Loss
     steps: int
@@ -41,14 +51,17 @@ class Member:
         init_key, key = jax.random.split(key)
         variables = initial
         if initial is None:
-            variables = self.model.init(init_key, as_float_images(example), train=False)
+            variables = self.network.init(init_key, as_float_images(example))
+            if self.recipe.init_scale != 1:
+                scaled = jax.tree.map(lambda x: x * self.recipe.init_scale if x.ndim == 4 else x, variables["params"])
+                variables = {**variables, "params": scaled}
         paths = flatten_dict(variables["params"], sep="/")
         for prefix in self.recipe.frozen:
             if not any(_covers(prefix, path) for path in paths):
                 layers = sorted({"/".join(path.split("/")[:2]) for path in paths})
                 raise ValueError(f"frozen names no layer with {prefix!r}. The model has: {', '.join(layers)}.")
         optimizer = make_optimizer(self.recipe, self.steps).init(self._trainable(variables))
-        return {"variables": variables, "optimizer": optimizer, "key": jax.random.key_data(key)}
+        return {"variables": variables, "optimizer": _with_raw_keys(optimizer), "key": jax.random.key_data(key)}
 
     def step(self, state: State, images: jax.Array, labels: jax.Array, number: jax.Array) -> tuple[State, jax.Array]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state["key"]), number)
@@ -58,7 +71,7 @@ class Member:
             variables, statistics = self._with(state["variables"], trainable), {}
 
             def forward(x: jax.Array) -> jax.Array:
-                outputs, changed = self._forward(variables, x, dropout_key)
+                outputs, changed = self.network.train(variables, x, dropout_key, self.is_frozen)
                 statistics.update(changed)
                 return outputs
 
@@ -66,9 +79,11 @@ class Member:
 
         trainable = self._trainable(state["variables"])
         (loss, statistics), gradient = jax.value_and_grad(objective, has_aux=True)(trainable)
-        updates, optimizer = make_optimizer(self.recipe, self.steps).update(gradient, state["optimizer"], trainable)
+        optimizer = make_optimizer(self.recipe, self.steps)
+        before = _with_typed_keys(state["optimizer"], jax.eval_shape(optimizer.init, trainable))
+        updates, after = optimizer.update(gradient, before, trainable, value=loss, value_fn=lambda x: objective(x)[0])
         variables = self._with({**state["variables"], **statistics}, optax.apply_updates(trainable, updates))
-        return {**state, "variables": variables, "optimizer": optimizer}, loss
+        return {**state, "variables": variables, "optimizer": _with_raw_keys(after)}, loss
 
     def statistics_from(self, state: State, images: jax.Array, old_value: jax.Array) -> Any:
         """The running statistics after one batch, had they all been `old_value` before it.
@@ -79,11 +94,12 @@ class Member:
         reset = {path: x if self.is_frozen(path) else jnp.full_like(x, old_value) for path, x in statistics.items()}
         variables = {**state["variables"], "batch_stats": unflatten_dict(reset, sep="/")}
         key = jax.random.wrap_key_data(state["key"])
-        return self._forward(variables, as_float_images(images), key)[1]["batch_stats"]
+        return self.network.train(variables, as_float_images(images), key, self.is_frozen)[1]["batch_stats"]
 
     def _resizing_first(self) -> Recipe:
         """The recipe, warping at the size to which the network would enlarge its images anyway."""
-        policy, side = self.recipe.augment, self.model.resize if isinstance(self.model, Classifier) else None
+        model = self.network.model if isinstance(self.network, Linen) else None
+        policy, side = self.recipe.augment, model.resize if isinstance(model, Classifier) else None
         if isinstance(policy, HeklerPolicy) and policy.interpolation == "cubic" and policy.resize is None:
             return dataclasses.replace(self.recipe, augment=dataclasses.replace(policy, resize=side))
         return self.recipe
@@ -97,15 +113,3 @@ class Member:
     def _with(self, variables: Any, trainable: Any) -> dict[str, Any]:
         params = flatten_dict(variables["params"], sep="/") | trainable
         return {**variables, "params": unflatten_dict(params, sep="/")}
-
-    def _forward(self, variables: Any, images: jax.Array, key: jax.Array) -> Any:
-        def keep_frozen_statistics(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
-            layer = context.module
-            normalises = isinstance(layer, nn.BatchNorm) and context.method_name == "__call__"
-            if normalises and self.is_frozen("/".join(layer.path)):
-                object.__setattr__(layer, "use_running_average", None)  # Linen refuses it in two places
-                return call(args[0], use_running_average=True)
-            return call(*args, **kwargs)
-
-        with nn.intercept_methods(keep_frozen_statistics):
-            return self.model.apply(variables, images, train=True, mutable=["batch_stats"], rngs={"dropout": key})

@@ -16,6 +16,7 @@ from calib_jax._io.atomic import PathLike
 from calib_jax._runtime.images import Images, check_images
 from calib_jax.training._loop import train
 from calib_jax.training._member import augment_batch
+from calib_jax.training._networks import as_network
 from calib_jax.training._recipe import Recipe
 
 _TEMPERATURE = 0.2
@@ -23,7 +24,7 @@ _TEMPERATURE = 0.2
 
 def train_embedding(
     key: jax.Array,
-    model: nn.Module,
+    model: nn.Module | Callable[..., Any],
     images: Images,
     recipe: Recipe,
     *,
@@ -34,16 +35,17 @@ def train_embedding(
     """Train `model` so that two augmented views of an image get close outputs, and return its variables.
 
     The model's outputs are the embedding: `models.create(name, 128)` gives 128 dimensions. Use
-    `augment.SimCLRPolicy` in the recipe; its `mixup` plays no part. The other arguments are those of
+    `augment.SimCLRPolicy` in the recipe; its mixup and its loss play no part. The other arguments are those of
     `train_ensemble`.
     """
     check_images(images)
     unlabelled = np.zeros(images.shape[0], np.int32)
+    network, initial = as_network(model, None)
     stacked = train(
-        key, model, images, unlabelled, recipe, _contrastive_loss,
-        checkpoint_dir=checkpoint_dir, mesh=mesh, progress=progress,
+        key, network, images, unlabelled, recipe, _contrastive_loss,
+        initial=initial, checkpoint_dir=checkpoint_dir, mesh=mesh, progress=progress,
     )  # fmt: skip
-    return jax.tree.map(lambda x: x[0], stacked)
+    return network.result(jax.tree.map(lambda x: x[0], stacked))
 
 
 def nearest_distance(embeddings: ArrayLike, reference: ArrayLike) -> jax.Array:

@@ -105,13 +105,14 @@ def inference_ours(_: np.ndarray) -> Contender:
 
 def training_ours(images: np.ndarray) -> Contender:
     """The loop's own step, because a whole `train_ensemble` call also recomputes BatchNorm's statistics."""
-    from calib_jax.training._ensemble import _mixup_cross_entropy
+    from calib_jax.training._ensemble import mixup_loss
     from calib_jax.training._group import Group
     from calib_jax.training._member import Member
+    from calib_jax.training._networks import Linen
 
     model = cj.models.create("resnet18", 1000)
     recipe = cj.training.Recipe(learning_rate=0.0, mixup=0.0, augment=cj.augment.compose())
-    group = Group(Member(model, recipe, _mixup_cross_entropy, steps=1000), 1, None)
+    group = Group(Member(Linen(model), recipe, mixup_loss, steps=1000), 1, None)
     state = group.member.start(jax.random.key(0), images[:1], cj.models.load_pretrained(model, keep_head=True))  # type: ignore[arg-type]
 
     def run(images: Any) -> Any:

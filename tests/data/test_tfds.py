@@ -56,3 +56,11 @@ class NeedsTensorflow(Squares):
 def test_a_first_download_names_the_extra(tmp_path):
     with pytest.raises(ImportError, match="tfds-download"):
         data.load_tfds("needs_tensorflow", "train", data_dir=tmp_path)
+
+
+def test_a_set_stored_as_tfrecord_says_how_to_convert_it(tmp_path):
+    data.load_tfds("squares", "train", data_dir=tmp_path)
+    (info,) = tmp_path.rglob("dataset_info.json")
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    with pytest.raises(ValueError, match=r"TFRecord.*--file_format array_record"):
+        data.load_tfds("squares", "train", data_dir=tmp_path)

@@ -12,8 +12,9 @@ from scipy.spatial.distance import cdist
 
 import calib_jax as cj
 from calib_jax.augment import _hekler
-from calib_jax.training._ensemble import _mixup_cross_entropy
+from calib_jax.training._ensemble import mixup_loss
 from calib_jax.training._member import Member
+from calib_jax.training._networks import Linen
 from calib_jax.training._recipe import one_cycle
 from support import ROOT, python, with_a_new_field
 
@@ -143,7 +144,7 @@ def test_training_warps_at_the_size_that_the_network_sees(monkeypatch):
     sizes, resample = [], _hekler.resample
     monkeypatch.setattr(_hekler, "resample", lambda image, *rest: sizes.append(image.shape) or resample(image, *rest))
     recipe = cj.training.Recipe(augment=cj.augment.HeklerPolicy(rotation=9.0))
-    member = Member(cj.models.create("small_cnn", 3, resize=20), recipe, _mixup_cross_entropy, steps=1)
+    member = Member(Linen(cj.models.create("small_cnn", 3, resize=20)), recipe, mixup_loss, steps=1)
     state = jax.eval_shape(member.start, jax.random.key(0), tiny.IMAGES[:1], None)
     jax.eval_shape(member.step, state, tiny.IMAGES, tiny.LABELS, 0)
     assert sizes == [(20, 20, 3)]
