@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all lint api
+.PHONY: demo test test-slow test-all lint api accelerator
 
 demo: .venv/installed
 	$(BIN)/calib-jax demo $(ARGS)
@@ -21,6 +21,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+accelerator: .venv/installed-studies
+	$(BIN)/python -m experiments.accelerator $(ARGS)
+
 api: .venv/installed
 	$(BIN)/python docs/make_api.py
 
@@ -32,6 +35,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
+.venv/installed-studies: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[studies]'
+	touch $@ .venv/installed
+
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed .venv/installed-studies

@@ -1,105 +1,22 @@
-"""Every fit, metric, pool and decision, found from the public names, in one form for the conformance suite."""
+"""The library's fits, metrics, pools and decisions, and a user's, for the conformance suite."""
 
-import dataclasses
 import functools
-import inspect
-from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import own
 from numpy.testing import assert_allclose
 
 import calib_jax as cj
-from support import members, synthetic
-
-MODULES = (cj.calibrators, cj.metrics, cj.ensembles, cj.referral, cj.shift)
-# A value for each argument that has no default.
-REQUIRED = {"trim": 1, "thresholds": np.float32([0.3, 0.7]), "max_risk": 0.9}
-REQUIRED |= {"positive": 1, "min_sensitivity": 0.2, "min_specificity": 0.1, "alpha": 0.2}
-# What a result can do with new logits.
-ROW_METHODS = ("__call__", "accepts", "decide")
-# Their solver stops where float32 no longer sees the loss fall, which another order of sums moves.
-LOOSE = ("fit_vector", "fit_matrix", "fit_dirichlet", "fit_structured_matrix")
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    name: str
-    function: Callable
-    takes_members: bool = False
-
-    @property
-    def parameters(self):
-        return inspect.signature(self.function).parameters
-
-    def inputs(self, seed=0, rows=120, classes=4):
-        return members(seed, 3, rows=rows, classes=classes) if self.takes_members else synthetic(seed, rows, classes)
-
-    def call(self, logits, labels, **options):
-        required = {name: value for name, value in REQUIRED.items() if name in self.parameters}
-        if "weights" in self.parameters:  # with them, other tests' compilations serve here too
-            required["weights"] = np.ones(labels.shape, np.float32)
-        return self.function(logits, *([labels] if "labels" in self.parameters else []), **required | options)
-
-    def by_row(self, logits, labels, **options):
-        """What it offers that works row by row, as a function of logits, or None."""
-        if "labels" not in self.parameters and "weights" not in self.parameters:
-            return functools.partial(self.call, labels=None)
-        result = self.call(logits, labels, **options)
-        if isinstance(result, cj.shift.Reference):  # at a site that has shifted beyond doubt
-            return result.adapt(
-                0.3 * logits + 4.0 * (np.arange(logits.shape[-1]) == 0).reshape((1,) * (logits.ndim - 1) + (-1,))
-            )
-        return next((getattr(result, name) for name in ROW_METHODS if hasattr(result, name)), None)
-
-    def answer(self, logits, labels, **options):
-        """Floats to compare: the result, or what it makes of other rows."""
-        if (use := self.by_row(logits, labels, **options)) is None:
-            result = self.call(logits, labels, **options)
-        else:
-            result = use(0.9 * logits + 0.1 * logits[..., ::-1])
-            result = jnp.exp(result) if jnp.issubdtype(result.dtype, jnp.floating) else result
-        return jax.tree.map(lambda x: x.astype(logits.dtype), result)
-
-    def check(self, actual, expected):
-        tolerance = 5e-3 if self.name in LOOSE else 2e-4
-        jax.tree.map(lambda a, b: assert_allclose(a, b, atol=tolerance, rtol=1e-5), actual, expected)
-
-
-def totals(logits, labels, *, weights=None):
-    return cj.metrics.Totals.empty(logits.shape[-1]).update(logits, labels, weights=weights).compute()
-
-
-def in_pairs(decide, **options):
-    """With groups of two rows."""
-    return lambda logits, labels: decide(
-        logits, labels, groups=np.arange(labels.size).reshape(labels.shape) // 2, **options
-    )
-
-
-def decomposed(logits):
-    return jnp.stack(
-        [*cj.uncertainty.decompose(logits), cj.uncertainty.unfamiliarity(logits, score="confidence", members=True)], -1
-    )
-
+from experiments.accelerator import enrolled
+from experiments.accelerator.enrolled import Entry
 
 ENTRIES = [
-    Entry(name, function, takes_members=module is cj.ensembles)
-    for module in MODULES
-    for name in module.__all__
-    if inspect.isfunction(function := getattr(module, name))
-]
-ENTRIES += [
-    Entry("totals", totals),
-    Entry("certify_groups", in_pairs(cj.referral.certify, max_risk=0.9)),
-    Entry("certify_triage_groups", in_pairs(cj.referral.certify_triage, positive=0, min_sensitivity=0.2)),
-    Entry("conformal", cj.conformal.fit),
-    Entry("conformal_aps", functools.partial(cj.conformal.fit, score="aps")),
-    Entry("conformal_raps_groups", in_pairs(cj.conformal.fit, alpha=0.2, score="raps", by_class=True)),
-    Entry("decompose", decomposed, takes_members=True),
+    *enrolled.ENTRIES,
     Entry("own_calibrator", own.fit_flattening),
     Entry("own_in_a_chain", functools.partial(cj.calibrators.fit_chain, fits=[own.fit_flattening] * 2)),
     Entry("own_pool", functools.partial(cj.ensembles.fit_joint, pool=own.softest_pool), takes_members=True),
 ]
+
+
+def check(entry, actual, expected):
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=entry.tolerance, rtol=1e-5), actual, expected)

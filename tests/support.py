@@ -13,23 +13,10 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 import calib_jax as cj
+from experiments.accelerator.enrolled import members, synthetic  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 FITS = {method.fit.__name__.removeprefix("fit_"): method.fit for method in cj.calibrators.METHODS.values()}
-
-
-def synthetic(seed=0, rows=120, classes=4, temperature=2.0):
-    """Logits that are over-confident by `temperature`, and their labels."""
-    rng = np.random.default_rng(seed)
-    truth = 1.5 * rng.normal(size=(rows, classes))
-    labels = (truth + rng.gumbel(size=truth.shape)).argmax(axis=1)
-    return (temperature * truth).astype(np.float32), labels.astype(np.int32)
-
-
-def members(seed=0, count=5, **options):
-    logits, labels = synthetic(seed, **options)
-    noise = np.random.default_rng(seed + 1).normal(size=(count, *logits.shape))
-    return (logits + noise).astype(np.float32), labels
 
 
 def probs(logits):

@@ -1,6 +1,7 @@
 import socket
 import subprocess
 
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -15,6 +16,14 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def one_device():
     return tiny.logits(tiny.train())
+
+
+@pytest.mark.parametrize("at_once", [1, 2, 9])
+def test_any_number_of_members_predicts_at_once(at_once):
+    weights, rows = np.random.default_rng(0).random((5, 4, 3), np.float32), np.eye(4, dtype=np.float32)
+    predict = cj.parallel.ensemble_predictor(lambda w, x: x @ w, weights, members_at_once=at_once)
+    assert_allclose(predict(rows), weights)
+    assert ("scan" in str(jax.make_jaxpr(predict)(rows))) == (at_once < 5)
 
 
 def check(folder, expected, meshes):

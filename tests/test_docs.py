@@ -1,6 +1,7 @@
 """Every example in the docstrings, the README, the docs and the notebooks runs."""
 
 import doctest
+import importlib
 import re
 import shlex
 
@@ -17,7 +18,7 @@ import calib_jax as cj
 from calib_jax._core.frozen import KINDS
 from calib_jax.cli import main
 from calib_jax.cli._parser import build_parser
-from experiments.common import runner
+from experiments.common import flags
 from support import ROOT, members, synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -77,8 +78,10 @@ def run_command(words):
         build_parser().parse_args(words[1:])
     elif words[:1] == ["calib-jax"]:
         assert main(words[1:]) == 0
-    elif "--preset" in words:
-        runner._parser("", ["paper", "cpu", "smoke"]).parse_args(words[words.index("--preset") :])
+    elif "--preset" in words and "--extend" not in words:
+        study = importlib.import_module(f"{words[words.index('-m') + 1]}.presets")
+        parser = flags.build_parser("")
+        flags.preset_from(parser, *parser.parse_known_args(words[words.index("--preset") :]), study.PRESETS)
     elif words[:1] == ["make"]:
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
 

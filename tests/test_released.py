@@ -12,7 +12,7 @@ import pytest
 
 import calib_jax as cj
 from calib_jax.cli._parser import build_parser
-from experiments.common import runner
+from experiments.common import flags as study_flags
 from support import FITS, ROOT, members, succeeds, synthetic
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -46,7 +46,7 @@ def test_flags_and_choices():
     commands = next(a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction)).choices
     for command, old in released["flags"].items():
         assert set(old) <= flags(commands[command]), command
-    assert set(released["study flags"]) <= flags(runner._parser("", ["smoke"]))
+    assert set(released["study flags"]) <= flags(study_flags.build_parser(""))
     assert set(released["methods"]) <= set(cj.selection.METHODS)
     assert set(released["networks"]) <= set(cj.models.NAMES)
     assert set(released["corruptions"]) <= set(cj.corruptions.NAMES)

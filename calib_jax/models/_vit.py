@@ -26,7 +26,7 @@ class _Embeddings(nn.Module):
         summary = self.param("cls_token", nn.initializers.zeros, (1, 1, self.width))
         positions = self.param("position_embeddings", nn.initializers.normal(0.02), (1, 1 + _GRID**2, self.width))
         grid = positions[:, 1:].reshape(1, _GRID, _GRID, self.width)
-        patches += jax.image.resize(grid, (1, *patches.shape[1:]), "bicubic").astype(images.dtype)
+        patches += jax.image.resize(grid, (1, *patches.shape[1:]), "bicubic", antialias=False).astype(images.dtype)
         summary = jnp.repeat((summary + positions[:, :1]).astype(images.dtype), len(images), axis=0)
         return jnp.concatenate([summary, patches.reshape(len(images), -1, self.width)], axis=1)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from calib_jax._core.checks import check_count, check_range
 from calib_jax.augment import CropAndFlip
 from calib_jax.base import Augment
 
-OwnOptimizer = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

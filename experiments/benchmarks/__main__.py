@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from calib_jax._io.atomic import write_text
 from experiments.benchmarks.cases import CASES
 from experiments.benchmarks.worker import IN_OUR_ENVIRONMENT
+from experiments.common.files import write_text
 from experiments.common.provenance import hardware, versions
 
 _PEER_VERSIONS = (

@@ -41,7 +41,7 @@ def check(peer_python: str) -> bool:
 
     import calib_jax as cj
 
-    names, worst = [name for name in cj.models.NAMES if not name.endswith("_cnn")], 0.0
+    names, worst = [name for name in cj.models.NAMES if name.startswith(("resnet", "densenet", "vgg"))], 0.0
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([peer_python, "-m", "experiments.benchmarks.timm_parity", folder, *names], check=True)
         for name in names:

@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from calib_jax._io.atomic import atomic_write, write_text
-from calib_jax._io.npz import read_npz
+import calib_jax as cj
+from experiments.common.files import read_json, write_json
 from experiments.common.provenance import code_digest, versions
 from experiments.common.settings import identifying
 
@@ -27,10 +29,6 @@ class Run:
     seed: int
     logit_files: set[str] = dataclasses.field(default_factory=set, compare=False)  # those this run has asked for
 
-    @property
-    def results(self) -> Path:
-        return self.out / "results"
-
     def path(self, kind: str, name: str, settings: Any) -> Path:
         """A place that belongs to these settings alone, so that a changed setting finds nothing stale."""
         text = json.dumps([self.seed, identifying(settings)], sort_keys=True)
@@ -44,7 +42,7 @@ class Run:
         arrays = {key: np.asarray(x) for key, x in compute().items()}
         if jax.process_index() == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as file:
+            with cj.storage.atomic_write(path) as file:
                 np.savez(file, allow_pickle=False, format_version=CACHE_FORMAT, **arrays)
         if jax.process_count() > 1:  # or another process might miss the file and compute it again, alone
             multihost_utils.sync_global_devices(name)
@@ -56,9 +54,8 @@ class Run:
             f"{self.path('tables', 'rows', [settings, sorted(self.logit_files), code_digest(), versions()])}.json"
         )
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, json.dumps(compute(), default=float))
-        return json.loads(path.read_text())
+            write_json(path, compute())
+        return read_json(path)
 
     def key(self, *names: Any) -> jax.Array:
         """A random key for each purpose, fixed by the run's seed."""
@@ -67,7 +64,12 @@ class Run:
 
 
 def read_cache(path: Path) -> Arrays:
-    arrays = read_npz(path)
-    if (version := arrays.pop("format_version")) > CACHE_FORMAT:
+    try:
+        with open(path, "rb") as file:
+            arrays = dict(np.load(file, allow_pickle=False))
+        version = arrays.pop("format_version")
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is cut off or damaged. Delete it, and it is computed again.") from error
+    if version > CACHE_FORMAT:
         raise ValueError(f"{path} has cache format {version}. Upgrade calib_jax, or choose another --out.")
     return arrays

@@ -1,12 +1,16 @@
 """A network with its recipe, trained into a run's checkpoints and turned into a predictor."""
 
 import dataclasses
+import hashlib
+import inspect
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import flax.linen as nn
 
 import calib_jax as cj
+from experiments import catalogue
 from experiments.common.cache import Run
 
 
@@ -18,9 +22,31 @@ class Network:
     pretrained: bool = False
     resize: int | None = None
     members_at_once: int | None = None
+    weights: str | None = None  # a hub repository or a file, in place of the architecture's default
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+    def __post_init__(self) -> None:
+        if self.architecture in cj.models.NAMES:
+            return
+        catalogue.networks.check(self.architecture)
+        if self.pretrained or self.resize or self.dtype != "float32":
+            raise ValueError(f"pretrained, resize and dtype do not reach {self.architecture}, a network of your own.")
 
     def model(self, num_classes: int) -> nn.Module:
-        return cj.models.create(self.architecture, num_classes, resize=self.resize)
+        if self.architecture in cj.models.NAMES:
+            return cj.models.create(self.architecture, num_classes, resize=self.resize, dtype=self.dtype)
+        return catalogue.networks[self.architecture](num_classes)
+
+    @property
+    def identity(self) -> Any:
+        """For a cache key. A user's network counts by the files that define it, and a file of weights by its bytes."""
+        files = [Path(self.weights)] if self.weights and Path(self.weights).is_file() else []
+        if self.architecture in catalogue.networks:
+            parts = catalogue.networks[self.architecture], type(self.model(2))
+            files += [
+                Path(inspect.getfile(part)) for part in parts if inspect.isfunction(part) or inspect.isclass(part)
+            ]
+        return [self, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)] if files else self
 
 
 def trained_predictor(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> Callable:
@@ -36,17 +62,15 @@ def trained_predictor(run: Run, name: str, source: Any, network: Network, datase
         dataset.labels,
         network.recipe,
         num_members=network.members,
-        initial=cj.models.load_pretrained(model) if network.pretrained else None,
-        checkpoint_dir=run.path("checkpoints", name, [source, one_member]),
+        initial=cj.models.load_pretrained(model, network.weights) if network.pretrained else None,
+        checkpoint_dir=run.path("checkpoints", name, [source, one_member.identity]),
         members_at_once=network.members_at_once,
         mesh=mesh,
     )
-    return cj.parallel.ensemble_predictor(model.apply, variables, mesh=mesh)
+    return cj.parallel.ensemble_predictor(model.apply, variables, mesh=mesh, members_at_once=network.members_at_once)
 
 
-def view_logits(run: Run, predict: Callable, images: Any, views: int = 0, purpose: str = "", **options: Any) -> Any:
+def view_logits(run: Run, predict: Callable, images: Any, purpose: str = "", **options: Any) -> Any:
     """[1 + views, K, N, C], on every device."""
-    mesh = cj.parallel.make_mesh()
-    return cj.tta.view_logits(
-        run.key("views", purpose), predict, images, num_augmentations=views, batch_size=100, mesh=mesh, **options
-    )
+    options = {"num_augmentations": 0, "batch_size": 100, "mesh": cj.parallel.make_mesh(), **options}
+    return cj.tta.view_logits(run.key("views", purpose), predict, images, **options)

@@ -1,6 +1,5 @@
-"""What a result came from: data, code, versions and hardware."""
+"""What a result came from: code, versions and hardware."""
 
-import functools
 import hashlib
 import importlib.metadata
 import os
@@ -12,20 +11,6 @@ import jax
 
 import calib_jax
 import experiments
-
-
-@functools.cache
-def fingerprint(path: Path) -> str:
-    """A hash of the name, size and both ends of every file under `path`: quick even for a large set."""
-    checksum = hashlib.sha256()
-    for file in sorted(path.rglob("[!.]*")):
-        if file.is_file():
-            size, start = file.stat().st_size, 1 << (16 if file.suffix.lower() in (".jpg", ".jpeg", ".png") else 20)
-            with open(file, "rb") as stream:
-                checksum.update(f"{file.relative_to(path)}:{size}".encode() + stream.read(start))
-                stream.seek(max(size - 4096, 0))
-                checksum.update(stream.read())
-    return checksum.hexdigest()[:16]
 
 
 def code_digest() -> str:

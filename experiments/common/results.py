@@ -3,7 +3,8 @@
 import csv
 import functools
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,16 @@ import jax
 import numpy as np
 
 import calib_jax as cj
-from calib_jax._io.atomic import write_text
+from experiments.common.files import write_text
 
 LABELS = {name: metric.label for name, metric in cj.metrics.METRICS.items()}
 MAIN_METRICS = ("accuracy", "ece", "nll", "brier")
 Scores = dict[str, np.ndarray]
+Row = dict[str, Any]
+Tables = dict[str, list[Row]]
+# The columns that say what a row is about. The others hold measurements.
+_KEYS = {"dataset", "network", "set", "severity", "method", "pool", "members", "mixup", "tta", "setup", "rows"}
+_KEYS |= {"quantile", "threshold", "percent", "question", "baseline", "variant", "metric"}
 
 
 def metric(name: str, num_bins: int) -> Callable:
@@ -44,7 +50,32 @@ def mean_and_spread(scores: Mapping[str, Any]) -> dict[str, float]:
     return summary
 
 
-def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def grouped(rows: Sequence[Row], keys: Sequence[str]) -> Iterator[tuple[Row, Scores]]:
+    """For each combination of `keys`, the measurements of the rows that share it."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple((key, row[key]) for key in keys)].append(row)
+    for key, group in groups.items():
+        yield dict(key), {name: column(group, name) for name in group[0] if name not in _KEYS}
+
+
+def over_seeds(by_seed: Sequence[Tables]) -> Tables:
+    """Each measurement's mean, and under NAME_seed_sd its standard deviation between seeds."""
+
+    def merged(rows: list[Row]) -> Iterator[Row]:
+        for row, values in grouped(rows, [name for name in rows[0] if name in _KEYS]):
+            for name, x in values.items():
+                if name not in ("low", "high"):  # the mean of intervals is no interval
+                    row |= {"seeds": len(x), name: x.mean()}
+                    if not name.endswith("_sd"):
+                        row[f"{name}_seed_sd"] = x.std(ddof=1) if len(x) > 1 else np.nan
+            yield row
+
+    together = {name: [row for tables in by_seed for row in tables[name]] for name in by_seed[0]}
+    return {name: list(merged(rows)) if rows else [] for name, rows in together.items()}
+
+
+def write_table(path: Path, rows: Sequence[Row]) -> Path:
     def cell(value: Any) -> Any:
         if isinstance(value, str | int):
             return value
@@ -56,15 +87,16 @@ def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     writer.writeheader()
     writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
     write_text(path, text.getvalue())
+    return path
 
 
-def where(rows: Sequence[Mapping[str, Any]], **wanted: Any) -> list[Mapping[str, Any]]:
+def where(rows: Sequence[Row], **wanted: Any) -> list[Row]:
     return [row for row in rows if all(row[name] == value for name, value in wanted.items())]
 
 
-def column(rows: Sequence[Mapping[str, Any]], name: str) -> np.ndarray:
+def column(rows: Sequence[Row], name: str) -> np.ndarray:
     return np.array([row[name] for row in rows])
 
 
-def distinct(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+def distinct(rows: Sequence[Row], name: str) -> list[Any]:
     return list(dict.fromkeys(row[name] for row in rows))

@@ -1,34 +1,41 @@
-"""Running a study: its flags, its three stages, and a record of each."""
+"""Running a study: three stages for each seed, a record of each, and the results over all seeds."""
 
 import argparse
 import json
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from matplotlib.figure import Figure
 
-from calib_jax._io.atomic import write_text
 from experiments.common.cache import Run
+from experiments.common.drawing import save_figure
+from experiments.common.files import write_json, write_text
+from experiments.common.flags import STAGES, build_parser, preset_from
 from experiments.common.provenance import hardware, versions
+from experiments.common.results import Tables, over_seeds, write_table
 from experiments.common.settings import plain
 
-STAGES = ("train", "logits", "analyse")
+_OUTPUTS = ".outputs"
 
 
-def main(
-    description: str,
-    presets: Mapping[str, Any],
-    train: Callable[[Run, Any], None],
-    logits: Callable[[Run, Any], Any],
-    analyse: Callable[[Run, Any, Any], None],
-    argv: Sequence[str] | None = None,
-) -> None:
-    """Run a study: `train(run, preset)`, `logits(run, preset)`, then `analyse(run, preset, logits)`."""
-    parser = _parser(description, list(presets))
-    flags = parser.parse_args(argv)
+class Study(NamedTuple):
+    description: str
+    presets: Mapping[str, Any]
+    train: Callable[[Run, Any], None]
+    logits: Callable[[Run, Any], Any]
+    tables: Callable[[Run, Any, Any], Tables]  # from the run, the preset and the logits
+    figures: Callable[[Run, Any, Any, Tables], dict[str, Figure]]
+
+
+def main(study: Study, argv: Sequence[str] | None = None) -> None:
+    parser = build_parser(study.description)
+    flags, overrides = parser.parse_known_args(argv)
+    preset = preset_from(parser, flags, overrides, study.presets)
     if not flags.data.is_dir():
         parser.error(f"--data must be a folder of data sets, got {flags.data}")
     if flags.distributed or flags.coordinator:
@@ -40,52 +47,61 @@ def main(
             coordinator_bind_address=flags.coordinator,
             shutdown_timeout_seconds=24 * 3600,  # the others wait while process 0 analyses
         )
-    run, preset = Run(flags.data, flags.out, flags.seed), presets[flags.preset]
-    run.results.mkdir(parents=True, exist_ok=True)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Compiling is much of the analysis, so keep it for the next run.
-        jax.config.update("jax_compilation_cache_dir", str(run.out / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(flags.out / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    record = {"preset": flags.preset, "seed": run.seed, "settings": plain(preset)}
+    try:
+        _run(study, preset, flags)
+    except (OSError, ValueError, FloatingPointError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+def _run(study: Study, preset: Any, flags: argparse.Namespace) -> None:
+    results, runs = flags.out / "results", [Run(flags.data, flags.out, seed) for seed in flags.seeds]
+    results.mkdir(parents=True, exist_ok=True)
+    if not os.access(results, os.W_OK):
+        raise PermissionError(f"{results} is read-only. Choose another --out.")
+    record = {"preset": flags.preset, "seed": flags.seeds[0], "seeds": flags.seeds, "settings": plain(preset)}
     record |= {"versions": versions(), "hardware": hardware()}
-    stages = {
-        "train": lambda: train(run, preset),
-        "logits": lambda: logits(run, preset),
-        "analyse": lambda: _analyse(analyse, run, preset, logits(run, preset), record),
-    }
     for stage in STAGES if flags.stage is None else [flags.stage]:
         print(f"Stage: {stage}", flush=True)
-        wall, cpu = time.monotonic(), time.process_time()
-        try:
-            stages[stage]()
-        except (OSError, ValueError, FloatingPointError) as error:
-            parser.exit(1, f"error: {error}\n")
-        if jax.process_index() == 0:
-            spent = {
-                "seconds": round(time.monotonic() - wall),
-                "cpu_seconds": round(time.process_time() - cpu),
-            }
-            with open(run.out / "history.jsonl", "a") as history:
-                print(json.dumps({"stage": stage} | spent | record), file=history)
+        with _timed(flags.out / "history.jsonl", {"stage": stage} | record):
+            found = [(study.train if stage == "train" else study.logits)(run, preset) for run in runs]
+            if stage == "analyse" and jax.process_index() == 0:
+                _analyse(study, preset, runs, found, results)
+                write_json(results / "run.json", record)
+                print(f"Tables and figures are in {results}")
 
 
-def _analyse(analyse: Callable, run: Run, preset: Any, logits: Any, record: dict[str, Any]) -> None:
+def _analyse(study: Study, preset: Any, runs: list[Run], logits: list[Any], results: Path) -> None:
+    by_seed = [study.tables(run, preset, each) for run, each in zip(runs, logits, strict=True)]
+    folders = {results / f"seed_{run.seed}": tables for run, tables in zip(runs, by_seed, strict=True)}
+    folders = {results: by_seed[0]} if len(runs) == 1 else folders | {results: over_seeds(by_seed)}
+    figures = study.figures(runs[0], preset, logits[0], folders[results])
+    _remove_earlier_outputs(results)
+    written = []
+    for folder, tables in folders.items():
+        written += [write_table(folder / f"{name}.csv", rows) for name, rows in tables.items() if rows]
+    for name, figure in figures.items():
+        written += save_figure(figure, results / name)
+    write_text(results / _OUTPUTS, "".join(f"{path.relative_to(results)}\n" for path in written))
+
+
+def _remove_earlier_outputs(results: Path) -> None:
+    """Or a table of other settings would stand beside this run's record."""
+    if (listing := results / _OUTPUTS).exists():
+        listed = set(listing.read_text().splitlines())
+        for path in results.rglob("*"):
+            if str(path.relative_to(results)) in listed:
+                path.unlink()
+
+
+@contextmanager
+def _timed(history: Path, record: dict[str, Any]) -> Iterator[None]:
+    wall, cpu = time.monotonic(), time.process_time()
+    yield
     if jax.process_index() == 0:
-        analyse(run, preset, logits)
-        write_text(run.results / "run.json", json.dumps(record, indent=1) + "\n")
-        print(f"Tables and figures are in {run.results}")
-
-
-def _parser(description: str, presets: list[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--preset", choices=presets, required=True)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
-    parser.add_argument("--out", type=Path, required=True, help="for checkpoints, logits and results; resumes")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--stage", choices=STAGES, help="stop after this stage, computing only what it lacks")
-    hosts = parser.add_argument_group("several hosts, with --out on a shared file system")
-    hosts.add_argument("--distributed", action="store_true", help="let JAX detect a Slurm, MPI or TPU cluster")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    hosts.add_argument("--num-processes", type=int)
-    hosts.add_argument("--process-id", type=int)
-    return parser
+        spent = {"seconds": round(time.monotonic() - wall), "cpu_seconds": round(time.process_time() - cpu)}
+        with open(history, "a") as file:
+            print(json.dumps(spent | record), file=file)

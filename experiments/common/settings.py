@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from calib_jax._io.identity import describe, hidden_digest, is_as_before
+import calib_jax as cj
 
 # The fields that keys held in release 0.1. Never add to this: a later field enters a key only when it asks for
 # something new, so that it orphans nothing.
@@ -34,7 +34,13 @@ def plain(value: Any, counts: Callable[[Any, dataclasses.Field], bool] = lambda 
         return {name: plain(x, counts) for name, x in value.items()}
     if isinstance(value, tuple | list):
         return [plain(x, counts) for x in value]
-    return value if (hidden := hidden_digest(value)) is None else f"{describe(value)} {hidden}"
+    return value if isinstance(value, bool | int | float | str | None) else cj.storage.identify(value)
+
+
+def _is_as_before(owner: Any, field: dataclasses.Field) -> bool:
+    """Whether a field asks for what was done before it was added."""
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return plain(getattr(owner, field.name)) == plain(field.metadata.get("formerly", default))
 
 
 def identifying(settings: Any) -> Any:
@@ -42,6 +48,6 @@ def identifying(settings: Any) -> Any:
 
     def counts(owner: Any, field: dataclasses.Field) -> bool:
         first = _FIRST_FIELDS.get(type(owner).__name__)
-        return first is None or field.name in first.split() or not is_as_before(owner, field)
+        return first is None or field.name in first.split() or not _is_as_before(owner, field)
 
     return plain(settings, counts)

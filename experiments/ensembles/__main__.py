@@ -1,5 +1,9 @@
 from experiments import ensembles
-from experiments.common import runner
+from experiments.common.runner import Study, main
 from experiments.ensembles import analysis, presets, stages
 
-runner.main(str(ensembles.__doc__), presets.PRESETS, stages.train, stages.logits, analysis.analyse)
+main(
+    Study(
+        str(ensembles.__doc__), presets.PRESETS, stages.train, stages.logits, analysis.all_tables, analysis.all_figures
+    )
+)

@@ -1,60 +1,68 @@
 """From cached logits to every table and figure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
 
-from calib_jax._runtime.progress import progress_bar
-from calib_jax.plots._figures import save_png
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from experiments import catalogue
 from experiments.common.cache import Run
-from experiments.common.results import write_table
+from experiments.common.results import Row, Tables
 from experiments.ensembles import figures, tables
 from experiments.ensembles.methods import Ensemble, validation_draws
 from experiments.ensembles.presets import Preset, arm_name
 from experiments.ensembles.stages import TaskLogits
 
 
-def analyse(run: Run, preset: Preset, logits: list[TaskLogits]) -> None:
-    arms, by_mixup = {}, {}
+class _Arms(NamedTuple):
+    by_mixup: dict[float, Ensemble]
+    unaugmented: Ensemble | None
+
+
+def _arms(run: Run, preset: Preset, logits: list[TaskLogits]) -> dict[str, _Arms]:
+    found = {}
     for task, cached in zip(preset.tasks, logits, strict=True):
-        name = task.split.dataset
-        draws = validation_draws(
-            cached.arms[arm_name(1)]["pool_labels"], task.split.validation_size, preset.draws, run.seed
-        )
-        arms[name] = {arm: Ensemble(arrays, draws, preset.num_bins) for arm, arrays in cached.arms.items()}
-        by_mixup[name] = {alpha: arms[name][arm_name(alpha)] for alpha in sorted([1, *task.other_mixups])}
-    main = {name: ensembles[1] for name, ensembles in by_mixup.items()}
-    lead, distance = preset.tasks[0].split.dataset, logits[0].distance
-    if distance is None:
-        raise ValueError("The first task of a preset needs an embedding, for Figure 2.")
-    pending = {
-        "table1": (row for name in main for row in tables.methods(name, main[name])),
-        "table2": tables.ablation(by_mixup[lead], arms[lead]["unaugmented"]),
-        "confidence": (row for name in main for row in tables.confidence(name, by_mixup[name])),
-        "figure2": tables.by_distance(by_mixup[lead], distance),
-        "figure6": tables.mixup_ratios(by_mixup[lead]),
-        "figure7": tables.by_size(main[lead]),
+        labels = cached.arms[arm_name(1)]["pool_labels"]
+        draws = validation_draws(labels, task.split.validation_size, preset.draws, run.seed)
+        named = {arm: Ensemble(arrays, draws, preset.num_bins) for arm, arrays in cached.arms.items()}
+        by_mixup = {alpha: named[arm_name(alpha)] for alpha in sorted([1, *task.other_mixups])}
+        found[task.split.dataset] = _Arms(by_mixup, named.get("unaugmented"))
+    return found
+
+
+def all_tables(run: Run, preset: Preset, logits: list[TaskLogits]) -> Tables:
+    arms, fits = _arms(run, preset, logits), {name: catalogue.calibrators[name] for name in preset.calibrators}
+    main, lead = {name: each.by_mixup[1] for name, each in arms.items()}, next(iter(arms.values()))
+    pending: dict[str, Iterator[Row]] = {
+        "table1": chain(*(tables.methods(name, main[name]) for name in arms)),
+        "calibrators": chain(*(tables.other_calibrators(name, main[name], fits) for name in arms)),
+        "floor": chain(*(tables.ece_floors(name, main[name]) for name in arms)),
+        "table2": tables.ablation(*lead),
+        "confidence": chain(*(tables.confidence(name, arms[name].by_mixup) for name in arms)),
+        "figure7": tables.by_size(lead.by_mixup[1]),
     }
-    rows = run.tables(preset, lambda: _computed(pending))
-    for name, table in rows.items():
-        write_table(run.results / f"{name}.csv", table)
-    drawn = [
-        figures.members_and_pool(
-            {f"{lead}, no mixup": by_mixup[lead][0]} | {f"{name}, mixup 1": main[name] for name in main}
-        ),
-        figures.by_distance(rows["figure2"], distance),
-        figures.single_networks({name: ensembles for name, ensembles in by_mixup.items() if len(ensembles) > 1}),
-        figures.own_and_shared_temperatures(main),
-        figures.methods(rows["table1"]),
-        figures.mixup_ratios(rows["figure6"]),
-        figures.by_size(rows["figure7"]),
-    ]
-    for number, figure in enumerate(drawn, 1):
-        save_png(figure, run.results / f"figure{number}.png")
+    if logits[0].distance is not None:
+        pending["figure2"] = tables.by_distance(lead.by_mixup, logits[0].distance)
+    if 0 in lead.by_mixup:
+        pending["figure6"] = tables.mixup_ratios(lead.by_mixup)
+    return run.tables(
+        [preset, fits], lambda: {name: list(rows) for name, rows in tqdm(pending.items(), "Analysing", leave=False)}
+    )
 
 
-def _computed(pending: Mapping[str, Iterator[tables.Row]]) -> dict[str, list[tables.Row]]:
-    rows = {}
-    with progress_bar("Analysing", len(pending)) as bar:
-        for name, table in pending.items():
-            rows[name] = list(table)
-            bar.update()
-    return rows
+def all_figures(run: Run, preset: Preset, logits: list[TaskLogits], rows: Tables) -> dict[str, Figure]:
+    arms = _arms(run, preset, logits)
+    main, (name, lead) = {name: each.by_mixup[1] for name, each in arms.items()}, next(iter(arms.items()))
+    without_mixup = {f"{name}, no mixup": lead.by_mixup[0]} if 0 in lead.by_mixup else {}
+    drawn = {
+        "figure1": figures.members_and_pool(without_mixup | {f"{name}, mixup 1": main[name] for name in main}),
+        "figure4": figures.own_and_shared_temperatures(main),
+        "figure5": figures.methods(rows["table1"]),
+        "figure7": figures.by_size(rows["figure7"]),
+    }
+    if several := {name: each.by_mixup for name, each in arms.items() if len(each.by_mixup) > 1}:
+        drawn["figure3"] = figures.single_networks(several)
+    optional = {"figure2": figures.by_distance, "figure6": figures.mixup_ratios}
+    return drawn | {name: draw(rows[name]) for name, draw in optional.items() if name in rows}

@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import calib_jax as cj
-from calib_jax.plots._figures import panels
-from experiments.common.results import LABELS, MAIN_METRICS, column, distinct, where
+from experiments.common.drawing import line_with_band, panels, spread, with_legend
+from experiments.common.results import LABELS, MAIN_METRICS, Row, column, distinct, where
 from experiments.ensembles.methods import FITS, POOLS, Ensemble
-from experiments.ensembles.tables import Row
 
 
 def _curve(ax: Any, logits: Any, labels: np.ndarray, **style: Any) -> None:
@@ -23,32 +22,24 @@ def _members(ax: Any, logits: Any, labels: np.ndarray, color: str, label: str) -
         _curve(ax, member, labels, color=color, alpha=0.3, marker="", linewidth=1, label=None if index else label)
 
 
-def _with_legend(figure: Figure, ax: Any) -> Figure:
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
-    return figure
-
-
 def members_and_pool(ensembles: dict[str, Ensemble]) -> Figure:
     figure, axes = panels(1, len(ensembles), sharey=True)
     for ax, (title, ensemble) in zip(axes[0], ensembles.items(), strict=True):
         _members(ax, ensemble.test, ensemble.labels, "C0", "members")
         _curve(ax, cj.ensembles.mean_pool(ensemble.test), ensemble.labels, color="C3", label="mean pool")
         ax.set_title(title)
-    return _with_legend(figure, axes[0, 0])
+    return with_legend(figure)
 
 
-def by_distance(rows: list[Row], distance: np.ndarray) -> Figure:
-    figure, axes = panels(2, 5, width=2.9, height=2.7, sharey="col")
+def by_distance(rows: list[Row]) -> Figure:
+    """Without signed ECE, whose tenths scatter by as much as they rise."""
+    figure, axes = panels(2, 3, width=3.4, height=2.7, sharey="col")
     for row_axes, method in zip(axes, "AB", strict=True):
-        for ax, name in zip(row_axes, ("signed_ece", "nll", "entropy", "error"), strict=False):
+        for ax, name in zip(row_axes, ("nll", "entropy", "error"), strict=True):
             for alpha in distinct(rows, "mixup"):
-                line = where(rows, method=method, mixup=alpha)
-                ax.plot(column(line, "quantile"), column(line, name), "o-", markersize=3, label=f"mixup {alpha}")
+                line_with_band(ax, where(rows, method=method, mixup=alpha), "quantile", name, label=f"mixup {alpha}")
             ax.set(xlabel="Quantile of distance", title=f"{LABELS.get(name, 'Error')}, method {method}")
-    axes[0, 4].hist(distance, 40, color="0.5")
-    axes[0, 4].set(xlabel="Distance to the training set", title="Test images")
-    axes[1, 4].remove()
-    return _with_legend(figure, axes[0, 0])
+    return with_legend(figure)
 
 
 def single_networks(datasets: dict[str, dict[float, Ensemble]]) -> Figure:
@@ -58,7 +49,7 @@ def single_networks(datasets: dict[str, dict[float, Ensemble]]) -> Figure:
             _members(ax, arm.test[1:], arm.labels, f"C{index}", "")
             _curve(ax, arm.test[0], arm.labels, color=f"C{index}", label=f"mixup {alpha:g}")
         ax.set_title(f"{dataset}: single networks")
-    return _with_legend(figure, axes[0, 0])
+    return with_legend(figure)
 
 
 def own_and_shared_temperatures(ensembles: dict[str, Ensemble]) -> Figure:
@@ -74,7 +65,7 @@ def own_and_shared_temperatures(ensembles: dict[str, Ensemble]) -> Figure:
         _curve(ax, own(ensemble.test), ensemble.labels, color="navy", label="method B")
         _curve(ax, shared(ensemble.test), ensemble.labels, color="C3", label="method C")
         ax.set_title(dataset)
-    return _with_legend(figure, axes[0, 0])
+    return with_legend(figure)
 
 
 def methods(rows: list[Row]) -> Figure:
@@ -87,7 +78,7 @@ def methods(rows: list[Row]) -> Figure:
                 ax.errorbar(
                     np.arange(4) + (index - 1) * 0.2,
                     column(line, name),
-                    column(line, f"{name}_sd"),
+                    spread(line, name),
                     fmt="o",
                     markersize=4,
                     label=f"{pool} pool",
@@ -96,13 +87,14 @@ def methods(rows: list[Row]) -> Figure:
                 where(rows, dataset=dataset, pool="")[0][name], color="C3", linestyle="--", label="single model with TS"
             )
             ax.set(xticks=range(4), xticklabels=["A", *FITS], title=f"{dataset}: {LABELS[name]}")
-    return _with_legend(figure, axes[0, 0])
+    return with_legend(figure)
 
 
 def mixup_ratios(rows: list[Row]) -> Figure:
-    figure, axes = panels(1, 4, width=3)
-    for ax, name in zip(axes[0], MAIN_METRICS, strict=True):
-        ax.errorbar(column(rows, "mixup").astype(float), column(rows, name), column(rows, f"{name}_sd"), fmt="o-")
+    """Without ECE, whose ratio varies between draws by more than its size."""
+    figure, axes = panels(1, 3, width=3.2)
+    for ax, name in zip(axes[0], ("accuracy", "nll", "brier"), strict=True):
+        line_with_band(ax, rows, "mixup", name)
         ax.axhline(1, color="0.5", linestyle=":")
         ax.set(xlabel="Mixup alpha", title=f"{LABELS[name]}, ratio to no mixup")
     return figure
@@ -111,15 +103,7 @@ def mixup_ratios(rows: list[Row]) -> Figure:
 def by_size(rows: list[Row]) -> Figure:
     figure, axes = panels(1, 4, width=3)
     for ax, name in zip(axes[0], MAIN_METRICS, strict=True):
-        for index, method in enumerate(FITS):
-            line = where(rows, method=method)
-            ax.errorbar(
-                column(line, "members") + (index - 1) * 0.15,
-                column(line, name),
-                column(line, f"{name}_sd"),
-                fmt="o-",
-                markersize=3,
-                label=f"method {method}",
-            )
+        for method in FITS:
+            line_with_band(ax, where(rows, method=method), "members", name, label=f"method {method}")
         ax.set(xlabel="Members", xticks=distinct(rows, "members"), title=LABELS[name])
-    return _with_legend(figure, axes[0, 0])
+    return with_legend(figure)

@@ -76,6 +76,12 @@ class Ensemble:
         fits, logits = (fits.calibrator, pooled) if method == "D" else (fits, self.test)
         return jax.device_get(_scores_by_draw(fits, logits, self.labels, self.num_bins))
 
+    def scores_with(self, fit: Callable) -> Scores:
+        """Method D with any calibrator, which need not work under vmap."""
+        held_out, test = (np.asarray(ensembles.mean_pool(self.arrays[side])) for side in ("pool", "test"))
+        results = [self.scores_of(fit(held_out[rows], self.arrays["pool_labels"][rows])(test)) for rows in self.draws]
+        return jax.tree.map(lambda *x: np.stack(x), *results)
+
     def calibrated_members(self) -> Scores:
         """Test metrics of single temperature-scaled members, each draw taking the next member."""
         member = np.arange(len(self.draws)) % self.size

@@ -5,6 +5,7 @@ from typing import Any
 
 from calib_jax import augment
 from calib_jax.training import Recipe
+from experiments import catalogue
 from experiments.common.networks import Network
 
 
@@ -16,6 +17,7 @@ class Split:
     pool_size: int = 500  # held-out images to draw from
     image_size: int | None = None
     test_size: int | None = None  # None takes the whole test set
+    crop: int | None = None  # the central square that predictions are made on
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Task:
     other_mixups: dict[float, int] = field(default_factory=dict)  # alpha -> members
     unaugmented_members: int = 0  # for the ablation: no mixup and no augmentation
     embedding: Network | None = None  # SimCLR, on the whole training side without labels
+
+    def __post_init__(self) -> None:
+        if self.network.recipe.mixup != 1 or 1 in self.other_mixups:
+            raise ValueError("A task's main ensemble has mixup at alpha 1. Give other alphas in other_mixups.")
 
     def arms(self) -> dict[str, Network]:
         """Every ensemble to train, by name."""
@@ -44,6 +50,12 @@ class Preset:
     tasks: tuple[Task, ...]  # the first gets the figures that the paper draws for CIFAR-10 alone
     draws: int = 50
     num_bins: int = 30
+    calibrators: tuple[str, ...] = ()  # to try in method D, besides temperature scaling
+
+    def __post_init__(self) -> None:
+        catalogue.calibrators.check(*self.calibrators)
+        if len({task.split.dataset for task in self.tasks}) < len(self.tasks) or min(self.draws, self.num_bins) < 1:
+            raise ValueError("Each task needs a data set of its own, and draws and num_bins must be at least 1.")
 
 
 def arm_name(alpha: float) -> str:
@@ -51,9 +63,18 @@ def arm_name(alpha: float) -> str:
 
 
 def _paper() -> Preset:
-    recipe = Recipe(epochs=300, batch_size=500, learning_rate=0.05, weight_decay=7e-4, augment=augment.RahamanPolicy())
+    recipe = Recipe(
+        epochs=300,
+        batch_size=500,
+        learning_rate=0.05,
+        weight_decay=7e-4,
+        augment=augment.RahamanPolicy(cutout_fill="mean"),
+        keep_last_batch=True,
+        init_scale=6**-0.5,
+    )
     cifar = Network("rahaman_cnn", recipe, members=30, members_at_once=10)
-    resnet = Network("resnet34", replace(recipe, augment=augment.RandomResizedCrop()), members=30, members_at_once=1)
+    cropping = replace(recipe, augment=augment.RandomResizedCrop(min_area=0.08))
+    resnet = Network("resnet34", cropping, members=30, resize=224, members_at_once=1)
     simclr = Recipe(
         epochs=300,
         batch_size=512,
@@ -67,8 +88,8 @@ def _paper() -> Preset:
         (
             Task(Split("cifar10", 950, 50), cifar, mixups, 30, Network("rahaman_cnn", simclr)),
             Task(Split("cifar100", 4700, 300), cifar, mixups),
-            Task(Split("imagenette", 950, 50, image_size=224), resnet),
-            Task(Split("imagewoof", 950, 50, image_size=224), resnet, mixups),
+            Task(Split("imagenette", 950, 50, image_size=256, crop=224), resnet),
+            Task(Split("imagewoof", 950, 50, image_size=256, crop=224), resnet, mixups),
             Task(
                 Split("retinopathy", 4500, 500, pool_size=1000, image_size=224, test_size=3000),
                 resnet,
@@ -101,6 +122,13 @@ def _cpu() -> Preset:
     )
 
 
+def _mixup() -> Preset:
+    """`cpu`'s CIFAR-10 networks with the authors' total weight decay: rate x decay, summed over the steps."""
+    task = _cpu().tasks[0]
+    network = replace(task.network, members=5, recipe=replace(task.network.recipe, weight_decay=9e-5))
+    return Preset((Task(task.split, network, {0.0: 5}),))
+
+
 def _smoke() -> Preset:
     network = Network("small_cnn", Recipe(epochs=1, batch_size=20), members=3)
     simclr = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=augment.SimCLRPolicy()))
@@ -113,4 +141,4 @@ def _smoke() -> Preset:
     )
 
 
-PRESETS = {"paper": _paper(), "cpu": _cpu(), "smoke": _smoke()}
+PRESETS = {"paper": _paper(), "cpu": _cpu(), "mixup": _mixup(), "smoke": _smoke()}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -41,8 +41,17 @@ def sides(run: Run, split: Split) -> Sides:
     return Sides(train.in_memory(), pool.in_memory(), test.in_memory())
 
 
+def _centre(images: Any, side: int | None) -> Any:
+    if side is None:
+        return images
+    top, left = ((length - side) // 2 for length in images.shape[1:3])
+    if min(top, left) < 0:
+        raise ValueError(f"crop is {side}, but the images have shape {images.shape[1:]}.")
+    return images[:, top : top + side, left : left + side]
+
+
 def _source(run: Run, task: Task) -> list:
-    return [datasets.identity(run, task.split.dataset), task.split]
+    return [datasets.identity(run, task.split.dataset, task.split.image_size), task.split]
 
 
 def _ensemble(run: Run, task: Task, arm: str, network: Network) -> Callable:
@@ -63,7 +72,7 @@ def _embedder(run: Run, task: Task, network: Network) -> Callable:
         model,
         available.take(rows).in_memory().images,
         network.recipe,
-        checkpoint_dir=run.path("checkpoints", f"{split.dataset}-embedding", [_source(run, task), network]),
+        checkpoint_dir=run.path("checkpoints", f"{split.dataset}-embedding", [_source(run, task), network.identity]),
         mesh=cj.parallel.make_mesh(),
     )
     stacked = jax.tree.map(lambda x: x[None], variables)
@@ -84,14 +93,15 @@ def logits(run: Run, preset: Preset) -> list[TaskLogits]:
 
 def _task_logits(run: Run, task: Task) -> TaskLogits:
     def cached(name: str, network: Network, compute: Callable) -> Arrays:
-        settings = [_source(run, task), network]
+        settings = [_source(run, task), network.identity]
         return run.cached(f"{task.split.dataset}-{name}", settings, lambda: compute(name, network))
 
     def arm_logits(arm: str, network: Network) -> Arrays:
         predict = _ensemble(run, task, arm, network)
         arrays: Arrays = {}
         for side, dataset in sides(run, task.split)._asdict().items():
-            arrays |= {side: view_logits(run, predict, dataset.images)[0], f"{side}_labels": dataset.labels}
+            images = _centre(dataset.images, task.split.crop)
+            arrays |= {side: view_logits(run, predict, images)[0], f"{side}_labels": dataset.labels}
         return arrays
 
     def distances(_: str, network: Network) -> dict:

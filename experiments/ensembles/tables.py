@@ -1,16 +1,14 @@
 """The numbers behind every table and figure, as rows."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
 import calib_jax as cj
-from experiments.common.results import mean_and_spread, metrics_of
+from experiments.common.results import Row, mean_and_spread, metrics_of
 from experiments.ensembles.methods import FITS, POOLS, Ensemble
 
-Row = dict[str, Any]
 _DISTANCE_BINS = 10
 
 
@@ -23,13 +21,32 @@ def methods(dataset: str, ensemble: Ensemble) -> Iterator[Row]:
             yield common | {"method": method, "pool": pool} | mean_and_spread(ensemble.scores(method, pool))
 
 
-def ablation(by_mixup: dict[float, Ensemble], unaugmented: Ensemble) -> Iterator[Row]:
-    """Table 2. The spread is over draws for the first row and over members for single models."""
+def other_calibrators(dataset: str, ensemble: Ensemble, fits: dict[str, Callable]) -> Iterator[Row]:
+    for name, fit in fits.items():
+        yield {"dataset": dataset, "method": name} | mean_and_spread(ensemble.scores_with(fit))
+
+
+def ece_floors(dataset: str, ensemble: Ensemble) -> Iterator[Row]:
+    """The ECE that a perfectly calibrated model with method D's confidences shows, by the size of the test set."""
+    pool = ensemble.arrays["pool"], ensemble.arrays["pool_labels"]
+    calibrated, count = np.asarray(cj.ensembles.fit_pool_then_calibrate(*pool)(ensemble.test)), len(ensemble.labels)
+    shuffled = np.random.default_rng(0).permutation(calibrated)
+    for rows in [*(size for size in (1000, 5000) if size < count), count]:
+        floor = cj.uncertainty.ece_floor(shuffled[:rows], num_bins=ensemble.num_bins)
+        yield {"dataset": dataset, "rows": rows, "ece_floor": floor}
+
+
+def ablation(by_mixup: dict[float, Ensemble], unaugmented: Ensemble | None) -> Iterator[Row]:
+    """Table 2. The spread is over draws for method D and over members for single models."""
     main = by_mixup[1]
     yield {"setup": "ensemble, mixup, augmented, pool-then-calibrate"} | mean_and_spread(main.scores("D"))
     yield {"setup": "ensemble, mixup, augmented"} | mean_and_spread(main.scores("A"))
-    for setup, arm in (("mixup, augmented", main), ("augmented", by_mixup[0]), ("plain", unaugmented)):
-        yield {"setup": f"single, {setup}"} | mean_and_spread(arm.scores_of(arm.test))
+    if 0 in by_mixup:
+        yield {"setup": "ensemble, augmented, pool-then-calibrate"} | mean_and_spread(by_mixup[0].scores("D"))
+        yield {"setup": "ensemble, augmented"} | mean_and_spread(by_mixup[0].scores("A"))
+    for setup, arm in (("mixup, augmented", main), ("augmented", by_mixup.get(0)), ("plain", unaugmented)):
+        if arm is not None:
+            yield {"setup": f"single, {setup}"} | mean_and_spread(arm.scores_of(arm.test))
 
 
 def confidence(dataset: str, by_mixup: dict[float, Ensemble]) -> Iterator[Row]:

@@ -1,5 +1,5 @@
 from experiments import shift
-from experiments.common import runner
+from experiments.common.runner import Study, main
 from experiments.shift import analysis, presets, stages
 
-runner.main(str(shift.__doc__), presets.PRESETS, stages.train, stages.logits, analysis.analyse)
+main(Study(str(shift.__doc__), presets.PRESETS, stages.train, stages.logits, analysis.all_tables, analysis.all_figures))

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import calib_jax as cj
 from calib_jax import ensembles
 from experiments.common.results import MAIN_METRICS, metrics_of
 from experiments.shift import hekler
 from experiments.shift.presets import Preset
+from experiments.shift.remedies import remedies
 from experiments.shift.stages import NetworkLogits, Scored
 
 Pipeline = Callable[[Scored], Any]  # to calibrated logits [sets, N, C]
@@ -23,13 +25,13 @@ class Question(NamedTuple):
     pipelines: dict[str, Pipeline]
 
 
-@jax.jit
-def _on_each_set(calibrator: Any, logits: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda one_set: calibrator(one_set), logits)
+def _on_each_set(function: Callable, logits: Any) -> np.ndarray:
+    return np.stack([function(one_set) for one_set in np.asarray(logits)])
 
 
 def _fitted_on(network: NetworkLogits, fit: Callable, before_fit: Pipeline, before_test: Pipeline) -> Pipeline:
-    calibrator = fit(before_fit(network.validation)[0], network.validation.labels)
+    labels = network.validation.labels
+    calibrator = fit(before_fit(network.validation)[0], labels, weights=np.ones(len(labels), np.float32))
     return lambda scored: _on_each_set(calibrator, before_test(scored))
 
 
@@ -43,24 +45,32 @@ def _ensemble(network: NetworkLogits, fit: Callable, members: int, views: int) -
         return _fitted_on(network, fit, functools.partial(pooled, 1), functools.partial(pooled, views))
 
     groups = [group(first) for first in range(0, network.test.logits.shape[2] - members + 1, members)]
-    return lambda scored: jnp.concatenate([pipeline(scored) for pipeline in groups])
+    return lambda scored: np.concatenate([pipeline(scored) for pipeline in groups])
 
 
-def questions(network: NetworkLogits) -> Iterator[Question]:
+def questions(network: NetworkLogits, preset: Preset) -> Iterator[Question]:
     clean, tta = (functools.partial(hekler.first_member, tta=on) for on in (False, True))
-    for method, fit in hekler.FITS.items():
+    for method, fit in hekler.fits(preset).items():
         yield Question(
             "tta",
             method,
             {method: _fitted_on(network, fit, clean, clean), f"{method} + TTA": _fitted_on(network, fit, clean, tta)},
         )
 
+    def on_first_member(remedy: Callable, scored: Scored) -> Any:
+        return _on_each_set(remedy, scored.logits[:, :, :1])
+
+    without_labels: dict[str, Pipeline] = {
+        name: functools.partial(on_first_member, remedy) for name, remedy in remedies(network).items()
+    }
+    yield Question("remedies", "TS", without_labels)
+
     def probabilities(scored: Scored) -> Any:
         return ensembles.mean_pool(scored.logits[:, :, 0].swapaxes(0, 1))
 
     variants = {
         f"views as {kind}, fitted on {basis}": _fitted_on(
-            network, hekler.FITS["TS"], clean if basis == "clean" else pooled, pooled
+            network, cj.calibrators.fit_temperature, clean if basis == "clean" else pooled, pooled
         )
         for kind, pooled in (("logits", tta), ("probabilities", probabilities))
         for basis in ("clean", "TTA")
@@ -90,7 +100,7 @@ def differences(network: NetworkLogits, preset: Preset, seed: int) -> Iterator[d
     Images, or lesions, are resampled together across corruptions. The intervals leave out the variation
     between trained networks and between validation sets.
     """
-    for question in questions(network):
+    for question in questions(network, preset):
         for name, scored in hekler.test_sets(network).items():
             baseline = question.pipelines[question.baseline](scored)
             for variant, pipeline in question.pipelines.items():

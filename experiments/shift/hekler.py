@@ -3,8 +3,7 @@
 A network that is an ensemble takes part through its first member.
 """
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,15 +11,20 @@ import numpy as np
 
 import calib_jax as cj
 from calib_jax import calibrators
-from experiments.common.results import MAIN_METRICS, metrics_of
+from experiments import catalogue
+from experiments.common.results import MAIN_METRICS, Row, mean_and_spread, metrics_of
 from experiments.shift.presets import Corrupted, Preset, Skin
 from experiments.shift.stages import NetworkLogits, Scored
 
-Row = dict[str, Any]
-_METHODS = ("none", "temperature", "ensemble-temperature", "isotonic", "multiclass-isotonic")
-FITS = {calibrators.METHODS[name].label: calibrators.METHODS[name].fit for name in _METHODS}
+_UNCALIBRATED = calibrators.METHODS["none"].label
 THRESHOLDS = np.arange(55, 100, 5) / 100
 CLEAN = "clean"
+
+
+def fits(preset: Preset) -> dict[str, Callable]:
+    """By the label that the tables use."""
+    labels = {name: method.label for name, method in calibrators.METHODS.items()}
+    return {labels.get(name, name): catalogue.calibrators[name] for name in preset.calibrators}
 
 
 def metric_names(data: Corrupted | Skin) -> tuple[str, ...]:
@@ -37,8 +41,9 @@ def first_member(scored: Scored, tta: bool) -> Any:
     return cj.ensembles.logit_pool(views) if tta else views[0]
 
 
-def fitted(network: NetworkLogits, method: str, weights: Any = None) -> Any:
-    return FITS[method](first_member(network.validation, tta=False)[0], network.validation.labels, weights=weights)
+def fitted(network: NetworkLogits, fit: Callable, chosen: np.ndarray | bool = True) -> Any:
+    logits, labels = first_member(network.validation, tta=False)[0], network.validation.labels
+    return fit(logits, labels, weights=np.ones(len(labels), np.float32) * chosen)
 
 
 def scores(data: Corrupted | Skin, network: NetworkLogits, preset: Preset) -> Iterator[Row]:
@@ -53,30 +58,49 @@ def scores(data: Corrupted | Skin, network: NetworkLogits, preset: Preset) -> It
             network.test.logits[..., :size, :], network.test.labels[:size], network.test.groups[:size]
         )
         places["uncorrupted"] = [("uncorrupted", 0)]
-    fits = {method: fitted(network, method) for method in FITS}
+    by_method = {method: fitted(network, fit) for method, fit in fits(preset).items()}
     for name, scored in sets.items():
         for tta in (False, True):
             logits = first_member(scored, tta)
-            for method, calibrator in fits.items():
-                results = jax.device_get(
-                    metrics_of(calibrator(logits), scored.labels, preset.num_bins, metric_names(data))
-                )
+            for method, calibrator in by_method.items():
+                outputs = np.stack([calibrator(one_set) for one_set in logits])
+                results = jax.device_get(metrics_of(outputs, scored.labels, preset.num_bins, metric_names(data)))
+                results["ece_floor"] = [cj.uncertainty.ece_floor(z, num_bins=preset.num_bins) for z in outputs]
                 for index, (place, severity) in enumerate(places[name]):
                     row = {"set": place, "severity": severity, "method": method, "tta": int(tta)}
                     yield row | {metric: values[index] for metric, values in results.items()}
 
 
+def gains_by_severity(data: Corrupted, network: NetworkLogits, preset: Preset) -> Iterator[Row]:
+    """What TTA changes in the Brier score, with the standard error over images, which all corruptions share."""
+    scored = network.shifted["corrupted"]
+    truth = np.eye(scored.logits.shape[-1])[scored.labels]
+    for method, fit in fits(preset).items():
+        calibrator = fitted(network, fit)
+        before, after = (
+            np.stack(
+                [((np.exp(calibrator(one_set)) - truth) ** 2).sum(axis=1) for one_set in first_member(scored, tta)]
+            )
+            for tta in (False, True)
+        )
+        changes = (after - before).reshape(len(data.corruptions), len(data.severities), -1).mean(axis=0)
+        for severity, change in zip(data.severities, changes, strict=True):
+            error = change.std(ddof=1) / np.sqrt(len(change))
+            yield {"severity": severity, "method": method, "brier_change": change.mean(), "brier_change_sd": error}
+
+
 def retention(network: NetworkLogits) -> Iterator[Row]:
     """Table 2, for every external site."""
     for site, scored in network.shifted.items():
-        for method, tta in (("uncalibrated", False), ("TS", False), ("TS", True)):
+        for name, tta in (("none", False), ("temperature", False), ("temperature", True)):
+            method = calibrators.METHODS[name]
             kept = cj.metrics.retention(
-                fitted(network, method)(first_member(scored, tta)[0]), scored.labels, THRESHOLDS
+                fitted(network, method.fit)(first_member(scored, tta)[0]), scored.labels, THRESHOLDS
             )
             for threshold, count, accuracy in zip(THRESHOLDS, *jax.device_get(kept), strict=True):
                 yield {
                     "set": site,
-                    "method": method,
+                    "method": method.label,
                     "tta": int(tta),
                     "threshold": f"{threshold:.2f}",
                     "kept": int(count),
@@ -85,17 +109,13 @@ def retention(network: NetworkLogits) -> Iterator[Row]:
 
 
 def validation_sizes(network: NetworkLogits, preset: Preset, seed: int) -> Iterator[Row]:
-    """Figure 5: the in-distribution Brier score, as the mean over random parts of the validation set."""
+    """Figure 5: the in-distribution Brier score, over random parts of the validation set."""
     count, rng = len(network.validation.labels), np.random.default_rng(seed)
-    ranks = np.stack([rng.permutation(count) for _ in range(preset.validation_draws)])
-    for method in list(FITS)[1:]:
-        for percent in range(10, 101, 10):
-            fits = jax.vmap(functools.partial(fitted, network, method))(ranks < max(count * percent // 100, 1))
-            for tta in (False, True):
-                brier = _mean_brier(fits, first_member(network.test, tta)[0], network.test.labels)
-                yield {"percent": percent, "method": method, "tta": int(tta), "brier": float(brier)}
-
-
-@jax.jit
-def _mean_brier(fits: Any, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda fit: cj.metrics.brier(fit(logits), labels), fits).mean()
+    ranks = [rng.permutation(count) for _ in range(preset.validation_draws)]
+    tests = [first_member(network.test, tta)[0] for tta in (False, True)]
+    for method, fit in fits(preset).items():
+        for percent in range(10, 101, 10) if method != _UNCALIBRATED else ():
+            drawn = [fitted(network, fit, rank < max(count * percent // 100, 1)) for rank in ranks]
+            for tta, logits in enumerate(tests):
+                brier = [cj.metrics.brier(calibrator(logits), network.test.labels) for calibrator in drawn]
+                yield {"percent": percent, "method": method, "tta": tta} | mean_and_spread({"brier": brier})

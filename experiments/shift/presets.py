@@ -1,10 +1,12 @@
 """What each preset trains and tests on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import calib_jax as cj
 from calib_jax.augment import HeklerPolicy
 from calib_jax.training import Recipe
+from experiments import catalogue
 from experiments.common.networks import Network
 
 
@@ -19,16 +21,21 @@ class Corrupted:
     corruptions: tuple[str, ...] = cj.corruptions.NAMES
     severities: tuple[int, ...] = (1, 2, 3, 4, 5)
 
+    def __post_init__(self) -> None:
+        for chosen, known in ((self.corruptions, cj.corruptions.NAMES), (self.severities, (1, 2, 3, 4, 5))):
+            if not chosen or not set(chosen) <= set(known):
+                raise ValueError(f"Choose one or more of {', '.join(map(str, known))}, got {chosen}.")
+
 
 @dataclass(frozen=True)
 class Skin:
     """Melanoma against nevus, with other hospitals as the shift."""
 
-    source: str  # "vienna" (HAM10000's sites) or "isic" (the paper's sets)
+    source: Literal["vienna", "isic"]  # HAM10000's sites, or the paper's sets
     image_size: int
     shares: tuple[float, float, float] = (0.6, 0.2, 0.2)
     most_images: int | None = None  # of each site
-    dataset: str = "skin"
+    dataset: Literal["skin"] = "skin"
 
 
 @dataclass(frozen=True)
@@ -40,14 +47,24 @@ class Task:
 @dataclass(frozen=True)
 class Preset:
     tasks: tuple[Task, ...]
+    policy: HeklerPolicy = field(default_factory=HeklerPolicy)  # of the random views; it resizes as the network does
+    views: str | None = None  # a named set, in place of random ones
+    calibrators: tuple[str, ...] = ("none", "temperature", "ensemble-temperature", "isotonic", "multiclass-isotonic")
     num_augmentations: int = 4
     num_bins: int = 20
     resamples: int = 500
     validation_draws: int = 10
 
+    def __post_init__(self) -> None:
+        catalogue.calibrators.check(*self.calibrators)
+        catalogue.views.check(*filter(None, [self.views]))
+        names = [(task.data.dataset, network.architecture) for task in self.tasks for network in task.networks]
+        if len(set(names)) < len(names):
+            raise ValueError("Results go by data set and architecture, so no two networks may share both.")
+        if min(len(self.calibrators), self.num_bins, self.resamples, self.validation_draws) < 1:
+            raise ValueError("A preset needs at least one calibrator, bin, resample and validation draw.")
 
-# Bilinear, as in the runs behind the study's tables.
-POLICY = HeklerPolicy(interpolation="bilinear")
+
 # Every network trains on the transforms that it meets in TTA.
 _FINE_TUNING = Recipe(
     epochs=10,
@@ -57,7 +74,7 @@ _FINE_TUNING = Recipe(
     weight_decay=0.01,
     optimizer="adamw",
     mixup=0.0,
-    augment=POLICY,
+    augment=HeklerPolicy(),
 )
 _NINE = (
     "resnet18",
@@ -75,7 +92,10 @@ _NINE = (
 def _paper() -> Preset:
     def networks(resize: int | None) -> tuple[Network, ...]:
         # ResNet-18 is also the ensemble for the questions that join the two papers.
-        return tuple(Network(name, _FINE_TUNING, 4 if name == "resnet18" else 1, True, resize) for name in _NINE)
+        return tuple(
+            Network(name, _FINE_TUNING, 4 if name == "resnet18" else 1, True, resize, weights=f"timm/{name}.tv_in1k")
+            for name in _NINE
+        )
 
     return Preset(
         (
@@ -90,26 +110,29 @@ def _cpu() -> Preset:
     stem = ("backbone/conv1", "backbone/bn1", "backbone/layer1")
     recipe = replace(_FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=stem)
     resnet = Network("resnet18", recipe, pretrained=True, resize=64)
-    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=POLICY), members=4)
+    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=HeklerPolicy()), members=4)
     skin = Network(
         "resnet18", replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*stem, "backbone/layer2")), 4, True
     )
     return Preset(
         (
-            Task(Corrupted("cifar10", test_size=4000, corrupted_size=500), (resnet, small)),
+            Task(Corrupted("cifar10", test_size=4000, corrupted_size=500, severities=(1, 3, 5)), (resnet, small)),
             Task(Skin("vienna", 96), (skin,)),
-            Task(Corrupted("cifar100", test_size=2000, corrupted_size=100), (resnet,)),
-        )
+            Task(Corrupted("cifar100", test_size=2000, corrupted_size=200, severities=(1, 3, 5)), (resnet,)),
+        ),
+        resamples=200,
     )
 
 
 def _smoke() -> Preset:
-    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=POLICY), members=2)
+    policy = HeklerPolicy(interpolation="bilinear")  # quicker to compile
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=policy), members=2)
     return Preset(
         (
             Task(Corrupted("cifar10", 200, 40, 40, ("contrast", "gaussian_noise"), (1, 5)), (network,)),
             Task(Skin("vienna", 32, most_images=100), (network,)),
         ),
+        policy=policy,
         num_augmentations=1,
         resamples=20,
         validation_draws=2,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 import calib_jax as cj
 from experiments.common import datasets
@@ -18,6 +19,9 @@ SITES = {
     "isic": {"New York": "new_york", "Sydney": "sydney"},
 }
 _RELEASED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
+_AUTHORS_SPLIT = "isic2019/skin_TrainValidSplit.csv"
+NOISE_LEVELS = (0.0, *np.geomspace(0.02, 0.6, 9).tolist())  # deviations, for images in [0, 1]
+MOST_PERTURBED = 400
 
 
 class Sides(NamedTuple):
@@ -34,8 +38,12 @@ def source(run: Run, data: Corrupted | Skin) -> list:
     return [[datasets.identity(run, folder) for folder in folders], data]
 
 
+def _released_name(data: Corrupted) -> str:
+    return _RELEASED.get(data.dataset, f"{data.dataset}-C")
+
+
 def corruption_source(run: Run, data: Corrupted) -> list:
-    return [datasets.identity(run, _RELEASED[data.dataset]), data.corrupted_size]
+    return [datasets.identity(run, _released_name(data)), data.corrupted_size]
 
 
 def _at_most(run: Run, dataset: cj.data.ImageSet, size: int | None) -> cj.data.ImageSet:
@@ -44,13 +52,27 @@ def _at_most(run: Run, dataset: cj.data.ImageSet, size: int | None) -> cj.data.I
 
 @functools.lru_cache(maxsize=1)
 def sides(run: Run, data: Corrupted | Skin) -> Sides:
-    if isinstance(data, Skin):
+    if isinstance(data, Skin) and data.source == "isic" and (run.data / _AUTHORS_SPLIT).exists():
+        parts = tuple(_at_most(run, part, data.most_images) for part in _authors_sides(run, data))
+    elif isinstance(data, Skin):
         parts = cj.data.split(_at_most(run, _home_lesions(run, data), data.most_images), data.shares, seed=run.seed)
     else:
         available, test = datasets.train_and_test(run.data, data.dataset, None, run.seed)
         train, validation = cj.data.split(_at_most(run, available, data.train_size), (0.8, 0.2), seed=run.seed)
         parts = (train, validation, _at_most(run, test, data.test_size))
     return Sides(*(part.in_memory() for part in parts))
+
+
+def _authors_sides(run: Run, data: Skin) -> Sides:
+    """The authors list their training and validation images. The test set is a balanced draw from the rest."""
+    path, lesions = run.data / _AUTHORS_SPLIT, _home_lesions(run, data)
+    table = pd.read_csv(path, usecols=["image_id", "valid"], dtype={"valid": bool}, encoding="utf-8-sig")
+    ids, listed = pd.Series(lesions.ids), table.image_id.str.removesuffix(".jpg")
+    if not (found := listed.isin(ids)).all():
+        raise ValueError(f"{path} lists {listed[~found].iloc[0]}, which is not among the biopsied images.")
+    train, validation = (lesions.take(ids.isin(listed[table.valid == side]).to_numpy()) for side in (False, True))
+    rest = lesions.take(~ids.isin(listed).to_numpy())
+    return Sides(train, validation, _at_most(run, rest, min(int(data.shares[2]), 2 * np.bincount(rest.labels).min())))
 
 
 def _home_lesions(run: Run, data: Skin) -> cj.data.ImageSet:
@@ -81,10 +103,20 @@ def external_site(run: Run, data: Skin, site: str) -> cj.data.ImageSet:
     return _at_most(run, dataset, data.most_images)
 
 
+def perturbed_set(run: Run, data: Corrupted | Skin, deviation: float) -> cj.data.ImageSet:
+    """Some validation images under Gaussian noise (Tomani et al., 2021)."""
+    validation, rng = sides(run, data).validation, np.random.default_rng(run.seed)
+    clean = validation.take(rng.permutation(len(validation))[:MOST_PERTURBED])
+    images = np.asarray(clean.images, np.float32) / (255 if clean.images.dtype == np.uint8 else 1)
+    return dataclasses.replace(
+        clean, images=(images + deviation * rng.standard_normal(images.shape, np.float32)).clip(0, 1)
+    )
+
+
 def corrupted_set(run: Run, data: Corrupted, name: str, severity: int) -> cj.data.ImageSet:
     """The released set if --data holds it, and otherwise our corruption of the first test images."""
     first = slice(data.corrupted_size)
-    if (released := run.data / _RELEASED[data.dataset]).is_dir():
+    if (released := run.data / _released_name(data)).is_dir():
         return cj.data.load_corrupted(released, name, severity).take(first)
     clean = sides(run, data).test.take(first)
     return dataclasses.replace(

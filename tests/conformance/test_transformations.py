@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from enrolled import LOOSE
+from enrolled import check
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose
 
+from experiments.accelerator.enrolled import LOOSE
 from support import compilations
 
 slow = pytest.mark.slow
@@ -32,7 +33,7 @@ def test_inside_jit_after_the_users_arithmetic_with_a_thousand_classes(entry):
         return 0.7 * x + x * x / 144
 
     expected = entry.answer(np.asarray(jax.jit(arithmetic)(logits)), labels)
-    entry.check(jax.jit(lambda x: entry.answer(arithmetic(x), labels))(logits), expected)
+    check(entry, jax.jit(lambda x: entry.answer(arithmetic(x), labels))(logits), expected)
 
 
 @slow
@@ -55,7 +56,7 @@ def test_on_pixels_under_vmap_in_scan_in_shard_map(entry):
     lanes = [
         jax.tree.map(lambda x, like, i=i: x[i // 2, i % 2].reshape(like.shape), results, expected[0]) for i in range(8)
     ]
-    entry.check(lanes[:7], expected[:7])
+    check(entry, lanes[:7], expected[:7])
     for spoilt in jax.tree.leaves(lanes[7]):
         if "labels" in entry.parameters:
             assert np.isnan(spoilt).all() or (entry.name.startswith(("certify", "conformal")) and is_undecided(spoilt))
@@ -70,7 +71,7 @@ def test_two_classes_on_a_mesh_with_an_explicit_and_an_automatic_axis(entry):
     mesh = jax.make_mesh((2, 2), ("e", "a"), (AxisType.Explicit, AxisType.Auto))
     logits = jax.device_put(logits, jax.NamedSharding(mesh, jax.P(*[None] * entry.takes_members, ("e", "a"))))
     labels = jax.device_put(labels, jax.NamedSharding(mesh, jax.P(("e", "a"))))
-    entry.check(entry.answer(logits, labels), expected)
+    check(entry, entry.answer(logits, labels), expected)
     with jax.set_mesh(mesh):  # tracing is where a mesh's types can fail
         assert jax.tree.map(np.shape, jax.eval_shape(entry.answer, logits, labels)) == jax.tree.map(np.shape, expected)
 

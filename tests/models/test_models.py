@@ -20,6 +20,7 @@ PUBLISHED_PARAMETERS = {  # from torchvision's model table
     "vgg19": 143_667_240,
     "vgg16_bn": 138_365_992,
     "vgg19_bn": 143_678_248,
+    "vit_b16": 86_567_656,
 }
 IMAGENETTE_IN_IMAGENET = [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]
 
@@ -77,6 +78,18 @@ def test_local_files_new_heads_and_mismatches(tmp_path):
     save_file(load_file(path) | {"extra.weight": np.zeros(1)}, tmp_path / "more.safetensors")
     with pytest.raises(ValueError, match=r"extra\.weight has no place"):
         cj.models.load_pretrained(model, tmp_path / "more.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shared")
+def test_the_vit_gives_the_logits_of_its_source():
+    # Every 125th, from transformers 5.27.1 on PyTorch. experiments/benchmarks/vit_parity.py compares them all.
+    expected = [-1.12058, -0.27093, -1.41114, -1.05064, 0.11093, 0.23009, 3.19251, -0.11000]
+    model, image = cj.models.create("vit_b16", 1000), np.random.default_rng(0).random((1, 224, 224, 3), np.float32)
+    logits = jax.jit(model.apply)(cj.models.load_pretrained(model, keep_head=True), image)
+    assert_allclose(logits[0, ::125], expected, atol=1e-4)
+    with pytest.raises(ValueError, match="resize=224"):
+        count(model, 40)
 
 
 def test_unusable_files_are_named(tmp_path):

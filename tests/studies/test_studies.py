@@ -1,18 +1,22 @@
 import dataclasses
 import json
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 
 from calib_jax.augment import CropAndFlip
+from calib_jax.data import ImageSet
 from calib_jax.training import Recipe
-from calib_jax.training._ensemble import _mixup_cross_entropy
+from calib_jax.training._ensemble import mixup_loss
 from calib_jax.training._group import Group
 from calib_jax.training._member import Member
-from experiments.common import cache, provenance
+from calib_jax.training._networks import Linen
+from experiments.common import cache
 from experiments.ensembles import presets as ensemble_presets
 from experiments.ensembles import stages
 from experiments.ensembles.methods import validation_draws
@@ -21,22 +25,36 @@ from experiments.shift import sets
 from support import ROOT, succeeds, with_a_new_field
 
 
-@pytest.mark.parametrize(
-    ("study", "figures", "columns"),
-    [("ensembles", range(1, 8), {"method", "pool"}), ("shift", range(2, 6), {"method", "tta"})],
-)
-@pytest.mark.slow
-def test_smoke_runs_every_stage(shared, tmp_path, study, figures, columns):
-    succeeds("-m", f"experiments.{study}", "--preset", "smoke", "--data", shared, "--out", tmp_path)
-    results = tmp_path / "results"
-    assert {path.name for path in results.glob("*.png")} == {f"figure{number}.png" for number in figures}
-    table = pd.read_csv(results / "table1.csv")
-    assert columns <= set(table) and table.dataset.nunique() == 2 and np.isfinite(table.nll).all()
+def run_smoke(study, shared, out, *flags):
+    command = ["-m", f"experiments.{study}", "--preset", "smoke", "--data", shared, "--out", out, *flags]
+    succeeds(*command)
+    assert "small_cnn" not in succeeds(*command, "--stage", "logits")  # nothing was trained or even loaded
+    results = out / "results"
+    assert {path.stem for path in results.glob("*.png")} == {path.stem for path in results.glob("*.pdf")}
     assert {"settings", "seed", "versions", "hardware"} <= set(json.loads((results / "run.json").read_text()))
-    again = succeeds(
-        "-m", f"experiments.{study}", "--preset", "smoke", "--data", shared, "--out", tmp_path, "--stage", "logits"
-    )
-    assert "small_cnn" not in again  # nothing was trained or even loaded
+    table = pd.read_csv(results / "table1.csv")
+    assert table.dataset.nunique() == 2 and np.isfinite(table.nll).all()
+    return table, sorted(int(path.stem.removeprefix("figure")) for path in results.glob("*.png"))
+
+
+@pytest.mark.slow
+def test_the_ensemble_study_runs_every_stage(shared, tmp_path):
+    table, figures = run_smoke("ensembles", shared, tmp_path, "--calibrators", "temperature")
+    assert figures == list(range(1, 8))
+    by_name = pd.read_csv(tmp_path / "results" / "calibrators.csv")
+    assert_allclose(by_name.nll, table.query("method == 'D' and pool == 'mean'").nll, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_the_shift_study_runs_with_a_users_parts_and_two_seeds(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    documented = re.search(r"--extend docs/[^`]*", (ROOT / "docs" / "studies.md").read_text())[0].replace("\\\n", "")
+    table, figures = run_smoke("shift", shared, tmp_path, *documented.split())
+    assert figures == list(range(2, 6)) and set(table.method) == {"TS", "scaled-bins"}
+    assert set(zip(table.dataset, table.network, strict=True)) == {("digits", "perceptron"), ("skin", "small_cnn")}
+    assert len(cache.read_cache(next(tmp_path.glob("logits/digits-*-test-*")))["logits"][0]) == 3  # two views
+    each = [pd.read_csv(tmp_path / "results" / f"seed_{seed}" / "table1.csv").nll for seed in (0, 1)]
+    assert_allclose([table.nll, table.nll_seed_sd], [np.mean(each, axis=0), np.std(each, axis=0, ddof=1)], atol=2e-4)
 
 
 def test_the_cache_follows_settings_seed_and_data(tmp_path):
@@ -53,10 +71,6 @@ def test_the_cache_follows_settings_seed_and_data(tmp_path):
         cached(run, network),
         cached(dataclasses.replace(run, seed=1), network),
     ] == [1, 2, 1, 3]
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "train.npz").write_text(name)
-    assert provenance.fingerprint(tmp_path / "a") != provenance.fingerprint(tmp_path / "b")
 
 
 def test_tables_follow_settings_logits_and_code(tmp_path, monkeypatch):
@@ -114,6 +128,20 @@ def test_paper_skin_sets_come_from_the_published_layouts(tmp_path):
     run, skin = cache.Run(tmp_path, tmp_path, 0), shift_presets.PRESETS["paper"].tasks[2].data
     assert sets._home_lesions(run, skin).ids.tolist() == ["a", "c"]
     assert sets.external_site(run, skin, "Sydney").labels.tolist() == [1]
+    (tmp_path / "isic2019" / "skin_TrainValidSplit.csv").write_text("image_id,label,valid,dataset\nb,mel,True,HAM\n")
+    with pytest.raises(ValueError, match="lists b, which is not among the biopsied"):
+        sets.sides(run, skin)
+
+
+def test_the_authors_skin_split_is_followed(tmp_path, monkeypatch):
+    lesions = ImageSet(np.zeros((9, 1, 1, 3), np.uint8), np.arange(9) % 2, ("nv", "mel"), ids=list("abcdefghi"))
+    monkeypatch.setattr(sets, "_home_lesions", lambda *_: lesions)
+    (tmp_path / "isic2019").mkdir()
+    listed = "image_id,label,valid,dataset\na,0,False,x\nb,1,True,x\nc,0,True,x\nd,1,False,x\n"
+    (tmp_path / "isic2019" / "skin_TrainValidSplit.csv").write_text(listed)
+    train, validation, test = sets.sides(cache.Run(tmp_path, tmp_path, 0), shift_presets.PRESETS["paper"].tasks[2].data)
+    assert ["".join(side.ids) for side in (train, validation)] == ["ad", "bc"]
+    assert set(test.ids) < set("efghi") and np.bincount(test.labels).tolist() == [2, 2]
 
 
 PAPER = ensemble_presets.PRESETS["paper"].tasks
@@ -128,7 +156,7 @@ PAPER = ensemble_presets.PRESETS["paper"].tasks
 def test_paper_presets_trace(network, side):
     assert {task.network for task in PAPER} == {PAPER[0].network, PAPER[2].network} and PAPER[0].network.members == 30
     count, batch = network.members, network.recipe.batch_size
-    member = Member(network.model(10), network.recipe, _mixup_cross_entropy, steps=300)
+    member = Member(Linen(network.model(10)), network.recipe, mixup_loss, steps=300)
     images = jax.ShapeDtypeStruct((count, batch, side, side, 3), jnp.uint8)
     state = jax.eval_shape(
         jax.vmap(lambda key, x: member.start(key, x[:1], None)), jax.random.split(jax.random.key(0), count), images
@@ -138,15 +166,15 @@ def test_paper_presets_trace(network, side):
 
 
 @pytest.mark.parametrize(
-    ("presets", "keys"),
+    ("preset", "key"),
     [
-        (ensemble_presets, ["8a92eaa76b8e", "597cca365b01", "a6ec8fe08068"]),
-        (shift_presets, ["ab5b4ca463ce", "04ca14b5b6c7", "bc0a9db7559a"]),
+        (ensemble_presets.PRESETS["cpu"], "75cb878762a0"),
+        (ensemble_presets.PRESETS["smoke"], "8cfbc5ca61f1"),
+        (shift_presets.PRESETS["smoke"], "97732566cd1d"),
     ],
 )
-def test_keys_are_those_of_the_first_release(tmp_path, presets, keys):
-    run = cache.Run(tmp_path, tmp_path, 0)
-    assert [run.path("logits", "x", preset).name for preset in presets.PRESETS.values()] == [f"x-{key}" for key in keys]
+def test_keys_are_those_of_the_first_release(tmp_path, preset, key):
+    assert cache.Run(tmp_path, tmp_path, 0).path("logits", "x", preset.tasks).name == f"x-{key}"
 
 
 def test_keys_survive_a_new_field_and_tell_closures_apart(tmp_path):

@@ -1,0 +1,32 @@
+"""A data set, a network, a calibrator and a set of views of your own. docs/studies.md runs it."""
+
+from functools import partial
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+from sklearn.datasets import load_digits
+
+import calib_jax as cj
+from experiments import catalogue
+
+
+@catalogue.datasets.named("digits")
+def digits(data: Path, size: int | None) -> tuple[cj.data.ImageSet, ...]:
+    found = load_digits()
+    images = cj.data.ImageSet((found.images[..., None] * 15).astype("uint8"), found.target, found.target_names)
+    return cj.data.split(images, (0.7, 0.3), seed=0)
+
+
+@catalogue.networks.named("perceptron")
+class Perceptron(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
+        return nn.Dense(self.num_classes)(nn.relu(nn.Dense(64)(images.reshape(len(images), -1))))
+
+
+steps: list[cj.Fit] = [cj.calibrators.fit_temperature, cj.calibrators.fit_histogram]
+catalogue.calibrators.add("scaled-bins", partial(cj.calibrators.fit_chain, fits=steps))
+catalogue.views.add("lighting", [lambda key, image: image**0.8, lambda key, image: image**1.25])
