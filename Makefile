@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-accelerator: .venv/installed-studies
+accelerator: .venv/installed
 	$(BIN)/python -m experiments.accelerator $(ARGS)
 
 api: .venv/installed
@@ -35,10 +35,6 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/installed-studies: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[studies]'
-	touch $@ .venv/installed
-
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	touch $@ .venv/installed .venv/installed-studies
+	touch $@ .venv/installed

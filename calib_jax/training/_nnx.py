@@ -9,7 +9,8 @@ import jax
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from calib_jax._io.identity import hidden_digest
+from calib_jax._io.identity import digest, hidden_digest
+from calib_jax.storage import identify
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,14 +22,7 @@ class NNX:
 
     @classmethod
     def of(cls, module: nnx.Module, build: Callable[[nnx.Rngs], nnx.Module] | None = None) -> "NNX":
-        def options(layer: nnx.Module) -> list[Any]:
-            plain = (bool, int, float, str)
-            modes = ("deterministic", "use_running_average")
-            return sorted(
-                (k, v) for k, v in vars(layer).items() if isinstance(v, plain) and k not in modes and k[0] != "_"
-            )
-
-        layers = repr([(path, type(layer).__name__, options(layer)) for path, layer in nnx.iter_modules(module)])
+        layers = repr([(path, type(layer).__name__, _options(layer)) for path, layer in nnx.iter_modules(module)])
         graph, state = nnx.split(module)
         return cls((graph, jax.tree.structure(state)), tuple(_by_place(state)), layers, build)
 
@@ -55,7 +49,7 @@ class NNX:
         return outputs, {name: after[name] for name in ("batch_stats", "other") if name in after}
 
     def settings(self) -> tuple[dict[str, Any], set[str]]:
-        return {"model": f"{self.layers} {hidden_digest(self.build)}"}, set()
+        return {"model": f"NNX {digest(self.layers.encode())} {hidden_digest(self.build)}"}, set()
 
     def result(self, variables: Any) -> nnx.Module:
         module = self._module(variables)
@@ -74,6 +68,16 @@ class NNX:
             return jax.random.split(jax.random.fold_in(key, index), flat[place].shape[:-1])
 
         return nnx.merge(graph, jax.tree.unflatten(state, [leaf(*each) for each in enumerate(self.places)]))
+
+
+def _options(layer: nnx.Module) -> list[tuple[str, str]]:
+    """A layer's numbers, names and functions, less the switches between training and evaluation."""
+    return sorted(
+        (name, identify(value))
+        for name, value in vars(layer).items()
+        if not (name.startswith("_") or name in ("deterministic", "use_running_average"))
+        and (isinstance(value, int | float | str) or inspect.isfunction(inspect.unwrap(value)))
+    )
 
 
 def _by_place(state: nnx.State) -> dict[str, jax.Array]:

@@ -141,4 +141,16 @@ def _smoke() -> Preset:
     )
 
 
-PRESETS = {"paper": _paper(), "cpu": _cpu(), "mixup": _mixup(), "smoke": _smoke()}
+def _first_paper() -> Preset:
+    """`paper` as release 0.1 had it, for the checkpoints and logits that were stored with that."""
+
+    def as_then(task: Task) -> Task:
+        policy = augment.RahamanPolicy() if task.network.resize is None else augment.RandomResizedCrop()
+        recipe = replace(task.network.recipe, augment=policy, keep_last_batch=False, init_scale=1.0)
+        split = replace(task.split, image_size=task.network.resize, crop=None)
+        return replace(task, split=split, network=replace(task.network, recipe=recipe, resize=None))
+
+    return Preset(tuple(map(as_then, _paper().tasks)))
+
+
+PRESETS = {"paper": _paper(), "cpu": _cpu(), "mixup": _mixup(), "smoke": _smoke(), "paper-0.1": _first_paper()}

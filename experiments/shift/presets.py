@@ -1,5 +1,6 @@
 """What each preset trains and tests on."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -47,7 +48,9 @@ class Task:
 @dataclass(frozen=True)
 class Preset:
     tasks: tuple[Task, ...]
-    policy: HeklerPolicy = field(default_factory=HeklerPolicy)  # of the random views; it resizes as the network does
+    policy: HeklerPolicy = field(
+        default_factory=HeklerPolicy
+    )  # of the random views; sharp ones resize first, as the network does
     views: str | None = None  # a named set, in place of random ones
     calibrators: tuple[str, ...] = ("none", "temperature", "ensemble-temperature", "isotonic", "multiclass-isotonic")
     num_augmentations: int = 4
@@ -76,6 +79,7 @@ _FINE_TUNING = Recipe(
     mixup=0.0,
     augment=HeklerPolicy(),
 )
+_BILINEAR = HeklerPolicy(interpolation="bilinear")
 _NINE = (
     "resnet18",
     "resnet34",
@@ -112,31 +116,46 @@ def _cpu() -> Preset:
     resnet = Network("resnet18", recipe, pretrained=True, resize=64)
     small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=HeklerPolicy()), members=4)
     skin = Network(
-        "resnet18", replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*stem, "backbone/layer2")), 4, True
+        "resnet18", replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*stem, "backbone/layer2")), 2, True
     )
     return Preset(
         (
             Task(Corrupted("cifar10", test_size=4000, corrupted_size=500, severities=(1, 3, 5)), (resnet, small)),
             Task(Skin("vienna", 96), (skin,)),
-            Task(Corrupted("cifar100", test_size=2000, corrupted_size=200, severities=(1, 3, 5)), (resnet,)),
         ),
         resamples=200,
     )
 
 
 def _smoke() -> Preset:
-    policy = HeklerPolicy(interpolation="bilinear")  # quicker to compile
-    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=policy), members=2)
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=_BILINEAR), members=2)
     return Preset(
         (
             Task(Corrupted("cifar10", 200, 40, 40, ("contrast", "gaussian_noise"), (1, 5)), (network,)),
             Task(Skin("vienna", 32, most_images=100), (network,)),
         ),
-        policy=policy,
+        policy=_BILINEAR,
         num_augmentations=1,
         resamples=20,
         validation_draws=2,
     )
 
 
+def _as_released(tasks: Iterable[Task]) -> Preset:
+    """With release 0.1's bilinear warps and default weights, for the checkpoints and logits stored with that."""
+
+    def as_then(network: Network) -> Network:
+        return replace(network, recipe=replace(network.recipe, augment=_BILINEAR), weights=None)
+
+    return Preset(tuple(Task(task.data, tuple(map(as_then, task.networks))) for task in tasks), policy=_BILINEAR)
+
+
+def _first_cpu_tasks() -> Iterator[Task]:
+    cifar, skin = _cpu().tasks
+    yield Task(Corrupted("cifar10", test_size=4000, corrupted_size=500), cifar.networks)
+    yield Task(skin.data, (replace(skin.networks[0], members=4),))
+    yield Task(Corrupted("cifar100", test_size=2000, corrupted_size=100), cifar.networks[:1])
+
+
 PRESETS = {"paper": _paper(), "cpu": _cpu(), "smoke": _smoke()}
+PRESETS |= {"paper-0.1": _as_released(_paper().tasks), "cpu-0.1": _as_released(_first_cpu_tasks())}

@@ -1,5 +1,6 @@
 """The images of each task: training, validation, test, and the shifted sets."""
 
+import csv
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -7,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
 import calib_jax as cj
 from experiments.common import datasets
@@ -20,6 +20,7 @@ SITES = {
 }
 _RELEASED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
 _AUTHORS_SPLIT = "isic2019/skin_TrainValidSplit.csv"
+_IS_VALIDATION = {"true": True, "1": True, "false": False, "0": False}
 NOISE_LEVELS = (0.0, *np.geomspace(0.02, 0.6, 9).tolist())  # deviations, for images in [0, 1]
 MOST_PERTURBED = 400
 
@@ -66,12 +67,17 @@ def sides(run: Run, data: Corrupted | Skin) -> Sides:
 def _authors_sides(run: Run, data: Skin) -> Sides:
     """The authors list their training and validation images. The test set is a balanced draw from the rest."""
     path, lesions = run.data / _AUTHORS_SPLIT, _home_lesions(run, data)
-    table = pd.read_csv(path, usecols=["image_id", "valid"], dtype={"valid": bool}, encoding="utf-8-sig")
-    ids, listed = pd.Series(lesions.ids), table.image_id.str.removesuffix(".jpg")
-    if not (found := listed.isin(ids)).all():
-        raise ValueError(f"{path} lists {listed[~found].iloc[0]}, which is not among the biopsied images.")
-    train, validation = (lesions.take(ids.isin(listed[table.valid == side]).to_numpy()) for side in (False, True))
-    rest = lesions.take(~ids.isin(listed).to_numpy())
+    try:
+        rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
+        side_of = {row["image_id"].removesuffix(".jpg"): _IS_VALIDATION[str(row["valid"]).lower()] for row in rows}
+    except KeyError as error:
+        raise ValueError(f"{path} needs the columns image_id and valid, with True or False in the second.") from error
+    ids = np.asarray(lesions.ids).tolist()
+    if unknown := sorted(side_of.keys() - ids):
+        raise ValueError(f"{path} lists {unknown[0]}, which is not among the biopsied images.")
+    train, validation, rest = (
+        lesions.take([side_of.get(name) is side for name in ids]) for side in (False, True, None)
+    )
     return Sides(train, validation, _at_most(run, rest, min(int(data.shares[2]), 2 * np.bincount(rest.labels).min())))
 
 

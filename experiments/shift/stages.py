@@ -54,7 +54,9 @@ def logits(run: Run, preset: Preset) -> list[list[Callable[[], NetworkLogits]]]:
 
 def _network_logits(run: Run, data: Corrupted | Skin, network: Network, preset: Preset) -> NetworkLogits:
     if preset.views is None:
-        policy = dataclasses.replace(preset.policy, resize=preset.policy.resize or network.resize)
+        policy = preset.policy
+        if policy.interpolation == "cubic" and policy.resize is None:  # as in training
+            policy = dataclasses.replace(policy, resize=network.resize)
         options = {"num_augmentations": preset.num_augmentations, "augment": policy}
     else:
         options = {"num_augmentations": 0, "views": catalogue.views[preset.views]}

@@ -170,6 +170,9 @@ def test_paper_presets_trace(network, side):
     [
         (ensemble_presets.PRESETS["cpu"], "75cb878762a0"),
         (ensemble_presets.PRESETS["smoke"], "8cfbc5ca61f1"),
+        (ensemble_presets.PRESETS["paper-0.1"], "e642e2ad5b58"),
+        (shift_presets.PRESETS["paper-0.1"], "13cb8765cd47"),
+        (shift_presets.PRESETS["cpu-0.1"], "bc585e5bf8f2"),
         (shift_presets.PRESETS["smoke"], "97732566cd1d"),
     ],
 )

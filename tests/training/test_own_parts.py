@@ -17,6 +17,7 @@ from calib_jax.training import Recipe
 from calib_jax.training._ensemble import mixup_loss
 from calib_jax.training._member import Member
 from calib_jax.training._networks import Linen
+from calib_jax.training._nnx import NNX
 from calib_jax.training._recipe import batch_loss
 from support import synthetic
 
@@ -59,6 +60,13 @@ def test_nnx_members_learn_differ_and_resume(tmp_path):
     other.layers.layers[2].rate = 0.5
     with pytest.raises(ValueError, match="another model"):
         train(other, checkpoint_dir=tmp_path)
+
+
+def test_a_checkpoint_tells_nnx_modules_apart_by_their_options_and_functions():
+    def settings(activation=nnx.relu, rate=0.1):
+        return NNX.of(nnx.Sequential(activation, nnx.Dropout(rate))).settings()
+
+    assert settings() == settings() and settings() not in (settings(nnx.elu), settings(rate=0.2))
 
 
 @pytest.mark.slow
