@@ -3,31 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from calib_jax import (
-    augment,
-    calibrators,
-    conformal,
-    corruptions,
-    ensembles,
-    metrics,
-    parallel,
-    predictions,
-    referral,
-    selection,
-    shift,
-    storage,
-    tta,
-    uncertainty,
-)
-from calib_jax._core.checks import CalibrationWarning
-from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
-from calib_jax._io.saved import load, save
-from calib_jax.base import Augment, Calibrator, Fit, Pool, Status, guarded, register, static
-from calib_jax.comparison import Comparison, compare
-from calib_jax.pipeline import Pipeline, fit_pipeline
-
 if TYPE_CHECKING:
-    from calib_jax import data, models, plots, report, training
+    from calib_jax import (
+        augment,
+        calibrators,
+        conformal,
+        corruptions,
+        data,
+        ensembles,
+        metrics,
+        models,
+        parallel,
+        plots,
+        predictions,
+        referral,
+        report,
+        selection,
+        shift,
+        storage,
+        training,
+        tta,
+        uncertainty,
+    )
+    from calib_jax._core.checks import CalibrationWarning
+    from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
+    from calib_jax._io.saved import load, save
+    from calib_jax.base import Augment, Calibrator, Fit, Pool, Status, guarded, register, static
+    from calib_jax.comparison import Comparison, compare
+    from calib_jax.pipeline import Pipeline, fit_pipeline
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Augment",
@@ -69,13 +74,25 @@ __all__ = [
     "uncertainty",
 ]
 
+# Everything loads on first use, so that `calib-jax --help` need not wait for JAX, nor a metric for Flax.
+_DEFINED_IN = {
+    "_core.checks": ("CalibrationWarning",),
+    "_core.scores": ("from_binary_logits", "from_binary_probs", "from_probs"),
+    "_io.saved": ("load", "save"),
+    "base": ("Augment", "Calibrator", "Fit", "Pool", "Status", "guarded", "register", "static"),
+    "comparison": ("Comparison", "compare"),
+    "pipeline": ("Pipeline", "fit_pipeline"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    # These pull in Flax, Pillow or matplotlib, so they load on first use.
-    if name in __all__:
+    for module, names in _DEFINED_IN.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{module}"), name))
+    if name in __all__ or name in _DEFINED_IN:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

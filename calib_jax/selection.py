@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from calib_jax import calibrators, ensembles, metrics
+from calib_jax import calibrators, ensembles
 from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_numbers, raise_for_values
 from calib_jax._core.groups import assign_folds, group_codes
 from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS
@@ -126,7 +127,7 @@ def select_calibrator(
         return Selection(plan.name, plan.fit(known, logits, labels))
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
         plan, candidates = _Comparison(known, logits, labels, codes, seed).choose(plan)
-    # With weights like the folds', their compilation serves here too.
+    # With weights like the folds', their compilation can serve here too.
     return Selection(plan.name, plan.fit(known, logits, labels, np.ones(len(labels), bool)), candidates)
 
 
@@ -144,15 +145,15 @@ class _Comparison:
 
     def choose(self, default: _Plan) -> tuple[_Plan, tuple[Candidate, ...]]:
         fitted = default.fit(self.fits, self.logits, self.labels, np.ones(len(self.labels), bool))
-        mistakes = (1 - metrics.accuracy(fitted(self.logits), self.labels)) * len(self.labels)
-        scaling = getattr(fitted, "calibrator", fitted)
+        mistakes = int(np.sum(np.asarray(fitted(self.logits)).argmax(axis=1) != self.labels))
+        scaling = jax.device_get(getattr(fitted, "calibrator", fitted))
         untouched = default._replace(method="none")
         gain, _ = self._gain(default, untouched)
         if abs(np.log(scaling.temperature)) < 0.1:
             needed = self._beats(default, untouched)
         else:
             needed = scaling.temperature > 1 or (gain > 0 and not scaling.at_bound)
-        enough = round(float(mistakes)) >= _FEWEST_MISTAKES
+        enough = mistakes >= _FEWEST_MISTAKES
         challengers = self._challengers() if enough else []
         best = default
         with progress_bar("Comparing methods", 1 + len(challengers)) as bar:
@@ -160,7 +161,7 @@ class _Comparison:
                 best = self._winner(plan, best)
             if not needed and (best == default or not self._beats(best, untouched)):
                 best = untouched
-            if self._should_average(bayesian := _Plan("bayesian", best.pool), best, float(mistakes)):
+            if self._should_average(bayesian := _Plan("bayesian", best.pool), best, mistakes):
                 best = bayesian
             bar.update()
             for method in challengers:
@@ -172,7 +173,7 @@ class _Comparison:
             Candidate(plan.name, float(loss.mean()), *self._gain(plan, default)) for plan, loss in self.losses.items()
         )
 
-    def _should_average(self, bayesian: _Plan, simple: _Plan, mistakes: float) -> bool:
+    def _should_average(self, bayesian: _Plan, simple: _Plan, mistakes: int) -> bool:
         """Folds with few mistakes judge worse than the average's own priors, as long as its rows are independent."""
         gain, _ = self._gain(bayesian, simple)
         independent = len(self.labels) < 2 * (self.codes.max() + 1)

@@ -65,6 +65,12 @@ def as_float(x: Any) -> Array:
     return jnp.asarray(x).astype(jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
+def _as_host_float(x: Any) -> np.ndarray:
+    """`as_float` without a compilation."""
+    with np.errstate(over="ignore"):
+        return np.asarray(x).astype(jnp.promote_types(jnp.result_type(x), jnp.float32), copy=False)
+
+
 def check_shape(name: str, value: Any, shape: tuple, expected: str) -> None:
     try:
         chex.assert_shape(value, shape)
@@ -149,12 +155,12 @@ def raise_for_values(logits: Any, labels: Any = None, weights: Any = None) -> No
     logits = np.asarray(logits)
     used = np.array(True)
     if weights is not None:
-        weights = np.asarray(as_float(weights))
+        weights = _as_host_float(weights)
         if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
             raise ValueError(f"weights must be finite and non-negative, but {describe_row(bad)} is {weights[bad][0]}.")
         if not (used := weights > 0).any():
             raise ValueError("weights must leave at least one row, but all are 0.")
-    top = np.asarray(as_float(logits)).max(axis=-1)
+    top = _as_host_float(logits).max(axis=-1)
     if (bad := ~np.isfinite(top) & used).any():
         value = np.atleast_1d(top)[np.atleast_1d(bad)][0]
         problem = "is -inf for every class" if value < 0 else f"holds {value}"

@@ -19,7 +19,7 @@ def compiled(function: Callable[..., Result], /, *arguments: Any, **options: Any
     The library's own code never changes, so it is traced once. A user's code is traced at every call, because
     what it reads may have changed, and compiled again only if it has.
     """
-    if _is_all_ours((function, arguments, options)):
+    if is_all_ours((function, arguments, options)):
         return _traced_once(function, tuple(options.items()), *arguments)
     return snapshot(functools.partial(function, **options), *arguments)(*arguments)
 
@@ -29,9 +29,9 @@ def _traced_once(function: Callable[..., Result], options: tuple, *arguments: An
     return function(*arguments, **dict(options))
 
 
-def _is_all_ours(value: Any) -> bool:
+def is_all_ours(value: Any) -> bool:
     if isinstance(value, tuple | list | dict) and not callable(value):
-        return all(map(_is_all_ours, value.values() if isinstance(value, dict) else value))
+        return all(map(is_all_ours, value.values() if isinstance(value, dict) else value))
     if dataclasses.is_dataclass(value):
-        return is_builtin(type(value)) and _is_all_ours(fields_of(value))
+        return is_builtin(type(value)) and is_all_ours(fields_of(value))
     return not callable(value) or (is_builtin(value) and getattr(value, "__closure__", ()) is None)

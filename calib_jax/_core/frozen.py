@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, dataclass_transform
 
@@ -9,6 +10,15 @@ import jax
 
 T = TypeVar("T")
 KINDS: dict[str, type] = {}
+_MODULES_WITH_KINDS = ("calibrators", "predictions", "pipeline")  # and those that they import
+
+
+def class_of(kind: str) -> type | None:
+    """The class stored under this name, even one of ours that nobody has imported yet."""
+    for module in _MODULES_WITH_KINDS:
+        if kind not in KINDS:
+            importlib.import_module(f"calib_jax.{module}")
+    return KINDS.get(kind)
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -46,7 +56,8 @@ def register(kind: str, *, replace: bool = False) -> Callable[[type[T]], type[T]
         raise TypeError(f'register needs a name, as in @calib_jax.register("mylab.flattening"), got {kind!r}.')
 
     def named(cls: type[T]) -> type[T]:
-        if (holder := KINDS.get(kind)) is not None and (is_builtin(holder) or not replace):
+        holder = KINDS.get(kind) if is_builtin(cls) else class_of(kind)
+        if holder is not None and (is_builtin(holder) or not replace):
             advice = "" if is_builtin(holder) else ", or pass replace=True to redefine it"
             raise ValueError(
                 f"The name {kind!r} is taken by {holder.__module__}.{holder.__name__}. Choose another{advice}."

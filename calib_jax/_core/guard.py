@@ -2,8 +2,12 @@
 
 A kernel sees clean input: float logits, and rows of weight 0 blanked out. If a value is bad, its result is
 spoilt (NaN, False or -1); outside a transformation the host then finds the row and raises.
+
+Our own kernels get extra rows (see `padding`), unless they ask for `exact_rows`: those whose result grows with the
+rows, or that take further arrays with a value for each row.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,8 +25,9 @@ from calib_jax._core.checks import (
     raise_for_values,
     warn_if_probabilities,
 )
-from calib_jax._core.compiling import compiled
+from calib_jax._core.compiling import compiled, is_all_ours
 from calib_jax._core.numerics import confidence, hidden_nan, materialised
+from calib_jax._core.padding import can_pad, padded, padded_count, row_by_row
 from calib_jax._core.sharding import WHOLE, varying_like, with_automatic_axes
 from calib_jax._core.status import warn_about
 from calib_jax._core.types import Array, ArrayLike
@@ -46,6 +51,7 @@ def on_labelled(
     *arrays: Any,
     members: bool = False,
     allow_no_rows: bool = False,
+    exact_rows: bool = False,
     **options: Any,
 ) -> Result:
     """`kernel(logits, labels, weights, *arrays, **options)`, where `options` are static.
@@ -57,7 +63,7 @@ def on_labelled(
         logits = logits[..., 0, :]  # as from_binary_logits makes of a sigmoid's one column
     shape = logits.shape[members:-1]
     rows = _Rows(logits, as_labels(labels, shape), as_weights(weights, shape))
-    return _run(kernel, rows, arrays, options, members=members, allow_no_rows=allow_no_rows)
+    return _run(kernel, rows, arrays, options, exact_rows, members=members, allow_no_rows=allow_no_rows)
 
 
 def on_unlabelled(
@@ -66,20 +72,31 @@ def on_unlabelled(
     """`kernel(logits, weights, *arrays, **options)`, otherwise as `on_labelled`."""
     logits = as_logits(logits, ROWS)
     rows = _Rows(logits, None, as_weights(weights, logits.shape[:-1]))
-    return _run(kernel, rows, arrays, options, members=False, allow_no_rows=False)
+    return _run(kernel, rows, arrays, options, False, members=False, allow_no_rows=False)
 
 
 def on_logits(
-    kernel: Callable[..., Result], logits: ArrayLike, /, *arrays: Any, members: bool = False, **options: Any
+    kernel: Callable[..., Result],
+    logits: ArrayLike,
+    /,
+    *arrays: Any,
+    members: bool = False,
+    exact_rows: bool = False,
+    **options: Any,
 ) -> Result:
     """`kernel(logits, *arrays, **options)`, for kernels that treat each row on its own and keep the leading axes.
 
     With `members`, the kernel removes the first axis.
     """
     logits = as_logits(logits, "K, ..., C" if members else "..., C")
-    result, flags = compiled(
-        _each_row, _settled(logits), arrays, kernel=kernel, options=tuple(options.items()), members=members
-    )
+
+    def run(logits: Any) -> tuple[Result, Array]:
+        return compiled(_each_row, logits, arrays, kernel=kernel, options=tuple(options.items()), members=members)
+
+    if not exact_rows and can_pad(logits, arrays) and is_all_ours((kernel, arrays, options)):
+        result, flags = row_by_row(run, logits, range(members, logits.ndim - 1))
+    else:
+        result, flags = run(_settled(logits))
     _report(flags, _Rows(logits, None, None))
     return result
 
@@ -98,12 +115,29 @@ def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
     return jax.tree.map(spoil, tree)
 
 
-def _run(kernel: Callable[..., Result], rows: _Rows, arrays: tuple, options: dict[str, Any], **kind: bool) -> Result:
+def _run(
+    kernel: Callable[..., Result], rows: _Rows, arrays: tuple, options: dict[str, Any], exact_rows: bool, **kind: bool
+) -> Result:
     ready = _Rows(_settled(rows.logits), _narrowed(rows.labels), rows.weights)
+    if not exact_rows and can_pad(*ready, arrays) and is_all_ours((kernel, arrays, options)):
+        ready = _with_weightless_rows(ready, kind["members"])
     result, flags = compiled(_all_rows, ready, arrays, kernel=kernel, options=tuple(options.items()), **kind)
     _report(flags, rows)
     warn_about(result)
     return result
+
+
+def _with_weightless_rows(rows: _Rows, members: bool) -> _Rows:
+    logits, labels, weights = rows
+    shape = logits.shape[members:-1]
+    count, row_axes = padded_count(math.prod(shape), logits.size), range(len(shape))
+    if weights is None or weights.dtype == bool:  # one dtype, so one compilation
+        weights = np.ones(shape, np.float32) if weights is None else np.asarray(weights, np.float32)
+    return _Rows(
+        padded(logits, range(members, logits.ndim - 1), count),
+        None if labels is None else padded(labels, row_axes, count).astype(np.int32),
+        padded(weights, row_axes, count),
+    )
 
 
 def _settled(logits: Any) -> Any:

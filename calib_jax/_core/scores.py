@@ -1,11 +1,15 @@
 """Converting other kinds of score to logits."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_float, as_logits, as_numbers, describe_row, is_concrete
 from calib_jax._core.numerics import log_or_minus_infinity, nan_unless
+from calib_jax._core.padding import can_pad, row_by_row
 from calib_jax._core.types import Array, ArrayLike
 
 _SUM_TOLERANCE = 0.02  # rounded or half-precision probabilities
@@ -22,7 +26,7 @@ def from_probs(probs: ArrayLike) -> Array:
         [0.0, -inf]
     """
     probs = as_logits(probs, name="probs")
-    logits, bad = _from_probs(probs)
+    logits, bad = _by_row(_from_probs, probs, probs.ndim - 1)
     if is_concrete(bad) and np.asarray(bad).any():
         raise ValueError(
             f"probs must be non-negative and sum to 1, but {describe_row(np.asarray(bad))} does not. "
@@ -31,7 +35,7 @@ def from_probs(probs: ArrayLike) -> Array:
     if is_concrete(bad) and isinstance(probs, np.ndarray) and probs.dtype == np.float64:
         # Take logarithms before narrowing, which would round the smallest probabilities to 0.
         with np.errstate(divide="ignore"):
-            return jnp.asarray(np.log(probs / probs.sum(axis=-1, keepdims=True)))
+            return jax.device_put(np.log(probs / probs.sum(axis=-1, keepdims=True)))
     return logits
 
 
@@ -42,7 +46,8 @@ def from_binary_logits(z: ArrayLike) -> Array:
         >>> jnp.exp(cj.from_binary_logits([0.0])).tolist()
         [[0.5, 0.5]]
     """
-    return _from_binary_logits(_binary("z", z))
+    z = _binary("z", z)
+    return _by_row(_from_binary_logits, z, z.ndim)
 
 
 def from_binary_probs(p: ArrayLike) -> Array:
@@ -60,8 +65,8 @@ def from_binary_probs(p: ArrayLike) -> Array:
     if isinstance(p, np.ndarray) and p.dtype == np.float64:
         # Take logarithms before narrowing, which would round probabilities near 1 to 1.
         with np.errstate(divide="ignore"):
-            return jnp.asarray(np.stack([np.log1p(-p), np.log(p)], axis=-1))
-    return _from_binary_probs(p)
+            return jax.device_put(np.stack([np.log1p(-p), np.log(p)], axis=-1))
+    return _by_row(_from_binary_probs, p, p.ndim)
 
 
 def _binary(name: str, scores: ArrayLike) -> Array:
@@ -69,6 +74,10 @@ def _binary(name: str, scores: ArrayLike) -> Array:
     if 0 in scores.shape:
         raise ValueError(f"{name} must not be empty, got shape {scores.shape}.")
     return scores
+
+
+def _by_row(convert: Callable[[Array], Any], scores: Any, row_axes: int) -> Any:
+    return row_by_row(lambda x: (convert(x), None), scores, range(row_axes))[0] if can_pad(scores) else convert(scores)
 
 
 @jax.jit

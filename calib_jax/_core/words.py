@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import jax
 import numpy as np
 
 from calib_jax._core.checks import is_concrete, warn
@@ -40,7 +41,7 @@ def described(decision: Decision, scalar: ArrayLike, classes: int) -> str:
 
 
 def warn_about_decision(decision: Decision, classes: int) -> None:
-    if is_concrete(decision) and (message := decision._warning(_numbered(classes))):
+    if is_concrete(decision) and (message := jax.device_get(decision)._warning(_numbered(classes))):
         warn(message)
 
 

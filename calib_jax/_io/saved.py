@@ -4,10 +4,9 @@ import json
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.frozen import KINDS, fields_of, is_builtin, parts
+from calib_jax._core.frozen import KINDS, class_of, fields_of, is_builtin, parts
 from calib_jax._core.status import Status, status_of
 from calib_jax._io.atomic import PathLike, atomic_write
 from calib_jax._io.npz import array_bytes, read_npz
@@ -73,8 +72,8 @@ def load(path: PathLike) -> Any:
 def _unsound_part(fitted: Any) -> str | None:
     """The name of a part whose values no fit on legal input gives."""
     for part in parts(fitted):
-        arrays = [x for x in fields_of(part).values() if isinstance(x, jax.Array | np.ndarray)]
         if is_builtin(type(part)):
+            arrays = [np.asarray(x) for x in fields_of(part).values() if isinstance(x, jax.Array | np.ndarray)]
             known = np.isin(status_of(part), list(Status)).all() and not any(np.isnan(x).any() for x in arrays)
             if not (known and getattr(part, "_is_sound", lambda: True)()):
                 return type(part).__name__
@@ -111,15 +110,15 @@ def _rebuild(node: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
     if not isinstance(node, dict):
         return node
     if "array" in node:
-        return jnp.asarray(arrays[node["array"]])
+        return jax.device_put(arrays[node["array"]])
     if "list" in node:
         return list(_rebuild(node["list"], arrays, version))
     if "dict" in node:
         return {name: _rebuild(item, arrays, version) for name, item in node["dict"].items()}
-    if (kind := node["kind"]) not in KINDS:
+    if (cls := class_of(kind := node["kind"])) is None:
         raise _UnknownKindError(_how_to_register(kind, node.get("module")))
     fields = _rebuild({"dict": node["fields"]}, arrays, version)
-    return KINDS[kind](**(from_version_1(kind, fields) if version == 1 else fields))
+    return cls(**(from_version_1(kind, fields) if version == 1 else fields))
 
 
 def _how_to_register(kind: str, module: str | None) -> str:

@@ -85,7 +85,7 @@ def fit_isotonic(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | N
     References:
         Zadrozny and Elkan, Transforming classifier scores into accurate multiclass probability estimates, 2002.
     """
-    return on_labelled(_fit, logits, labels, weights, shared=False)
+    return on_labelled(_fit, logits, labels, weights, exact_rows=True, shared=False)
 
 
 def fit_multiclass_isotonic(
@@ -104,7 +104,7 @@ def fit_multiclass_isotonic(
     References:
         Zhang, Kailkhura and Han, Mix-n-Match, 2020.
     """
-    return on_labelled(_fit, logits, labels, weights, shared=True)
+    return on_labelled(_fit, logits, labels, weights, exact_rows=True, shared=True)
 
 
 def _fit(logits: Array, labels: Array, weights: Array, *, shared: bool) -> IsotonicRegression:

@@ -70,7 +70,7 @@ def fit_venn_abers(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike |
     References:
         Vovk, Petej and Fedorova, Large-scale probabilistic predictors with and without guarantees of validity, 2015.
     """
-    return on_labelled(_fit, logits, labels, weights)
+    return on_labelled(_fit, logits, labels, weights, exact_rows=True)
 
 
 def _interval(logits: Array, fitted: VennAbers) -> tuple[Array, Array]:

@@ -1,21 +1,28 @@
 """The `calib-jax` command."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Sequence
 
 from calib_jax.cli._parser import build_parser
+from calib_jax.cli._process import quick_start
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 0, or 1 after a message about the input."""
+    """Run a command, and return its exit status: 0, or 1 after a message about the input.
+
+    Without `argv` the process is taken to be the command's own, and gets a compilation cache.
+    """
     flags = build_parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), quick_start() if argv is None else contextlib.nullcontext():
+            from calib_jax.cli import _commands  # only now, so that help and usage errors come at once
+
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            flags.run(flags)
+            getattr(_commands, flags.command)(flags)
     except KeyboardInterrupt:
         return 130
     except MemoryError:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import calib_jax as cj
@@ -74,7 +75,7 @@ def fit(flags: argparse.Namespace) -> None:
     print(selection)
     if model.decisions and model.decision_share < 1:
         print(f"A random {model.decision_share:.0%} of the file fitted the decision, and the rest the calibrator.")
-    for decision in model.decisions:
+    for decision in jax.device_get(model.decisions):
         print(decision._in_words(model.class_names))
         if not getattr(decision, "certified", True) and model.decision_share < 1:
             print(f"That counts this part alone: the whole file needs {1 / model.decision_share:.2f} times as many.")
@@ -125,7 +126,7 @@ def apply(flags: argparse.Namespace) -> None:
         print(
             f"{np.sum(added[column] == 'refer'):,} of {len(added[column]):,} cases are referred ({column}: {counts})."
         )
-    for decision in model.decisions:
+    for decision in jax.device_get(model.decisions):
         print("\n".join(filter(None, [decision._in_words(model.class_names), decision._warning(model.class_names)])))
     print(f"Wrote {flags.output}")
 

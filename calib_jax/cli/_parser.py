@@ -2,13 +2,16 @@
 
 import argparse
 import csv
-import importlib.metadata
 from pathlib import Path
 
-from calib_jax.cli import _commands
-from calib_jax.predictions._reading.kinds import KINDS
-from calib_jax.selection import METHODS
+from calib_jax import __version__
 
+# Spelled out, because their tables import JAX. A test keeps them equal.
+METHODS = (
+    *("none", "temperature", "ensemble-temperature", "bayesian", "platt", "vector", "beta", "multiclass-isotonic"),
+    *("structured-matrix", "dirichlet", "matrix", "histogram", "venn-abers", "isotonic", "temperature+isotonic"),
+)
+KINDS = ("logits", "probs", "percent", "confidence")
 _FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY, up to 2 GiB each; several files are members of an ensemble"
 _EXAMPLES = {
     "demo": ["--members 3 --out results"],
@@ -24,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="calib-jax", description="Calibrate a classifier's confidence.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("calib_jax"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, description: str) -> argparse.ArgumentParser:
@@ -36,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # abbreviations would turn every new flag into a break for someone
         )
-        sub.set_defaults(run=getattr(_commands, name))
+        sub.set_defaults(command=name)
         return sub
 
     demo = command("demo", "Train a small mixup ensemble, then fit a pipeline, predict, adapt, decide and save.")

@@ -53,7 +53,8 @@ class Sets:
     def __call__(self, logits: ArrayLike, *, key: Array | None = None) -> Array:
         logits = as_logits(logits)
         check_fitted_on(logits, self.num_classes, np.shape(self.units))
-        return on_logits(_members, logits, self, key if self.randomised else None)
+        key = key if self.randomised else None
+        return on_logits(_members, logits, self, key, exact_rows=key is not None)
 
     def _is_sound(self) -> bool:
         shapes = [(*np.shape(self.units), count) for count in (1, self.num_classes)]
@@ -148,6 +149,7 @@ def fit(
         None,
         codes,
         None if score == "lac" else key,
+        exact_rows=True,
         alpha=float(alpha),
         score=Score(score, float(penalty), int(free_classes)),
         by_class=bool(by_class),

@@ -1,5 +1,6 @@
 """Methods B, C and D of Rahaman and Thiery (2021)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -92,7 +93,7 @@ def fit_calibrate_then_pool(
         >>> print(np.array(fitted.calibrators.temperature).round(2))
         [3.64 1.82]
     """
-    return on_labelled(_calibrate_then_pool, logits, labels, weights, members=True, pool=by_value(pool), fit=fit)
+    return _in_order(_calibrate_then_pool, logits, labels, weights, pool, fit)
 
 
 def fit_joint(
@@ -137,7 +138,16 @@ def fit_pool_then_calibrate(
     References:
         Rahaman and Thiery, Uncertainty quantification and deep ensembles, 2021.
     """
-    return on_labelled(_pool_then_calibrate, logits, labels, weights, members=True, pool=by_value(pool), fit=fit)
+    return _in_order(_pool_then_calibrate, logits, labels, weights, pool, fit)
+
+
+def _in_order(
+    kernel: Callable[..., Any], logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None, pool: Pool, fit: Fit
+) -> Any:
+    exact_rows = fit is not fit_temperature  # another's result may grow with the rows
+    return on_labelled(
+        kernel, logits, labels, weights, members=True, exact_rows=exact_rows, pool=by_value(pool), fit=fit
+    )
 
 
 def _calibrate_then_pool(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> CalibrateThenPool:

@@ -54,7 +54,7 @@ def risk_coverage(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | 
         >>> cj.metrics.risk_coverage(logits, labels).risk.tolist()
         [0.0, 0.25, 0.25, 0.25]
     """
-    return on_labelled(_risk_coverage, logits, labels, weights)
+    return on_labelled(_risk_coverage, logits, labels, weights, exact_rows=True)
 
 
 def aurc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:

@@ -53,7 +53,7 @@ def calibration_test(
     """
     check_positive_class(positive_class, logits)
     codes = None if groups is None else group_codes(groups, as_logits(logits, ROWS).shape[:-1])
-    return on_labelled(_test, logits, labels, weights, codes, positive_class=positive_class)
+    return on_labelled(_test, logits, labels, weights, codes, exact_rows=True, positive_class=positive_class)
 
 
 def _test(

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from calib_jax import conformal
@@ -81,7 +82,7 @@ def fit(
         selection = select(~rows)
     decisions: dict[str, Any] = {"certificate": None}
     if asked:
-        held_out = selection.fitted(logits[..., rows, :]), labels[rows]
+        held_out = np.asarray(selection.fitted(logits))[rows], labels[rows]  # one shape, so one compilation
         groups = None if group is None else codes[rows]
         with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # repeated below, with names
             if max_risk is not None:
@@ -95,7 +96,7 @@ def fit(
                 alpha = round(1 - coverage, 12)
                 decisions["sets"] = conformal.fit(*held_out, alpha=alpha, by_class=coverage_by_class, groups=groups)
     for decision in filter(None, decisions.values()):
-        if message := decision._warning(predictions.class_names):
+        if message := jax.device_get(decision)._warning(predictions.class_names):
             warn(message)
     if coverage is not None and not coverage_by_class:
         shares = conformal.coverage(decisions["sets"](held_out[0]), held_out[1], by_class=True).tolist()

@@ -27,7 +27,8 @@ class RowScores:
 
     @classmethod
     def of(cls, logits: ArrayLike, labels: ArrayLike, num_bins: int, top_only: bool) -> "RowScores":
-        columns = jax.device_get(on_labelled(_columns, logits, labels, None, num_bins=num_bins, top_only=top_only))
+        padded = on_labelled(_columns, logits, labels, None, num_bins=num_bins, top_only=top_only)
+        columns = (x[: np.size(labels)] for x in jax.device_get(padded))
         return cls(
             REPORTED_OF_CONFIDENCE if top_only else REPORTED,
             *(x.astype(float if x.dtype.kind == "f" else np.intp) for x in columns),

@@ -67,12 +67,12 @@ class Certificate:
         logits = as_logits(logits)
         if uncertainty is not None:
             uncertainty = as_row_scores("uncertainty", uncertainty, logits.shape[:-1])
-        return on_logits(_accepts, logits, uncertainty, self.log_odds)
+        return on_logits(_accepts, logits, uncertainty, self.log_odds, exact_rows=self.by_uncertainty)
 
     def _is_sound(self) -> bool:
         refers_all = np.asarray(self.log_odds) == np.inf
         return (
-            bool((refers_all != self.certified).all())
+            bool((refers_all != np.asarray(self.certified)).all())
             and all_within((self.coverage, self.risk_bound), 0, 1.001)
             and np.asarray(self.class_accepted).shape == np.asarray(self.class_errors).shape
         )
@@ -155,7 +155,7 @@ def certify(
     if isinstance(codes, np.ndarray):  # a power of two, so that other groups need no other compilation
         most_units = min(most_units, max(4096, 1 << int(codes.max(initial=0)).bit_length()))
     options: dict[str, Any] = {"max_risk": float(max_risk), "confidence": float(confidence), "most_units": most_units}
-    found = on_labelled(_certify, logits, labels, None, codes, own, **options)
+    found = on_labelled(_certify, logits, labels, None, codes, own, exact_rows=True, **options)
     warn_about_decision(found, logits.shape[-1])
     return found
 

@@ -165,6 +165,7 @@ def certify_triage(
         labels,
         None,
         None if groups is None else group_codes(groups, np.shape(labels)),
+        exact_rows=True,
         positive=_positive_classes(positive, logits.shape[-1]),
         min_sensitivity=float(min_sensitivity),
         min_specificity=None if min_specificity is None else float(min_specificity),

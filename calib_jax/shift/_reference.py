@@ -135,7 +135,7 @@ def fit_reference(
         [0.027 0.308]
     """
     codes = group_codes(groups, np.shape(labels))
-    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, seed)
+    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, seed, exact_rows=True)
 
 
 def _fit(logits: Array, labels: Array, weights: Array, groups: Array, seed: Array) -> Reference:

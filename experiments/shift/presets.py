@@ -120,7 +120,7 @@ def _cpu() -> Preset:
     )
     return Preset(
         (
-            Task(Corrupted("cifar10", test_size=4000, corrupted_size=500, severities=(1, 3, 5)), (resnet, small)),
+            Task(Corrupted("cifar10", test_size=4000, corrupted_size=250, severities=(1, 3, 5)), (resnet, small)),
             Task(Skin("vienna", 96), (skin,)),
         ),
         resamples=200,

@@ -1,0 +1,63 @@
+"""Rounding row counts up to a few sizes on the host, so that nearby counts share one compilation."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from calib_jax._core.checks import is_concrete
+
+Result = TypeVar("Result")
+
+_FEWEST_ROWS = 64
+_FEWEST_ENTRIES = 2**12  # in a single pass over the rows, they cost about as much as the call
+_SMALL = 2**18  # entries up to which even twice the work is not felt
+_MOST_ENTRIES = 2**22  # beyond these, the copy and the extra rows soon cost more than a compilation
+
+
+def can_pad(scores: Any, *others: Any) -> bool:
+    """Whether the values are at hand, on one device at most, and few enough to copy."""
+    arrays = [x for x in jax.tree.leaves((scores, others)) if isinstance(x, jax.Array)]
+    return (
+        is_concrete(arrays)
+        and scores.size <= _MOST_ENTRIES
+        and jax.sharding.get_abstract_mesh().empty
+        and all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in arrays)
+    )
+
+
+def padded_count(rows: int, entries: int) -> int:
+    """The next power of two, or for many entries the next of four sizes between two of those."""
+    power = max(1 << (rows - 1).bit_length(), _FEWEST_ROWS)
+    step = power if entries <= _SMALL else max(1 << (rows - 1).bit_length() >> 3, 1)
+    return -(-rows // step) * step
+
+
+def padded(x: Any, row_axes: range, count: int, *, copies: bool = False) -> Any:
+    """`x` with `row_axes` merged into one of `count` rows. The new rows are zeros, or `copies` of the first."""
+    values, axis = np.asarray(x), row_axes.start
+    values = values.reshape(*values.shape[:axis], -1, *values.shape[row_axes.stop :])
+    whole = np.zeros((*values.shape[:axis], count, *values.shape[axis + 1 :]), values.dtype)
+    by_row, rows = whole.swapaxes(0, axis), values.shape[axis]
+    by_row[:rows] = values.swapaxes(0, axis)
+    if copies:
+        by_row[rows:] = by_row[:1]
+    return jax.device_put(whole, x.sharding) if isinstance(x, jax.Array) and x.committed else whole
+
+
+def row_by_row(function: Callable[[Any], tuple[Result, Any]], scores: Any, row_axes: range) -> tuple[Result, Any]:
+    """`function(scores)`, padded. It returns arrays that start with the row axes, and anything else beside them."""
+    shape = scores.shape[row_axes.start : row_axes.stop]
+    rows = math.prod(shape)
+    count = padded_count(max(rows, _FEWEST_ENTRIES * rows // scores.size), scores.size)
+    result, rest = function(padded(scores, row_axes, count, copies=True))
+
+    def cut(x: Any) -> Any:
+        if not is_concrete(x):  # a constant inside a user's transformation
+            return x[:rows].reshape(shape + x.shape[1:])
+        # On the host, because slicing a JAX array compiles for each shape too.
+        return jax.device_put(np.asarray(x)[:rows].reshape(shape + x.shape[1:]), x.sharding if x.committed else None)
+
+    return jax.tree.map(cut, result), rest

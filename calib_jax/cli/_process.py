@@ -1,0 +1,41 @@
+"""What the command sets for a process of its own. The library itself changes no setting."""
+
+import contextlib
+import gc
+import os
+import warnings
+from collections.abc import Iterator
+
+import platformdirs
+
+_CACHE_BYTES = 256 * 1024**2
+
+
+@contextlib.contextmanager
+def quick_start() -> Iterator[None]:
+    # Importing and tracing make many lasting objects, which the collector would otherwise walk again and again.
+    gc.set_threshold(200_000)
+    import jax
+
+    # XLA's earlier code generator compiles our many small kernels a third sooner. An unknown flag ends the process.
+    if jax.lib.__version__.startswith("0.10."):
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # only a profiler would read them
+    if jax.config.jax_compilation_cache_dir is None and (folder := _cache_folder()):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A damaged, full or locked cache only costs a compilation.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    yield
+    gc.freeze()  # nor need it walk them on the way out
+
+
+def _cache_folder() -> str | None:
+    """None where there is no place to write."""
+    folder = platformdirs.user_cache_path("calib_jax", appauthor=False)
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # it holds code that the command runs
+        if os.access(folder, os.W_OK):
+            return str(folder)
+    return None
