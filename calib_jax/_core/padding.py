@@ -12,7 +12,7 @@ from calib_jax._core.checks import is_concrete
 Result = TypeVar("Result")
 
 _FEWEST_ROWS = 64
-_FEWEST_ENTRIES = 2**12  # in a single pass over the rows, they cost about as much as the call
+_FEWEST_ENTRIES = 2**12  # one pass over so few is quick, so they share a size
 _SMALL = 2**18  # entries up to which even twice the work is not felt
 _MOST_ENTRIES = 2**22  # beyond these, the copy and the extra rows soon cost more than a compilation
 
@@ -51,7 +51,8 @@ def row_by_row(function: Callable[[Any], tuple[Result, Any]], scores: Any, row_a
     """`function(scores)`, padded. It returns arrays that start with the row axes, and anything else beside them."""
     shape = scores.shape[row_axes.start : row_axes.stop]
     rows = math.prod(shape)
-    count = padded_count(max(rows, _FEWEST_ENTRIES * rows // scores.size), scores.size)
+    least = _FEWEST_ENTRIES * rows // scores.size if rows > _FEWEST_ROWS else 0  # a single case stays quick
+    count = padded_count(max(rows, least), scores.size)
     result, rest = function(padded(scores, row_axes, count, copies=True))
 
     def cut(x: Any) -> Any:

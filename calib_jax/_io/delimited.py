@@ -10,6 +10,7 @@ from pathlib import Path
 from calib_jax._io.tables import SAMPLE_ROWS, Rows
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, because it may be a decimal mark
+_BLANK = " \t\xa0\x1a"
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,?\d+([eE][-+]?\d+)?")
 
 
@@ -60,7 +61,7 @@ def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Rows:
     line = 1
     try:
         for row in reader:
-            if "".join(row).strip(" \t\xa0\x1a"):
+            if row and (row[0].strip(_BLANK) or "".join(row).strip(_BLANK)):
                 if reader.line_num > line and _swallows_rows(row, delimiter):
                     raise csv.Error("a quoted cell swallows the rows below it")
                 yield line, row

@@ -1,4 +1,4 @@
-"""Reading a table from text, a workbook, Parquet or JSON lines, gzipped or not. Every cell becomes text."""
+"""Reading a table from text, a workbook, Parquet or JSON lines, gzipped or not."""
 
 import dataclasses
 import gzip
@@ -15,17 +15,19 @@ import numpy as np
 
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.delimited import split_lines
-from calib_jax._io.tables import MAX_BYTES, TEXT, Table, from_rows, listed, name_key
+from calib_jax._io.tables import MAX_BYTES, TEXT, Table, as_cell, from_rows, listed, name_key
 
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]  # the first that decodes counts
 
 
-def read_table(path: PathLike, known_columns: Collection[str] = (), sheet: str | None = None) -> Table:
-    """`known_columns` are names that mark the header when a title stands above it."""
+def read_table(
+    path: PathLike, known_columns: Collection[str] = (), sheet: str | None = None, number_columns: Collection[str] = ()
+) -> Table:
+    """`known_columns` are names that mark the header when a title stands above it. `Table` explains the numbers."""
     path = Path(path)
     check_size(path, path.stat().st_size)
     data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
+    if zipped := data.startswith(b"\x1f\x8b"):
         data = _unzipped(path, data)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return _workbook(path, data, known_columns, sheet)
@@ -33,14 +35,20 @@ def read_table(path: PathLike, known_columns: Collection[str] = (), sheet: str |
         return _parquet(path, data)
     if data.startswith((b"\x80\x04", b"\x80\x05")):
         raise ValueError(f"{path} is a pickle, which is never opened. Save the table as CSV.")
-    lines = _lines(path, data)
+    encoding = _encoding(path, data)
+    with io.BytesIO(data) if zipped or not path.is_file() else path.open("rb") as file:
+        del data  # a large file's bytes would double the memory
+        return _text(path, io.TextIOWrapper(file, encoding, newline=""), known_columns, number_columns)
+
+
+def _text(path: Path, lines: Iterator[str], known_columns: Collection[str], number_columns: Collection[str]) -> Table:
     first = next(lines, "").removeprefix("\ufeff")
     if "\0" in first:
         raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as CSV in UTF-8.")
     lines = itertools.chain([first], lines)
     if first.lstrip().startswith(('{"', "[{")) or {".json", ".jsonl", ".ndjson"} & set(path.suffixes):
         return _json(path, lines, whole=first.lstrip().startswith("["))
-    return from_rows(path, split_lines(path, lines), known_columns)
+    return from_rows(path, split_lines(path, lines), known_columns, number_columns)
 
 
 def check_size(path: Path, size: int) -> None:
@@ -57,20 +65,15 @@ def _unzipped(path: Path, data: bytes) -> bytes:
     return data
 
 
-def _lines(path: Path, data: bytes) -> Iterator[str]:
+def _encoding(path: Path, data: bytes) -> str:
     from charset_normalizer import from_bytes
 
+    evidence = data[:4096] if data.isascii() else data  # it keeps a decoded copy for each encoding
     # Its own ranking takes "≥65" in UTF-8 for Windows-1252, so ours decides.
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
+    matches = from_bytes(evidence, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
     if not matches:
         raise ValueError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
-    return io.TextIOWrapper(io.BytesIO(data), min((x.encoding for x in matches), key=_ENCODINGS.index), newline="")
-
-
-def _as_cell(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        return str(int(value))
-    return "" if value is None else str(value)
+    return min((x.encoding for x in matches), key=_ENCODINGS.index)
 
 
 def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: str | None) -> Table:
@@ -92,7 +95,7 @@ def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: s
         choices = [name for name in filled if any(isinstance(x, float) for row in sheets[name] for x in row)] or filled
     if len(choices) != 1:
         raise ValueError(f"{path} has the sheets {listed(sheets)}. Name the one to read with --sheet.")
-    cells = (list(map(_as_cell, row)) for row in sheets[choices[0]])
+    cells = (list(map(as_cell, row)) for row in sheets[choices[0]])
     rows = ((line, row) for line, row in enumerate(cells, 1) if "".join(row).strip())
     return dataclasses.replace(from_rows(path, rows, known_columns), sheet=choices[0])
 
@@ -132,7 +135,7 @@ def _from_columns(path: Path, columns: Iterator[tuple[str, list]], rows: Collect
     if not rows:
         raise ValueError(f"{path} has no data.")
     flat = [each for name, values in columns for each in _spread(name, values)]
-    cells = [np.array(list(map(_as_cell, values)), TEXT) for _, values in flat]
+    cells = [np.array(list(map(as_cell, values)), TEXT) for _, values in flat]
     return Table(path, [name.strip() for name, _ in flat], cells, np.array(rows) + 1)
 
 

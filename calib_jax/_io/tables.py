@@ -1,5 +1,7 @@
 """Tables of text cells, from rows however Excel, pandas or R laid them out."""
 
+import array
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -7,6 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +30,7 @@ def name_key(name: str) -> str:
 class Table:
     path: Path
     header: list[str]
-    columns: list[np.ndarray]
+    columns: list[np.ndarray]  # text, or floats for a column that was announced as numbers and holds only those
     lines: np.ndarray  # each row's line in the file
     sheet: str | None = None
 
@@ -61,7 +64,17 @@ def listed(names: Collection[object], most: int = 12) -> str:
     return ", ".join(repr(str(name)) for name in itertools.islice(names, most)) + (", ..." if len(names) > most else "")
 
 
-def from_rows(path: Path, rows: Rows, known_columns: Collection[str]) -> Table:
+def as_cell(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return "" if value is None else str(value)
+
+
+def as_text(cells: np.ndarray) -> np.ndarray:
+    return cells if cells.dtype == TEXT else np.array(list(map(as_cell, cells.tolist())), TEXT)
+
+
+def from_rows(path: Path, rows: Rows, known_columns: Collection[str], number_columns: Collection[str] = ()) -> Table:
     """`known_columns` are names that mark the header when a title stands above it."""
     sample = list(itertools.islice(rows, SAMPLE_ROWS))
     if len(sample) < 2:
@@ -78,7 +91,7 @@ def from_rows(path: Path, rows: Rows, known_columns: Collection[str]) -> Table:
     if _lacks_row_name_column(names, [row for _, row in body]):
         names.insert(0, "")
     data = (numbered for numbered in itertools.chain(body, rows) if numbered[1] != header)
-    lines, columns = _columns(path, data, len(names))
+    lines, columns = _columns(path, data, [name in number_columns for name in names])
     used = [i for i, name in enumerate(names) if name or (np.strings.strip(columns[i]) != "").any()]
     return Table(path, [names[i] for i in used], [columns[i] for i in used], lines)
 
@@ -99,8 +112,8 @@ def _lacks_row_name_column(header: list[str], rows: list[list[str]]) -> bool:
     return longer and len({row[0] for row in rows}) == len(rows)
 
 
-def _columns(path: Path, rows: Rows, width: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    lines: list[int] = []
+def _columns(path: Path, rows: Rows, numeric: list[bool]) -> tuple[np.ndarray, list[np.ndarray]]:
+    width, lines = len(numeric), array.array("q")
     pieces: list[list[np.ndarray]] = [[] for _ in range(width)]
     while chunk := list(itertools.islice(rows, max(_CELLS_A_CHUNK // width, 200))):
         for line, row in chunk:
@@ -112,8 +125,21 @@ def _columns(path: Path, rows: Rows, width: int) -> tuple[np.ndarray, list[np.nd
                     )
                 row[:] = (row + [""] * width)[:width]
             lines.append(line)
-        for piece, cells in zip(pieces, zip(*(row for _, row in chunk), strict=True), strict=True):
-            piece.append(np.array(cells, TEXT))
+        for i, cells in enumerate(zip(*(row for _, row in chunk), strict=True)):
+            pieces[i].append(_as_floats_or_text(cells) if numeric[i] else np.array(cells, TEXT))
     if not lines:
         raise ValueError(f"{path} has a header but no rows below it.")
-    return np.array(lines), [np.concatenate(pieces.pop(0)) for _ in range(width)]
+    return np.array(lines), [_joined(pieces.pop(0)) for _ in range(width)]
+
+
+def _as_floats_or_text(cells: tuple[str, ...]) -> np.ndarray:
+    """Floats take a fifth of the memory. Anything unusual stays text, to be judged and quoted later."""
+    with contextlib.suppress(ValueError):
+        values = np.fromiter(map(float, cells), float, len(cells))
+        if not np.isnan(values).any() and "_" not in "".join(cells):
+            return values
+    return np.array(cells, TEXT)
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(map(as_text, pieces)) if any(x.dtype == TEXT for x in pieces) else pieces)

@@ -16,6 +16,7 @@ from calib_jax.shift import Reference, fit_reference
 
 _MOST_CLASSES = 1024  # a reference grows with their square
 _MOST_SCORES = 5_000_000
+_MOST_TESTED = 2**21  # scores; by then the noise is all in the reference
 _FALSE_ALARMS = 0.01
 _WORTH_SAYING = 0.2  # a change in the log-odds of a class's share
 _FEW_LABELS = 30
@@ -44,11 +45,13 @@ def _reference(log_probs: np.ndarray, labels: np.ndarray, codes: np.ndarray, see
     return fit_reference(log_probs[rows], labels[rows], groups=codes[rows], seed=seed)
 
 
-def warn_of_drift(model: Model, calibrated: Any, output: Any) -> None:
+def warn_of_drift(model: Model, calibrated: np.ndarray, output: np.ndarray) -> None:
     """`calibrated` is the calibrator's output, and `output` the whole model's."""
     if model.mean_probs is None:
         return
     signs = list(filter(None, [_changed_share(model, np.exp(_watched(model, output)))]))
+    if (parts := -(-calibrated.size // _MOST_TESTED)) > 1:
+        calibrated = calibrated[np.random.default_rng(0).permutation(len(calibrated))[::parts]]
     reference = model.site_reference or model.reference
     if reference is not None and (test := reference.test(_watched(model, calibrated))).shifted:
         signs.append(

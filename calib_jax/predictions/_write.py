@@ -1,12 +1,16 @@
 """Writing calibrated predictions."""
 
 import io
+import itertools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from calib_jax._core.padding import padded_count
+from calib_jax._core.types import Array
 from calib_jax._io.atomic import PathLike, atomic_write, check_output
 from calib_jax._io.npz import packed_text
 from calib_jax._io.tables import TEXT, name_key
@@ -15,9 +19,11 @@ from calib_jax.predictions._model import Model
 from calib_jax.predictions._site import warn_of_drift
 from calib_jax.predictions._types import Predictions
 
-_ROWS_AT_ONCE = 20_000
+_ROWS_AT_ONCE = 2000
+_SCORES_AT_ONCE = 2**15  # few enough to stay in the CPU cache
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_WORTH_A_LOOK = re.compile(r'["\r\n\t,]|\0[\s=+\-@]')  # in cells that each follow a \0
 _PLAIN_NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*")
 
 
@@ -34,13 +40,14 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
     suffix = Path(path).suffix.lower()
     if suffix in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
         raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
-    calibrated = model._calibrated(predictions.logits)
-    log_probs, classes = model._adapted(calibrated), predictions.class_names if model.top_only else model.class_names
+    calibrated = _in_blocks(model._calibrated, predictions.logits)
+    log_probs = calibrated if model.adaptation is None else _in_blocks(model.adaptation, calibrated)
+    classes = predictions.class_names if model.top_only else model.class_names
     warn_of_drift(model, calibrated, log_probs)
-    probs = np.exp(np.asarray(log_probs, float))
+    probs = np.exp(log_probs, dtype=float)
     probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
     added = {"prediction": np.array(classes, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
-    added |= decision_columns(model, np.asarray(log_probs))
+    added |= decision_columns(model, log_probs)
     by_class = {} if model.top_only else {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     reserved = _NPZ_NAMES if suffix == ".npz" else by_class
     taken = {name_key(name) for name in (*reserved, *added)}
@@ -60,6 +67,14 @@ def write_calibrated(path: PathLike, predictions: Predictions, model: Model) -> 
     return added
 
 
+def _in_blocks(function: Callable[[np.ndarray], Array], logits: np.ndarray) -> np.ndarray:
+    """A calibrator's intermediates are several times its input."""
+    rows = logits.shape[-2]
+    at_once = padded_count(max(_SCORES_AT_ONCE * rows // logits.size, 1), 0)
+    blocks = np.array_split(logits, -(-rows // at_once), axis=-2)
+    return np.concatenate([function(block) for block in blocks])
+
+
 def _as_cells(texts: list[str], delimiter: str) -> list[str]:
     """Texts that a spreadsheet will neither run as formulas nor split."""
     needs_quotes = re.compile(f'["\r\n{delimiter}]').search
@@ -69,15 +84,16 @@ def _as_cells(texts: list[str], delimiter: str) -> list[str]:
             text = f"'{text}"
         return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
 
+    if not _WORTH_A_LOOK.search("\0".join(["", *texts])):
+        return texts
     cells = {text: cell(text) for text in set(texts)}
     return [cells[text] for text in texts]
 
 
 def _write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str) -> None:
-    texts = [columns, *(cells.tolist() for cells in columns.values() if cells.dtype == TEXT)]
+    texts = itertools.chain(columns, *(cells for cells in columns.values() if cells.dtype == TEXT))
     # Excel needs a byte-order mark to read anything beyond ASCII.
-    encoding = "utf-8" if all("".join(cells).isascii() for cells in texts) else "utf-8-sig"
-    del texts
+    encoding = "utf-8" if all(map(str.isascii, texts)) else "utf-8-sig"
     stream = io.TextIOWrapper(file, encoding, newline="")
     stream.write(delimiter.join(_as_cells(list(columns), delimiter)) + "\r\n")
     # One format for a whole row is twice as fast as the csv module on formatted numbers.
@@ -85,5 +101,5 @@ def _write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str)
     for start in range(0, len(columns["prediction"]), _ROWS_AT_ONCE):
         chunk = (cells[start : start + _ROWS_AT_ONCE] for cells in columns.values())
         parts = [part.tolist() if part.dtype.kind in "fi" else _as_cells(part.tolist(), delimiter) for part in chunk]
-        stream.write("".join(row % values for values in zip(*parts, strict=True)))
+        stream.write("".join(map(row.__mod__, zip(*parts, strict=True))))
     stream.detach()

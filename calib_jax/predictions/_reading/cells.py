@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._io.tables import Table, listed
+from calib_jax._io.tables import Table, as_text, listed
 from calib_jax.predictions._reading.names import split_name
 from calib_jax.predictions._reading.source import Labels
 from calib_jax.predictions._types import find_name
@@ -32,6 +32,8 @@ def _number(cell: str) -> float:
 
 def numbers(cells: np.ndarray) -> np.ndarray:
     """Cells as floats, with NaN for those that are not numbers."""
+    if cells.dtype == float:
+        return cells
     decimal_commas = any("," in cell for cell in cells[:1000].tolist())  # replacing is slow, and seldom needed
     try:
         values = (np.strings.replace(cells, ",", ".") if decimal_commas else cells).astype(float)
@@ -42,7 +44,7 @@ def numbers(cells: np.ndarray) -> np.ndarray:
 
 def is_numeric(cells: np.ndarray) -> bool:
     """Whether a column is mostly numbers, so that a stray word in it is an error rather than a reason to skip it."""
-    sample = cells[:: max(len(cells) // 500, 1)]
+    sample = as_text(cells[:: max(len(cells) // 500, 1)])
     sample = sample[np.strings.strip(sample) != ""]
     return len(sample) > 0 and bool(np.isnan(numbers(sample)).mean() <= 0.5)
 
@@ -59,6 +61,8 @@ def is_missing(cells: np.ndarray, class_names: Collection[str] = ()) -> np.ndarr
 
 def check_scores(table: Table, position: int, values: np.ndarray, allow_missing: bool) -> None:
     cells, bad = table.columns[position], np.isnan(values)
+    if cells.dtype == float:
+        return
     if allow_missing:
         bad[bad] = ~is_missing(cells[bad])
     if bad.any():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._io.formats import read_table
-from calib_jax._io.tables import Table, listed
+from calib_jax._io.tables import Table, as_text, listed, name_key
 from calib_jax.predictions._reading import names
 from calib_jax.predictions._reading.cells import check_scores, distinct_labels
 from calib_jax.predictions._reading.columns import ColumnFinder
@@ -22,7 +22,8 @@ def read_scores_table(
     path: Path, hints: Hints, label_file: LabelReader | None, *, with_labels: bool, allow_missing: bool
 ) -> Source:
     known = hints.score_columns or hints.classes or (hints.model.score_columns if hints.model else ())
-    table = read_table(path, [hints.label_column or "label", *(x for x in known if not x.isdecimal())], hints.sheet)
+    header_marks = [hints.label_column or "label", *(x for x in known if not x.isdecimal())]
+    table = read_table(path, header_marks, hints.sheet, () if with_labels else _certain_scores(hints))
     by_name = _by_name(table, hints)
     label = label_column(path, by_name, hints, required=with_labels and label_file is None)
     labels, extra = None if label is None else _labels_in(table, by_name, label), dict[str, np.ndarray]()
@@ -35,7 +36,9 @@ def read_scores_table(
         if table.header.count(table.header[position]) > 1:
             raise ValueError(f"{path} has more than one column named {table.header[position]!r}. Rename or remove one.")
         check_scores(table, position, finder.values(position), allow_missing)
-    columns = {name: cells for position, (name, cells) in enumerate(by_name.items()) if position not in positions}
+    columns = {
+        name: as_text(cells) for position, (name, cells) in enumerate(by_name.items()) if position not in positions
+    }
     lines, headers = table.lines, tuple(table.header[i] for i in positions)
 
     def locate(member: int, row: int, column: int | None) -> str:
@@ -46,7 +49,7 @@ def read_scores_table(
 
     values = np.stack([finder.values(i) for i in positions], axis=-1)
     finder.values.cache_clear()
-    has_signs = any((np.strings.find(table.columns[i][:50], "%") >= 0).any() for i in positions)
+    has_signs = any((np.strings.find(as_text(table.columns[i][:50]), "%") >= 0).any() for i in positions)
     source = Source(
         path,
         values.T[..., None] if are_members else values[None],
@@ -62,6 +65,14 @@ def read_scores_table(
         side_is_assumed=side_is_assumed,
     )
     return with_predicted_class(source, hints)
+
+
+def _certain_scores(hints: Hints) -> set[str]:
+    """A model's own score columns, unless the caller has other plans."""
+    if hints.model is None or hints.score_columns or hints.classes:
+        return set()
+    others = {name_key(name) for name in (*hints.ignore, hints.label_column or "label")}
+    return {name for name in hints.model.score_columns if name_key(name) not in others}
 
 
 def read_labels_table(path: Path, hints: Hints, score_names: Collection[str]) -> LabelFile:
