@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all lint api accelerator
+.PHONY: demo test test-slow test-all lint docs pictures accelerator
 
 demo: .venv/installed
 	$(BIN)/calib-jax demo $(ARGS)
@@ -24,8 +24,11 @@ lint: .venv/installed-dev
 accelerator: .venv/installed
 	$(BIN)/python -m experiments.accelerator $(ARGS)
 
-api: .venv/installed
-	$(BIN)/python docs/make_api.py
+docs: .venv/installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+pictures: .venv/installed-dev
+	$(BIN)/python docs/redraw.py $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=...")'

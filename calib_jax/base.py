@@ -29,7 +29,7 @@ class Calibrator:
     Attributes:
         status: how the fit ended, as a `Status`. It is an optional keyword of every subclass.
 
-    Example:
+    Examples:
         >>> class Halving(cj.Calibrator):
         ...     def apply(self, logits):
         ...         return jax.nn.log_softmax(logits / 2)
@@ -75,7 +75,7 @@ def guarded(function: Callable[..., Result]) -> Callable[..., Result]:
     raise an error that names the row. Under `jit` they turn the result's floats to NaN, its booleans to False
     and its integers to -1.
 
-    Example:
+    Examples:
         >>> @cj.guarded
         ... def mean_confidence(logits, *, weights):
         ...     return jnp.average(jax.nn.softmax(logits).max(axis=-1), weights=weights)

@@ -47,7 +47,7 @@ def ensemble_predictor(
         mesh: spreads members and images over devices. Neither count has to divide the mesh.
         members_at_once: how many run together on each device, when all would not fit in memory. Overrides `strategy`.
 
-    Example:
+    Examples:
         >>> predict = cj.parallel.ensemble_predictor(lambda w, x: x @ w, jnp.ones((3, 4, 2)))
         >>> predict(jnp.ones((5, 4))).shape
         (3, 5, 2)

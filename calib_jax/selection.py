@@ -19,6 +19,7 @@ from calib_jax.base import Fit
 __all__ = ["METHODS", "Selection", "select_calibrator"]
 
 METHODS = tuple(calibrators.METHODS)
+"""The names that `method` takes, besides "auto"."""
 _POOLS = {"mean": ensembles.mean_pool, "logit": ensembles.logit_pool, "median": ensembles.median_pool}
 
 _FOLDS = 5
@@ -103,7 +104,7 @@ def select_calibrator(
         seed: fixes the folds.
         fits: calibrators of your own by name. They compete after ours, under the same rules.
 
-    Example:
+    Examples:
         >>> print(cj.selection.select_calibrator([[4.0, 0.0]] * 40, [0, 0, 0, 1] * 10).name)
         bayesian
     """

@@ -13,7 +13,7 @@ def identify(setting: Any) -> str:
 
     A function counts by its bytecode and by what it reads, and an array by its values.
 
-    Example:
+    Examples:
         >>> dimming = lambda factor: lambda key, image: factor * image
         >>> [cj.storage.identify(dimming(0.5)) == cj.storage.identify(dimming(x)) for x in (0.5, 0.6)]
         [True, False]

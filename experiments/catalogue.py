@@ -1,4 +1,4 @@
-"""The names that settings refer to. A file given to `--extend` adds its own, as docs/studies.md shows."""
+"""The names that settings refer to. A file given to `--extend` adds its own, as docs/guides/studies.md shows."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar

@@ -2,17 +2,17 @@
 
 import doctest
 import importlib
+import inspect
 import re
-import shlex
 
 import jax
-import make_api
-import nbclient
 import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from public_names import public_names
+from redraw import GUIDES, NOTEBOOKS, executed, run_examples
 
 import calib_jax as cj
 from calib_jax._core.frozen import KINDS
@@ -21,26 +21,30 @@ from calib_jax.cli._parser import build_parser
 from experiments.common import flags
 from support import ROOT, members, synthetic
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_api_reference_is_current():
-    assert (ROOT / "docs" / "api.md").read_text() == make_api.render(), "run `make api`"
+def test_every_module_has_its_page():
+    modules = {name for name in cj.__all__ if inspect.ismodule(getattr(cj, name))}
+    assert {page.stem for page in (ROOT / "docs" / "api").iterdir()} == modules | {"index"}
+
+
+def test_the_version_is_the_same_everywhere():
+    assert f"\nversion: {cj.__version__}\n" in (ROOT / "CITATION.cff").read_text()
 
 
 @pytest.mark.slow
 def test_docstring_examples(tmp_path, monkeypatch):
-    text = make_api.render()
+    text = "\n\n".join(inspect.cleandoc(value.__doc__ or "") for _, value in public_names() if callable(value))
     monkeypatch.chdir(tmp_path)
     names = {"cj": cj, "jax": jax, "jnp": jax.numpy, "np": np}
-    examples = doctest.DocTestParser().get_doctest(text.replace("```\n", "\n"), names, "api", None, 0)
+    examples = doctest.DocTestParser().get_doctest(text, names, "api", None, 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
-    assert attempted > 20 and not failed
+    assert attempted > 100 and not failed
 
 
 @pytest.fixture
-def users_files(tmp_path, monkeypatch, request):
-    request.addfinalizer(lambda: KINDS.pop("mylab.flattening", None))
+def users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(("val", "test", "new")):
         logits, labels = synthetic(seed, rows=400, classes=2, temperature=2)
@@ -59,17 +63,22 @@ def users_files(tmp_path, monkeypatch, request):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_examples_and_links(page, request):
-    text, names = page.read_text(), {}
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
-    for language, block in re.findall(r"(?s)```(python|sh)\n(.*?)```", text):
-        if language == "python":
-            if "load_pretrained" in block:
-                request.getfixturevalue("shared")  # runs that have the data also reach the hub
-            exec(block, names)
-            continue
-        for line in block.replace("\\\n", "").splitlines():
-            run_command(shlex.split(line, comments=True))
+    if "load_pretrained(" in page.read_text():
+        request.getfixturevalue("shared")  # runs that have the data also reach the hub
+    run_examples(page, run_command)
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+@pytest.mark.slow
+def test_a_guide_runs_in_an_empty_folder_and_draws_its_pictures(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    try:
+        run_examples(page, run_command)
+    finally:
+        KINDS.pop("mylab.flattening", None)
+    assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"\]\(([\w-]+\.png)", page.read_text()))
 
 
 def run_command(words):
@@ -86,8 +95,10 @@ def run_command(words):
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.slow
-def test_notebook(path, tmp_path):
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=400)
-    assert any(cell.get("outputs") for cell in notebook.cells)
+def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path):
+    def cells_with_output(notebook):
+        return [bool(cell.get("outputs")) for cell in notebook.cells]
+
+    assert cells_with_output(executed(path, tmp_path)) == cells_with_output(nbformat.read(path, as_version=4))

@@ -1,4 +1,4 @@
-import make_api
+from public_names import public_names, signature
 
 import calib_jax as cj
 from support import ROOT, succeeds
@@ -6,7 +6,7 @@ from support import ROOT, succeeds
 
 def test_public_names_and_signatures_are_pinned():
     """A public name stays for good, so adding one takes a line in that file."""
-    current = [name + make_api.signature(value) for name, value in make_api.public_names()]
+    current = [name + signature(value) for name, value in public_names()]
     assert current == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 
 
@@ -27,7 +27,7 @@ def test_the_tables_list_every_method_and_metric():
 
 def test_import_is_light_and_touches_no_device():
     script = (
-        "import sys, calib_jax; from jax._src import xla_bridge; "
+        "import sys, calib_jax as cj; cj.fit_pipeline, cj.compare, cj.predictions; from jax._src import xla_bridge; "
         "heavy = {'flax', 'tensorflow_datasets', 'matplotlib', 'sklearn', 'orbax', 'PIL', 'optax'}; "
         "print(sorted(heavy & set(sys.modules)), xla_bridge.backends_are_initialized())"
     )

@@ -5,9 +5,9 @@ import json
 import operator
 import re
 
-import make_api
 import numpy as np
 import pandas as pd
+import public_names
 import pytest
 
 import calib_jax as cj
@@ -33,7 +33,10 @@ def test_names_and_keywords():
         name, bracket, rest = line.partition("(")
         value = operator.attrgetter(name)(cj)
         if bracket:
-            (old, old_keywords), (new, new_keywords) = parameters(bracket + rest), parameters(make_api.signature(value))
+            (old, old_keywords), (new, new_keywords) = (
+                parameters(bracket + rest),
+                parameters(public_names.signature(value)),
+            )
             assert new[: len(old)] == old and old_keywords <= new_keywords, name
             assert all("=" in added for added in {*new[len(old) :], *new_keywords - old_keywords}), name
 

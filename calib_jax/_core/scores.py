@@ -21,7 +21,7 @@ def from_probs(probs: ArrayLike) -> Array:
     Rows must be non-negative and sum to 1 within 0.02. NaN passes through, so that a padded row can be
     left out later by its weight.
 
-    Example:
+    Examples:
         >>> cj.from_probs([1.0, 0.0]).tolist()
         [0.0, -inf]
     """
@@ -42,7 +42,7 @@ def from_probs(probs: ArrayLike) -> Array:
 def from_binary_logits(z: ArrayLike) -> Array:
     """Log-probabilities [..., 2] from the log-odds [...] of class 1. NaN passes through.
 
-    Example:
+    Examples:
         >>> jnp.exp(cj.from_binary_logits([0.0])).tolist()
         [[0.5, 0.5]]
     """
@@ -53,7 +53,7 @@ def from_binary_logits(z: ArrayLike) -> Array:
 def from_binary_probs(p: ArrayLike) -> Array:
     """Log-probabilities [..., 2] from the probability [...] of class 1. NaN passes through.
 
-    Example:
+    Examples:
         >>> jnp.exp(cj.from_binary_probs([1.0])).tolist()
         [[0.0, 1.0]]
     """

@@ -24,7 +24,7 @@ class Status(enum.IntEnum):
         NOT_CONVERGED: the solver ran out of steps.
         INVALID: a bad value reached the fit under `jit`. The calibrator returns NaN.
 
-    Example:
+    Examples:
         >>> fitted = jax.jit(cj.calibrators.fit_temperature)(jnp.array([[4.0, 0.0]] * 4), jnp.zeros(4, int))
         >>> cj.Status(int(fitted.status)).name
         'AT_BOUND'

@@ -17,7 +17,7 @@ _ABANDONED_AFTER = 3600  # seconds without a write
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Open a binary scratch file beside `path` that replaces it only if the block succeeds.
 
-    Example:
+    Examples:
         >>> with cj.storage.atomic_write("logits.npy") as file:
         ...     np.save(file, np.zeros(3))
     """

@@ -25,7 +25,7 @@ def save(path: PathLike, fitted: Any) -> None:
 
     The file is an .npz without pickles. An existing one is replaced only once the new one is complete.
 
-    Example:
+    Examples:
         >>> cj.save("calibrator.npz", cj.calibrators.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]))
         >>> print(f"{cj.load('calibrator.npz').temperature:.3f}")
         3.641

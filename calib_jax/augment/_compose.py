@@ -61,7 +61,7 @@ def carry(augment: Augment, key: jax.Array, points: Points, size: tuple[int, ...
 def compose(*augments: Augment) -> Augment:
     """Apply `augments` in order, each with its own key. With none, images pass unchanged.
 
-    Example:
+    Examples:
         >>> invert = lambda key, image: 1 - image
         >>> augment = cj.augment.compose(cj.augment.HeklerPolicy(), cj.augment.sometimes(invert, 0.2))
         >>> augment(jax.random.key(0), jnp.ones((8, 8, 3))).shape

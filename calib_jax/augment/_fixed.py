@@ -24,7 +24,7 @@ class FixedView:
         down: the shift as a share of the height, rounded to whole pixels but not to 0.
         right: likewise, of the width.
 
-    Example:
+    Examples:
         >>> cj.augment.FixedView(flip=True)(jax.random.key(0), jnp.array([[[0.0], [1.0]]])).tolist()
         [[[1.0], [0.0]]]
     """
@@ -72,7 +72,7 @@ def _pixels(share: float, side: int) -> int:
 def flips(*, vertical: bool = False) -> tuple[FixedView, ...]:
     """The mirror image, or with `vertical` all three flips. Join sets of views with `+`.
 
-    Example:
+    Examples:
         >>> [str(view) for view in cj.augment.flips(vertical=True)]
         ['flip', 'upside down', 'flip, upside down']
     """

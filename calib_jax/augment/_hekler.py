@@ -34,7 +34,7 @@ class HeklerPolicy:
         resize: scale images to this side before warping, as the authors do. Give it the network's `resize`;
             training does so by itself.
 
-    Example:
+    Examples:
         >>> augment = cj.augment.HeklerPolicy(flip_prob=0.0, rotation=5.0)
         >>> augment(jax.random.key(0), jnp.ones((8, 8, 1))).shape
         (8, 8, 1)

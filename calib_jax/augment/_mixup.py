@@ -19,7 +19,7 @@ def mixup(key: jax.Array, images: jax.Array, targets: jax.Array, *, alpha: Array
         targets: [B, C], one-hot or soft.
         alpha: 0 switches mixup off.
 
-    Example:
+    Examples:
         >>> images, targets = cj.augment.mixup(jax.random.key(0), jnp.ones((4, 8, 8, 3)), jnp.eye(4), alpha=1.0)
         >>> bool(jnp.allclose(targets.sum(axis=1), 1))
         True

@@ -72,7 +72,7 @@ def fit_vector(
             Its hold on the biases and the overall scale is weak where the labels clearly ask for a large change.
             0 gives the plain maximum-likelihood fit. It may be traced, to `vmap` or `grad` over it.
 
-    Example:
+    Examples:
         >>> calibrator = cj.calibrators.fit_vector([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
         >>> print(calibrator.scale.shape, calibrator.converged)
         (2,) True
@@ -91,7 +91,7 @@ def fit_matrix(
     Off-diagonal entries and biases are penalised (ODIR, Kull et al., 2019). The off-diagonal penalty grows
     with the number of classes, which keeps the default safe with a hundred of them.
 
-    Example:
+    Examples:
         >>> cj.calibrators.fit_matrix([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5).scale.shape
         (2, 2)
     """
@@ -103,7 +103,7 @@ def fit_dirichlet(
 ) -> AffineScaling:
     """Dirichlet calibration: softmax(log p @ scale + bias), which is `fit_matrix` on log-probabilities.
 
-    Example:
+    Examples:
         >>> calibrator = cj.calibrators.fit_dirichlet([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
         >>> bool(jnp.allclose(calibrator([1.0, 0.0]), calibrator([6.0, 5.0])))  # a row's offset does not matter
         True

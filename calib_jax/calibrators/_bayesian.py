@@ -147,7 +147,7 @@ def fit_bayesian(
         weights: [N]. They count as rows, so weight 2 is twice the evidence. Weight 0 leaves a row out.
         keep_top_class: average only the curves, which keep the order of the classes in each row.
 
-    Example:
+    Examples:
         >>> logits = cj.from_binary_logits([1.0, 2.0, 4.0, 5.0] * 25)  # always favours class 1, but ranks well
         >>> calibrator = cj.calibrators.fit_bayesian(logits, [0, 0, 1, 1] * 25)
         >>> calibrator(logits[:4]).argmax(axis=1).tolist()

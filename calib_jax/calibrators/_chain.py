@@ -39,7 +39,7 @@ def fit_chain(
 ) -> Chain:
     """Fit each of `fits` on the output of the one before: by default TS, then IR.
 
-    Example:
+    Examples:
         >>> fits = [cj.calibrators.fit_temperature, cj.calibrators.fit_multiclass_isotonic]
         >>> len(cj.calibrators.fit_chain([[4.0, 0.0]] * 4, [0, 0, 0, 1], fits=fits).steps)
         2
@@ -52,7 +52,7 @@ def fit_chain(
 def fit_identity(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Chain:
     """Leave the model alone: a calibrator that only normalises, as the baseline in a comparison.
 
-    Example:
+    Examples:
         >>> jnp.exp(cj.calibrators.fit_identity([[4.0, 0.0]], [0])([3.0, 3.0])).tolist()
         [0.5, 0.5]
     """

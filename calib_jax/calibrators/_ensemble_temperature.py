@@ -54,7 +54,7 @@ def fit_ensemble_temperature(
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> calibrator = cj.calibrators.fit_ensemble_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])
         >>> print(jnp.exp(calibrator([4.0, 0.0])).round(2))
         [0.75 0.25]

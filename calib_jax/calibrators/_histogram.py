@@ -51,7 +51,7 @@ def fit_histogram(
         weights: [N]. Weight 0 leaves a row out.
         num_bins: for each class.
 
-    Example:
+    Examples:
         >>> logits = cj.from_binary_probs([0.1, 0.9] * 20)
         >>> print(cj.calibrators.fit_histogram(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5, num_bins=2).frequency[1])
         [0.25 0.75]

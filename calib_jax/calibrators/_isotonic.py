@@ -76,7 +76,7 @@ def fit_isotonic(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | N
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> logits = cj.from_binary_probs([0.2, 0.5, 0.5, 0.5, 0.8] * 200)
         >>> calibrator = cj.calibrators.fit_isotonic(logits, [0, 1, 0, 0, 1] * 200)
         >>> print(f"{jnp.exp(calibrator(logits))[1, 1]:.2f}")
@@ -96,7 +96,7 @@ def fit_multiclass_isotonic(
     The map is strictly increasing, so it keeps the predicted class and, for two classes, the order of the rows.
     The paper's tie-break of 1e-9 p vanishes in float32. Here log-probabilities gain 2.5e-4 asinh(log-odds).
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.1, 0.2, 0.3, 0.4, 0.5, 0.6]), [0, 0, 1, 0, 1, 1]
         >>> print(f"{cj.metrics.auroc(cj.calibrators.fit_multiclass_isotonic(logits, labels)(logits), labels):.3f}")
         0.889

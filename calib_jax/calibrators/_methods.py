@@ -53,3 +53,4 @@ METHODS: Mapping[str, Method] = MappingProxyType(
         "temperature+isotonic": Method(fit_chain, "TS + IR", _rows_a_class=1000),
     }
 )
+"""Every method by name, with its `.fit`, a short `.label`, and whether it `.keeps_top_class`."""

@@ -59,7 +59,7 @@ def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
         >>> print(np.array(cj.calibrators.fit_platt(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5).a).round(2))
         [0.49 0.49]
@@ -73,7 +73,7 @@ def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
 def fit_beta(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> SigmoidScaling:
     """Beta calibration: sigmoid(a log p - b log(1 - p) + c) with a, b >= 0, otherwise as `fit_platt`.
 
-    Example:
+    Examples:
         >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
         >>> print(np.exp(cj.calibrators.fit_beta(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5)(logits[1])).round(2))
         [0.27 0.73]

@@ -62,7 +62,7 @@ def fit_structured_matrix(
         weights: [N]. Weight 0 leaves a row out.
         regularisation: multiplies the penalty. It may be traced.
 
-    Example:
+    Examples:
         >>> logits, labels = [[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5
         >>> print(f"{jnp.exp(cj.calibrators.fit_structured_matrix(logits, labels)([1.0, 0.0]))[0]:.2f}")
         0.75

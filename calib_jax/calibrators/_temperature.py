@@ -60,7 +60,7 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike 
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> calibrator = cj.calibrators.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])
         >>> print(f"{calibrator.temperature:.3f}", jnp.exp(calibrator([4.0, 0.0])).round(2))
         3.641 [0.75 0.25]

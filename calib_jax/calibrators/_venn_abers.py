@@ -61,7 +61,7 @@ def fit_venn_abers(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike |
         labels: [N].
         weights: [N]. They count as rows, and the new row weighs 1. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> calibrator = cj.calibrators.fit_venn_abers(cj.from_binary_probs([0.2] * 9 + [0.8] * 9), [0] * 10 + [1] * 8)
         >>> lower, upper = calibrator.interval(cj.from_binary_probs([0.8]))
         >>> print(f"{lower[0, 1]:.2f} {upper[0, 1]:.2f}")

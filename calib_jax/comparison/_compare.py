@@ -55,7 +55,7 @@ def compare(
         seed: fixes the draws.
         progress: show a bar on long runs.
 
-    Example:
+    Examples:
         >>> fits = {"none": cj.calibrators.fit_identity, "TS": cj.calibrators.fit_temperature}
         >>> result = cj.compare(fits, [[4.0, 0.0]] * 400, [0, 0, 0, 1] * 100, sizes=[50], metrics=["nll"])
         >>> result.rows[1].method, result.rows[1].high < 0

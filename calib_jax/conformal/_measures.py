@@ -13,7 +13,7 @@ from calib_jax._core.types import Array, ArrayLike
 def coverage(sets: ArrayLike, labels: ArrayLike, *, by_class: bool = False, weights: ArrayLike | None = None) -> Array:
     """The share of `sets`, booleans [N, C], that hold their label. `by_class` gives [C], NaN for a class with no row.
 
-    Example:
+    Examples:
         >>> float(cj.conformal.coverage([[True, True], [True, False]], [1, 1]))
         0.5
     """
@@ -23,7 +23,7 @@ def coverage(sets: ArrayLike, labels: ArrayLike, *, by_class: bool = False, weig
 def set_size(sets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean number of classes in `sets`, booleans [N, C].
 
-    Example:
+    Examples:
         >>> float(cj.conformal.set_size([[True, True], [True, False]]))
         1.5
     """

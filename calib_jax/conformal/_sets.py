@@ -124,7 +124,7 @@ def fit(
         penalty: for "raps".
         free_classes: for "raps".
 
-    Example:
+    Examples:
         >>> logits = cj.from_probs([[0.6, 0.3, 0.1]] * 20)
         >>> cj.conformal.fit(logits, [0] * 13 + [1] * 6 + [2], alpha=0.1)(logits[0]).tolist()
         [True, True, False]

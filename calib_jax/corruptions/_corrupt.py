@@ -16,6 +16,7 @@ from calib_jax.corruptions._constants import LARGE, SMALL
 from calib_jax.corruptions._filters import grey, truncate
 
 NAMES = tuple(SMALL)
+"""The corruptions that `corrupt` takes."""
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     name: getattr(family, name)
     for name in NAMES
@@ -44,7 +45,7 @@ def corrupt(
         constants: those of CIFAR-C ("small") or ImageNet-C ("large"). The default is "small" up to 64 px.
         frost_photos: RGB photographs for "frost" to crop from. Without any, a texture is generated.
 
-    Example:
+    Examples:
         >>> cj.corruptions.corrupt(jax.random.key(0), jnp.ones((32, 32, 3)), "fog", 3).shape
         (32, 32, 3)
     """

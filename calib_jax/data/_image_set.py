@@ -59,7 +59,7 @@ class ImageSet:
         sites: where each image was taken.
         ids: each image's name in its source.
 
-    Example:
+    Examples:
         >>> dataset = cj.data.ImageSet(np.zeros((4, 8, 8, 3), np.uint8), np.array([0, 1, 2, 2]), ("a", "b", "c"))
         >>> dataset.relabel({"low": ["a"], "high": ["c"]}).labels.tolist()
         [0, 1, 1]

@@ -35,7 +35,7 @@ def split(dataset: ImageSet, shares: Sequence[float], *, seed: int = 0) -> tuple
             miss its size by a group.
         seed: fixes the split.
 
-    Example:
+    Examples:
         >>> dataset = cj.data.ImageSet(np.zeros((10, 8, 8, 3), np.uint8), np.arange(10) % 2, ("a", "b"))
         >>> [len(part) for part in cj.data.split(dataset, (0.8, 0.2))]
         [8, 2]

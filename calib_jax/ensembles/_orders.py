@@ -87,7 +87,7 @@ def fit_calibrate_then_pool(
 ) -> CalibrateThenPool:
     """Method B: calibrate each member of logits [K, N, C] on its own, then pool. It tends to be under-confident.
 
-    Example:
+    Examples:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
         >>> fitted = cj.ensembles.fit_calibrate_then_pool(members, [0, 0, 0, 1])
         >>> print(np.array(fitted.calibrators.temperature).round(2))
@@ -104,7 +104,7 @@ def fit_joint(
     The paper takes the best of 100 temperatures from 0.01 to 10. Here a grid that follows the scale of the
     logits finds the basin, and Newton's method its minimum.
 
-    Example:
+    Examples:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
         >>> print(jnp.exp(cj.ensembles.fit_joint(members, [0, 0, 0, 1])(members))[0].round(2))
         [0.75 0.25]
@@ -129,7 +129,7 @@ def fit_pool_then_calibrate(
         fit: any calibrator's.
         weights: [N]. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
         >>> fitted = cj.ensembles.fit_pool_then_calibrate(members, [0, 0, 0, 1])
         >>> print(jnp.exp(fitted(members))[0].round(2))

@@ -19,7 +19,7 @@ _MEMBERS = "K, ..., C"
 def mean_pool(logits: ArrayLike) -> Array:
     """The mean of the members' probabilities, from [K, ..., C] to [..., C]. It is less confident than they are.
 
-    Example:
+    Examples:
         >>> members = jnp.array([[[2.0, -1.0]], [[-2.0, -3.0]]])
         >>> print(jnp.exp(cj.ensembles.mean_pool(members)).round(2), jnp.exp(cj.ensembles.logit_pool(members)).round(2))
         [[0.84 0.16]] [[0.88 0.12]]
@@ -33,7 +33,7 @@ def logit_pool(logits: ArrayLike) -> Array:
     One member's zero probability rules a class out. Where that rules out every class, the classes with the
     fewest zeros remain.
 
-    Example:
+    Examples:
         >>> jnp.exp(cj.ensembles.logit_pool([[3.0, 0.0], [0.0, 3.0]])).tolist()
         [0.5, 0.5]
     """
@@ -43,7 +43,7 @@ def logit_pool(logits: ArrayLike) -> Array:
 def median_pool(logits: ArrayLike) -> Array:
     """Each class's median probability, normalised. A row whose medians are all 0 gets the mean instead.
 
-    Example:
+    Examples:
         >>> print(np.exp(cj.ensembles.median_pool(cj.from_binary_probs([0.1, 0.7, 0.8]))).round(2))
         [0.3 0.7]
     """
@@ -56,7 +56,7 @@ def trimmed_pool(logits: ArrayLike, *, trim: int) -> Array:
 
     To hand it to a fit, use `functools.partial(trimmed_pool, trim=...)`.
 
-    Example:
+    Examples:
         >>> print(np.exp(cj.ensembles.trimmed_pool(cj.from_binary_probs([0.0, 0.6, 0.8, 0.9]), trim=1)).round(2))
         [0.3 0.7]
     """

@@ -70,7 +70,7 @@ def reliability(
 
     Each has length `num_bins`. An empty bin has count 0, and NaN for the other two.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> cj.metrics.reliability(logits, labels, num_bins=4).accuracy.tolist()
         [nan, nan, 0.5, 1.0]
@@ -92,7 +92,7 @@ def ece(
     Bins are of equal width, (lo, hi]. By default this concerns the top class. With `positive_class`, it
     compares that class's probability with its frequency, which is the other common meaning for two classes.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.2, 0.2, 0.8, 0.8]), [1, 0, 1, 1]
         >>> print(f"{cj.metrics.ece(logits, labels):.2f} {cj.metrics.ece(logits, labels, positive_class=1):.2f}")
         0.05 0.25
@@ -107,7 +107,7 @@ def ece(
 def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None) -> Array:
     """Maximum calibration error: the largest |confidence - accuracy| of any bin that has rows.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.mce(logits, labels):.3f}")
         0.200
@@ -121,7 +121,7 @@ def classwise_ece(
 ) -> Array:
     """The mean over classes of `ece(positive_class=c)` (Kull et al., 2019).
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.classwise_ece(logits, labels):.3f}")
         0.150
@@ -135,7 +135,7 @@ def equal_mass_ece(
 ) -> Array:
     """Top-class ECE in bins of equal weight. Rows of equal confidence that straddle an edge are shared out.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.equal_mass_ece(logits, labels, num_bins=2):.3f}")
         0.150
@@ -152,7 +152,7 @@ def debiased_ece(
     Each equal-width bin of n rows adds gap^2 - accuracy (1 - accuracy) / (n - 1), by weight. Bins of one row
     add nothing, and a negative total gives 0. Being a root mean square, it can exceed `ece`.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.debiased_ece(logits, labels):.3f}")
         0.000

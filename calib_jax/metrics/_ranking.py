@@ -32,7 +32,7 @@ def retention(
 
     Both have the shape of `thresholds`. Accuracy is NaN where no row is kept.
 
-    Example:
+    Examples:
         >>> kept = cj.metrics.retention(cj.from_binary_probs([0.6, 0.9]), [0, 1], [0.5, 0.6])
         >>> kept.count.tolist(), kept.accuracy.tolist()
         ([2.0, 1.0], [0.5, 1.0])
@@ -49,7 +49,7 @@ def risk_coverage(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | 
     Each has length N, from the most confident row down. Rows of equal confidence make one point, and the
     last point is repeated to fill the length.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> cj.metrics.risk_coverage(logits, labels).risk.tolist()
         [0.0, 0.25, 0.25, 0.25]
@@ -60,7 +60,7 @@ def risk_coverage(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | 
 def aurc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The area under `risk_coverage`: the mean over rows of the error rate among rows at least as confident.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.aurc(logits, labels):.3f}")
         0.125
@@ -74,7 +74,7 @@ def auroc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = N
     With more than two classes it is the mean of each class against the rest, over the classes that occur.
     It is NaN when all labels are the same.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.auroc(logits, labels):.3f}")
         0.833

@@ -15,7 +15,7 @@ from calib_jax._core.types import Array, ArrayLike
 def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The share of rows whose top class is the label.
 
-    Example:
+    Examples:
         >>> float(cj.metrics.accuracy([[2.0, 0.0], [3.0, 0.0]], [0, 1]))
         0.5
     """
@@ -25,7 +25,7 @@ def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None 
 def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean of each class's recall, over the classes that occur in `labels`.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.balanced_accuracy(logits, labels):.3f}")
         0.500
@@ -36,7 +36,7 @@ def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLik
 def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """Negative log-likelihood: the mean of -log p[label], in nats. It is infinite if any such p is 0.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.nll(logits, labels):.3f}")
         0.443
@@ -47,7 +47,7 @@ def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = Non
 def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two. From 0 to 2.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.brier(logits, labels):.3f}")
         0.300
@@ -58,7 +58,7 @@ def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = N
 def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """Mean confidence minus accuracy: positive when over-confident (Rahaman and Thiery, eq. 5).
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.signed_ece(logits, labels):.3f}")
         0.050
@@ -69,7 +69,7 @@ def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | Non
 def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: ArrayLike | None = None) -> Array:
     """The mean of -sum(p log p), in nats. `labels` plays no part; it lets this stand in a list of metrics.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.entropy(logits, labels):.3f}")
         0.468
@@ -84,7 +84,7 @@ def deviation_from_calibration(logits: ArrayLike, labels: ArrayLike, *, weights:
 
     The paper defines it for two classes. This is half the sum over all classes, which is the same there.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{abs(cj.metrics.deviation_from_calibration(logits, labels)):.3f}")
         0.000

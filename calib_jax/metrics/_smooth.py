@@ -36,7 +36,7 @@ def smooth_ece(
     The kernel is reflected at 0 and 1, and its width is the one that equals the result. Like `ece`, it concerns the
     top class unless you name a `positive_class`, and noise keeps it above 0.
 
-    Example:
+    Examples:
         >>> print(f"{cj.metrics.smooth_ece(cj.from_binary_probs([0.9] * 4), [1, 1, 1, 0]):.3f}")
         0.150
 
@@ -73,7 +73,7 @@ def smooth_reliability(
         confidence: the band's level.
         weights: [N]. They count as rows. Weight 0 leaves a row out.
 
-    Example:
+    Examples:
         >>> curve = cj.metrics.smooth_reliability(cj.from_binary_probs([0.9] * 40), [1, 1, 1, 0] * 10)
         >>> print(*(f"{x[180]:.2f}" for x in (curve.confidence, curve.low, curve.accuracy, curve.high)))
         0.90 0.60 0.75 0.86
@@ -93,7 +93,7 @@ def calibration_penalty(
     It is the root of the mean over all pairs of rows of r_i r_j exp(-|p_i - p_j| / 0.4), where p is the confidence
     and r the outcome less p. One sort computes that. It does not reward accuracy, so use it beside NLL.
 
-    Example:
+    Examples:
         >>> def loss(logits, labels):
         ...     return cj.metrics.nll(logits, labels) + 2 * cj.metrics.calibration_penalty(logits, labels)
         >>> jax.grad(loss)(jnp.array([[3.0, 0.0]] * 4), jnp.array([0, 0, 0, 1])).shape

@@ -28,7 +28,7 @@ class Totals:
     Each sum is a pair of floats, its rounded value and the remainder, so counts stay exact up to 2^48 rows
     without float64.
 
-    Example:
+    Examples:
         >>> totals = cj.metrics.Totals.empty(num_classes=2)
         >>> totals = totals.update([[2.0, 0.0]], [0]).update([[3.0, 0.0]], [1])
         >>> totals.count(), float(totals.compute()["accuracy"])

@@ -39,3 +39,4 @@ METRICS: Mapping[str, Metric] = MappingProxyType(
         )
     }
 )
+"""Every metric that gives one number, by name, as `compare` takes them."""

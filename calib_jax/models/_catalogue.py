@@ -11,6 +11,7 @@ from calib_jax._runtime.images import as_float_images
 from calib_jax.models._families import FAMILY_OF
 
 NAMES = tuple(FAMILY_OF)
+"""The architectures that `create` builds."""
 
 
 class Classifier(nn.Module):
@@ -58,7 +59,7 @@ def create(
         resize: scale images to this side first, so that small ones suit a pretrained network.
         dtype: the backbone's arithmetic, such as `jnp.bfloat16`. Parameters and logits stay float32.
 
-    Example:
+    Examples:
         >>> model = cj.models.create("small_cnn", 10)
         >>> sorted(jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 32, 32, 3)))["params"])
         ['backbone', 'head']

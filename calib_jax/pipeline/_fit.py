@@ -65,7 +65,7 @@ def fit_pipeline(
         mesh: spreads each batch over devices.
         progress: show a bar on long runs.
 
-    Example:
+    Examples:
         >>> images = np.random.default_rng(0).random((200, 8, 8, 3), np.float32)
         >>> predict = lambda images: 10 * images[:, 0, 0]  # reads one corner, so every view does harm
         >>> pipeline = cj.fit_pipeline(predict, images, images[:, 0, 0].round(1).argmax(axis=1))

@@ -142,7 +142,7 @@ def certify(
         uncertainty: [N], a score of your own to use in place of confidence, such as
             `uncertainty.decompose(members).epistemic`. Cases with a high one are referred.
 
-    Example:
+    Examples:
         >>> print(cj.referral.certify([[3.0, 0.0]] * 40, [0] * 40, max_risk=0.05))
         Not certified: 40 rows cannot show at most 5% errors with 95% confidence. 59 is the least ...
     """

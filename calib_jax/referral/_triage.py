@@ -145,7 +145,7 @@ def certify_triage(
         groups: [N] patient ids. The promise is then about patients: one is missed if any positive case of theirs is
             ruled out, and is a false alarm if any negative one is ruled in.
 
-    Example:
+    Examples:
         >>> logits, labels = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
         >>> triage = cj.referral.certify_triage(logits, labels, positive=1, min_sensitivity=0.95)
         >>> triage.decide(cj.from_binary_probs([0.1, 0.9])).tolist()

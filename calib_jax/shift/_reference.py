@@ -128,7 +128,7 @@ def fit_reference(
         groups: [N] patient ids, kept together in the resamples that set the test's limit.
         seed: fixes those resamples.
 
-    Example:
+    Examples:
         >>> calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
         >>> reference = cj.shift.fit_reference(calibrated, [0, 1] * 40 + [1, 0] * 10)
         >>> print(np.exp(reference.adapt(None, shares=[0.9, 0.1])(calibrated[:2]))[:, 1].round(3))

@@ -37,7 +37,7 @@ class Recipe:
         keep_last_batch: also train on the images that do not fill an epoch's last batch, if they are two or more.
         init_scale: multiplies the first random weights of convolutions. `6**-0.5` turns He's variance into PyTorch's.
 
-    Example:
+    Examples:
         >>> import optax
         >>> cj.training.Recipe(optimizer=optax.lion, learning_rate=1e-3, label_smoothing=0.1).epochs
         100

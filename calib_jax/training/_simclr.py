@@ -51,7 +51,7 @@ def train_embedding(
 def nearest_distance(embeddings: ArrayLike, reference: ArrayLike) -> jax.Array:
     """For each row of [N, D] `embeddings`, the distance on the unit sphere to the nearest row of `reference`.
 
-    Example:
+    Examples:
         >>> cj.training.nearest_distance([[2.0, 0.0], [-1.0, 0.0]], [[1.0, 0.0]]).tolist()
         [0.0, 2.0]
     """

@@ -56,7 +56,7 @@ def view_logits(
         dense: `predict` gives [B, H, W, C], at the image's resolution or another. Each view's logits are warped
             back, and a pixel that a view cuts off keeps its clean logits. The result is [1 + T, N, H, W, C].
 
-    Example:
+    Examples:
         >>> predict = lambda images: images.mean(axis=(1, 2))
         >>> cj.tta.view_logits(jax.random.key(0), predict, jnp.ones((6, 8, 8, 3))).shape
         (5, 6, 3)

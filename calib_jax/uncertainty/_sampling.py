@@ -54,7 +54,7 @@ def bootstrap(
         confidence: the interval's level.
         seed: fixes the resamples.
 
-    Example:
+    Examples:
         >>> logits, labels = [[1.0, -1.0]] * 100, [0] * 80 + [1] * 20
         >>> interval = cj.uncertainty.bootstrap(cj.metrics.accuracy, logits, labels)
         >>> bool(interval.low < 0.8 < interval.high)
@@ -115,7 +115,7 @@ def ece_floor(logits: ArrayLike, *, num_bins: int = 15, num_draws: int = 200, se
     Outcomes are drawn from the confidences themselves. A measured ECE near this floor is no sign of
     miscalibration. Not for use under `jit`.
 
-    Example:
+    Examples:
         >>> round(cj.uncertainty.ece_floor(cj.from_binary_probs([0.8] * 100)), 2)
         0.03
     """

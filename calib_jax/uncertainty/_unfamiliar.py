@@ -33,7 +33,7 @@ def decompose(logits: ArrayLike) -> Decomposition:
     `.total` is the entropy of their mean probabilities, and `.aleatoric` the mean of their own entropies.
     `.epistemic` is the rest, the mutual information of member and class: it is 0 where they agree.
 
-    Example:
+    Examples:
         >>> parts = cj.uncertainty.decompose([[[0.0, 0.0], [9.0, -9.0]], [[0.0, 0.0], [-9.0, 9.0]]])
         >>> print(parts.aleatoric.round(2), parts.epistemic.round(2))
         [0.69 0.  ] [0.   0.69]
@@ -54,7 +54,7 @@ def unfamiliarity(logits: ArrayLike, *, score: str = "entropy", members: bool = 
             log-probabilities, such as a calibrator's, is always 0. "disagreement" is `decompose`'s `.epistemic`.
         members: the first axis holds them. Their probabilities, or their energies, are averaged.
 
-    Example:
+    Examples:
         >>> print(cj.uncertainty.unfamiliarity([[0.0, 0.0], [9.0, -9.0]]).round(2))
         [0.69 0.  ]
 
@@ -79,7 +79,7 @@ def detection(familiar: ArrayLike, unfamiliar: ArrayLike) -> Detection:
     `.auroc` counts ties as half. `.fpr_at_95_tpr` is the share of the unfamiliar inputs that get through the lowest
     threshold that lets 95% of the familiar ones through.
 
-    Example:
+    Examples:
         >>> found = cj.uncertainty.detection([0.1, 0.2, 0.3, 0.4], [0.35, 0.9])
         >>> float(found.auroc), float(found.fpr_at_95_tpr)
         (0.875, 0.5)

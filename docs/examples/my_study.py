@@ -1,4 +1,4 @@
-"""A data set, a network, a calibrator and a set of views of your own. docs/studies.md runs it."""
+"""A data set, a network, a calibrator and a set of views of your own. docs/guides/studies.md runs it."""
 
 from functools import partial
 from pathlib import Path

@@ -182,3 +182,18 @@ def test_probabilities_of_0_and_1_stay_the_most_extreme(tmp_path, classes):
     pd.read_csv(tmp_path / "a.csv")[-1:].to_csv(tmp_path / "alone.csv", index=False)
     model, _ = cj.predictions.fit(read, method="none")
     assert cj.predictions.read(tmp_path / "alone.csv", model=model).logits.tolist() == read.logits[-1:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("cell", "problem"), [("0,25", "one decimal mark"), ("NA", "holds 'NA'"), ("nan", "holds 'nan'"), ("0_2", "'0_2'")]
+)
+def test_an_odd_score_far_down_a_file_for_a_model_is_quoted(tmp_path, cell, problem):
+    """A model's columns are kept as floats, chunk by chunk."""
+    model = cj.predictions.Model(None, None, "none", ("0", "1"), "probs", 1, ("p",), ("id",))
+    rows = ["id,p", *(f"{row:06},0.5" for row in range(30_000))]
+    (path := tmp_path / "new.csv").write_text("\n".join([*rows, "last,0.25"]))
+    read = cj.predictions.read(path, model=model, with_labels=False)
+    assert read.columns["id"][7] == "000007" and np.exp(read.logits[-1, 1]) == pytest.approx(0.25)
+    path.write_text("\n".join([*rows, f'last,"{cell}"']))
+    with pytest.raises(ValueError, match=f"row 30002.*{problem}"):
+        cj.predictions.read(path, model=model, with_labels=False)

@@ -48,7 +48,9 @@ def test_the_ensemble_study_runs_every_stage(shared, tmp_path):
 @pytest.mark.slow
 def test_the_shift_study_runs_with_a_users_parts_and_two_seeds(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    documented = re.search(r"--extend docs/[^`]*", (ROOT / "docs" / "studies.md").read_text())[0].replace("\\\n", "")
+    documented = re.search(r"--extend docs/[^`]*", (ROOT / "docs" / "guides" / "studies.md").read_text())[0].replace(
+        "\\\n", ""
+    )
     table, figures = run_smoke("shift", shared, tmp_path, *documented.split())
     assert figures == list(range(2, 6)) and set(table.method) == {"TS", "scaled-bins"}
     assert set(zip(table.dataset, table.network, strict=True)) == {("digits", "perceptron"), ("skin", "small_cnn")}

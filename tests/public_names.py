@@ -1,20 +1,12 @@
-"""Write api.md from the docstrings. Run it with `make api`."""
+"""The public interface, as `public_api.txt` pins it."""
 
 import inspect
 import re
-import textwrap
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import calib_jax as cj
 
-_INTRODUCTION = """# API reference
-
-Generated from the docstrings by `make api`. These names are the whole public interface. Classes shown
-without arguments come from a function or a method, not from their constructor. Examples assume
-`import calib_jax as cj`, `import jax`, `import jax.numpy as jnp` and `import numpy as np`.
-"""
 # Users receive these rather than build them, so their constructors are no part of the interface.
 _NOT_CONSTRUCTED = (
     cj.Augment,
@@ -67,32 +59,3 @@ def signature(value: Any) -> str:
     text = re.sub(r"<function (\w+) at \w+>|<class '[\w.]*?(\w+)'>", r"\1\2", str(inspect.Signature(parameters)))
     text = re.sub(r"<dataclasses._MISSING_TYPE object at \w+>", "MISSING", text)
     return re.sub(r"HeklerPolicy\(.*?\)", "HeklerPolicy()", text)
-
-
-def _markdown(docstring: str) -> str:
-    def section(match: re.Match) -> str:
-        title, body = match[1], textwrap.dedent(match[2]).strip("\n")
-        if title == "Example":
-            return f"```pycon\n{body}\n```\n"
-        return f"{title}:\n\n" + re.sub(r"(?m)^(\w+): ", r"- `\1`: ", body) + "\n"
-
-    return re.sub(
-        r"(?m)^(Args|Attributes|Returns|Raises|Example|References):\n((?:    .*\n?)+)", section, docstring
-    ).strip()
-
-
-def render() -> str:
-    parts = [_INTRODUCTION, "## Top level\n"]
-    for name, value in public_names():
-        text = (
-            ", ".join(f"`{item}`" for item in value)
-            if isinstance(value, tuple | Mapping)
-            else _markdown(inspect.getdoc(value) or "")
-        )
-        call = f"`{name.split('.')[-1]}{signature(value)}`\n\n" if signature(value) else ""
-        parts.append(f"{'##' if inspect.ismodule(value) else '###'} cj.{name}\n\n{call}{text}\n")
-    return "\n".join(parts)
-
-
-if __name__ == "__main__":
-    Path(__file__).with_name("api.md").write_text(render())

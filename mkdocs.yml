@@ -1,0 +1,86 @@
+site_name: calib_jax
+site_description: Calibrated confidence for classifiers, in JAX.
+strict: true
+exclude_docs: |
+  /*.py
+  __pycache__
+hooks: [docs/hooks.py]
+watch: [calib_jax]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    primary: blue grey
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            filters: public
+            heading_level: 1
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            show_symbol_type_toc: true
+
+nav:
+  - index.md
+  - Guides:
+      - guides/calibrate.md
+      - guides/new-site.md
+      - guides/few-labels.md
+      - guides/decisions.md
+      - guides/predictions.md
+      - guides/own-calibrator.md
+      - guides/studies.md
+  - Methods and evidence:
+      - methods.md
+      - pipeline.md
+      - new-site.md
+      - decisions.md
+      - ensemble-study.md
+      - shift-study.md
+      - benchmarks.md
+  - Reference:
+      - command-line.md
+      - files.md
+      - data.md
+      - devices.md
+      - architecture.md
+      - API:
+          - calib_jax: api/index.md
+          - augment: api/augment.md
+          - calibrators: api/calibrators.md
+          - conformal: api/conformal.md
+          - corruptions: api/corruptions.md
+          - data: api/data.md
+          - ensembles: api/ensembles.md
+          - metrics: api/metrics.md
+          - models: api/models.md
+          - parallel: api/parallel.md
+          - plots: api/plots.md
+          - predictions: api/predictions.md
+          - referral: api/referral.md
+          - report: api/report.md
+          - selection: api/selection.md
+          - shift: api/shift.md
+          - storage: api/storage.md
+          - training: api/training.md
+          - tta: api/tta.md
+          - uncertainty: api/uncertainty.md

@@ -1,0 +1,97 @@
+"""What spares people a wait: padded rows, lazy imports and the command's cache. None of it may change a result."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import calib_jax as cj
+from calib_jax._core.frozen import KINDS, is_builtin
+from calib_jax._core.padding import padded_count
+from calib_jax.cli import _parser, main
+from calib_jax.predictions._reading import kinds
+from support import best_temperature, compilations, nll, probs, python, succeeds, synthetic
+
+
+def test_nearby_row_counts_compile_nothing_and_match_scipy():
+    def calibrated(rows):
+        logits, labels = synthetic(rows, rows=rows)
+        fitted = cj.calibrators.fit_temperature(cj.from_probs(np.float32(probs(logits))), labels)
+        output = fitted(logits)
+        assert isinstance(output, jax.Array) and cj.metrics.ece(output, labels) > 0
+        assert_allclose(fitted.temperature, best_temperature(lambda t: nll(logits / t, labels)), rtol=1e-4)
+        assert_allclose(np.exp(output), probs(logits / float(fitted.temperature)), atol=1e-5)
+
+    calibrated(100)
+    with compilations() as compiled:
+        for rows in (65, 99, 101, 127, 128):
+            calibrated(rows)
+    assert compiled == []
+
+
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+def test_there_are_few_sizes_and_large_inputs_grow_little(classes):
+    rows = np.arange(1, 2**22 // classes, max(100 // classes, 1))
+    counts = np.array([padded_count(int(n), int(n) * classes) for n in rows])
+    assert (counts >= rows).all() and len(set(counts)) <= 30
+    assert (counts <= 1.25 * rows)[rows * classes > 2**18].all()
+
+
+def test_padding_keeps_the_device_the_shape_and_the_row_of_an_error():
+    logits, labels = synthetic()
+    device = jax.devices()[2]
+    pixels = jax.device_put(logits.reshape(2, 6, 10, 4), device)
+    output = cj.calibrators.fit_temperature(pixels, labels.reshape(2, 6, 10))(pixels)
+    assert output.shape == pixels.shape and output.devices() == {device}
+    with pytest.raises(ValueError, match="row 119 is 4294967296"):
+        cj.metrics.nll(logits, np.append(np.int64(labels[:-1]), 2**32))
+
+
+def test_constants_inside_a_users_jit_keep_their_shape():
+    logits, labels = synthetic()
+    fitted = cj.calibrators.fit_temperature(logits, labels)
+    assert_allclose(jax.jit(lambda: fitted(logits))(), fitted(logits), atol=1e-5)
+
+
+def test_a_users_own_fit_sees_no_extra_rows():
+    assert cj.guarded(lambda logits, *, weights: len(logits))(np.zeros((70, 2))) == 70
+
+
+def test_help_imports_nothing_heavy():
+    result = python("-X", "importtime", "-m", "calib_jax", "fit", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--max-risk" in result.stdout and "argparse" in imported and not {"jax", "numpy"} & imported
+    assert (_parser.METHODS, _parser.KINDS) == (cj.selection.METHODS, kinds.KINDS)
+
+
+def test_a_fresh_process_knows_every_stored_kind():
+    script = "from calib_jax._core.frozen import KINDS, class_of; class_of('unknown'); print(*KINDS)"
+    assert {name for name, cls in KINDS.items() if is_builtin(cls)} <= set(succeeds("-c", script).split())
+
+
+@pytest.mark.slow
+def test_the_command_fits_as_the_library_does_with_a_new_a_full_a_damaged_or_no_cache(tmp_path, monkeypatch):
+    logits, labels = synthetic(rows=600, classes=2, temperature=2)
+    np.savez(tmp_path / "val.npz", logits=logits, labels=labels)
+    fit = ["fit", str(tmp_path / "val.npz"), "-o", str(tmp_path / "model.npz"), "--method", "bayesian"]
+    fit += ["--max-risk", "0.3"]
+    settings = dict(jax.config.values)
+    assert main(fit) == 0 and jax.config.values == settings
+    expected = cj.load(tmp_path / "model.npz")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+
+    def check(home, *arguments):
+        result = python("-m", "calib_jax", *arguments, HOME=str(home), XDG_CACHE_HOME=str(home))
+        assert result.returncode == 0 and "cache" not in result.stderr, result.stderr
+        model = cj.load(tmp_path / "model.npz")
+        assert_allclose(np.exp(model(logits)), np.exp(expected(logits)), atol=1e-3)
+        assert_allclose(model.certificate.coverage, expected.certificate.coverage, atol=1e-6)
+        return set(home.rglob("*-cache"))
+
+    entries = check(tmp_path / "home", *fit)
+    assert entries and check(tmp_path / "home", *fit) == entries
+    apply = ["apply", tmp_path / "model.npz", tmp_path / "val.npz", "-o", tmp_path / "out.csv"]
+    for entry in entries:
+        entry.write_bytes(b"cut off")
+    check(tmp_path / "home", *apply)
+    assert not check(tmp_path / "val.npz" / "no folder", *apply)
