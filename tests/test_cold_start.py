@@ -33,8 +33,8 @@ def test_nearby_row_counts_compile_nothing_and_match_scipy():
 def test_there_are_few_sizes_and_large_inputs_grow_little(classes):
     rows = np.arange(1, 2**22 // classes, max(100 // classes, 1))
     counts = np.array([padded_count(int(n), int(n) * classes) for n in rows])
-    assert (counts >= rows).all() and len(set(counts)) <= 30
-    assert (counts <= 1.25 * rows)[rows * classes > 2**18].all()
+    assert (counts >= rows).all() and len(set(counts)) <= 40
+    assert (counts <= 1.25 * rows)[rows * classes > 2**15].all()
 
 
 def test_padding_keeps_the_device_the_shape_and_the_row_of_an_error():

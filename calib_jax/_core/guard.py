@@ -4,7 +4,7 @@ A kernel sees clean input: float logits, and rows of weight 0 blanked out. If a 
 spoilt (NaN, False or -1); outside a transformation the host then finds the row and raises.
 
 Our own kernels get extra rows (see `padding`), unless they ask for `exact_rows`: those whose result grows with the
-rows, or that take further arrays with a value for each row.
+rows, or that take further arrays with a value for each row. Those with `costly_rows` get fewer.
 """
 
 import math
@@ -52,6 +52,7 @@ def on_labelled(
     members: bool = False,
     allow_no_rows: bool = False,
     exact_rows: bool = False,
+    costly_rows: bool = False,
     **options: Any,
 ) -> Result:
     """`kernel(logits, labels, weights, *arrays, **options)`, where `options` are static.
@@ -63,7 +64,16 @@ def on_labelled(
         logits = logits[..., 0, :]  # as from_binary_logits makes of a sigmoid's one column
     shape = logits.shape[members:-1]
     rows = _Rows(logits, as_labels(labels, shape), as_weights(weights, shape))
-    return _run(kernel, rows, arrays, options, exact_rows, members=members, allow_no_rows=allow_no_rows)
+    return _run(
+        kernel,
+        rows,
+        arrays,
+        options,
+        members=members,
+        allow_no_rows=allow_no_rows,
+        exact_rows=exact_rows,
+        costly_rows=costly_rows,
+    )
 
 
 def on_unlabelled(
@@ -72,7 +82,7 @@ def on_unlabelled(
     """`kernel(logits, weights, *arrays, **options)`, otherwise as `on_labelled`."""
     logits = as_logits(logits, ROWS)
     rows = _Rows(logits, None, as_weights(weights, logits.shape[:-1]))
-    return _run(kernel, rows, arrays, options, False, members=False, allow_no_rows=False)
+    return _run(kernel, rows, arrays, options)
 
 
 def on_logits(
@@ -116,21 +126,37 @@ def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
 
 
 def _run(
-    kernel: Callable[..., Result], rows: _Rows, arrays: tuple, options: dict[str, Any], exact_rows: bool, **kind: bool
+    kernel: Callable[..., Result],
+    rows: _Rows,
+    arrays: tuple,
+    options: dict[str, Any],
+    *,
+    members: bool = False,
+    allow_no_rows: bool = False,
+    exact_rows: bool = False,
+    costly_rows: bool = False,
 ) -> Result:
     ready = _Rows(_settled(rows.logits), _narrowed(rows.labels), rows.weights)
     if not exact_rows and can_pad(*ready, arrays) and is_all_ours((kernel, arrays, options)):
-        ready = _with_weightless_rows(ready, kind["members"])
-    result, flags = compiled(_all_rows, ready, arrays, kernel=kernel, options=tuple(options.items()), **kind)
+        ready = _with_weightless_rows(ready, members, costly_rows)
+    result, flags = compiled(
+        _all_rows,
+        ready,
+        arrays,
+        kernel=kernel,
+        options=tuple(options.items()),
+        members=members,
+        allow_no_rows=allow_no_rows,
+    )
     _report(flags, rows)
     warn_about(result)
     return result
 
 
-def _with_weightless_rows(rows: _Rows, members: bool) -> _Rows:
+def _with_weightless_rows(rows: _Rows, members: bool, costly: bool) -> _Rows:
     logits, labels, weights = rows
     shape = logits.shape[members:-1]
-    count, row_axes = padded_count(math.prod(shape), logits.size), range(len(shape))
+    count, row_axes = padded_count(math.prod(shape), logits.size, costly=costly), range(len(shape))
     if weights is None or weights.dtype == bool:  # one dtype, so one compilation
         weights = np.ones(shape, np.float32) if weights is None else np.asarray(weights, np.float32)
     return _Rows(

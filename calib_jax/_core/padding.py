@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 _FEWEST_ROWS = 64
 _FEWEST_ENTRIES = 2**12  # one pass over so few is quick, so they share a size
-_SMALL = 2**18  # entries up to which even twice the work is not felt
+_SMALL = 2**15  # entries up to which even twice the work is not felt
 _MOST_ENTRIES = 2**22  # beyond these, the copy and the extra rows soon cost more than a compilation
 
 
@@ -28,10 +28,10 @@ def can_pad(scores: Any, *others: Any) -> bool:
     )
 
 
-def padded_count(rows: int, entries: int) -> int:
-    """The next power of two, or for many entries the next of four sizes between two of those."""
+def padded_count(rows: int, entries: int, *, costly: bool = False) -> int:
+    """The next power of two, or for many or `costly` entries the next of four sizes between two of those."""
     power = max(1 << (rows - 1).bit_length(), _FEWEST_ROWS)
-    step = power if entries <= _SMALL else max(1 << (rows - 1).bit_length() >> 3, 1)
+    step = max(1 << (rows - 1).bit_length() >> 3, 1) if entries > _SMALL or (costly and rows > _FEWEST_ROWS) else power
     return -(-rows // step) * step
 
 

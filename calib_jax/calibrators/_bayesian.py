@@ -158,7 +158,7 @@ def fit_bayesian(
     """
     if not isinstance(keep_top_class, bool | np.bool_):
         raise TypeError(f"keep_top_class must be True or False (static under jit), got {keep_top_class!r}.")
-    return on_labelled(_fit, logits, labels, weights, curves_only=bool(keep_top_class))
+    return on_labelled(_fit, logits, labels, weights, costly_rows=True, curves_only=bool(keep_top_class))
 
 
 def _pilot_output(columns: Array, slopes: Array, scale: Array, deepest: Array) -> Array:

@@ -56,8 +56,8 @@ def _row(key: str, rounds: list[dict[str, Any]]) -> str:
         f"{ours['first']:.2f}",
         f"{ours['megabytes']:.0f}",
     ]
-    if case.target is None:
-        return "| " + " | ".join(cells + [""] * 6) + " |"
+    if not case.peers:
+        return "| " + " | ".join(cells + [""] * 5) + " |"
     agreeing = [name for name in case.peers if results[name]["difference"] <= case.tolerance]
     rivals = [name for name in case.peers if name != "float64"]
     name = min([name for name in rivals if name in agreeing] or rivals, key=lambda name: results[name]["warm"])
@@ -67,7 +67,6 @@ def _row(key: str, rounds: list[dict[str, Any]]) -> str:
     speeds = [each[name]["warm"] / each["ours"]["warm"] for each in rounds]
     cells += [
         f"{speed:.3g} ({min(speeds):.3g} to {max(speeds):.3g})",
-        f"{case.target:.3g}" + (", missed" if speed < case.target else ""),
         f"{difference:.0e}" + ("" if agreeing else ", DISAGREES"),
     ]
     return "| " + " | ".join(cells) + " |"
@@ -88,11 +87,8 @@ def main() -> None:
         "versions": versions() | _json_from(flags.peers, "-c", _PEER_VERSIONS),
         "cases": {},
     }
-    print(
-        "| Work | Warm, ms | From NumPy, ms | First, s | MB | Peer, ms | First, s | MB | Speed-up | Target | "
-        "Difference |"
-    )
-    print("|---" * 11 + "|")
+    print("| Work | Warm, ms | From NumPy, ms | First, s | MB | Peer, ms | First, s | MB | Speed-up | Difference |")
+    print("|---" * 10 + "|")
     for key in flags.only:
         record["cases"][key] = [_run_round(key, flags.peers, flags.scale) for _ in range(flags.rounds)]
         print(_row(key, record["cases"][key]), flush=True)
