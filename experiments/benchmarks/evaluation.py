@@ -18,7 +18,7 @@ _SHAPES = ((10_000, 100), (50_000, 1000))
 
 def measure(rows: int, classes: int) -> dict[str, float]:
     """Call it once a process: the peak is that of the largest child so far."""
-    logits, labels = Case("", "evaluate", (rows, classes), (), None).inputs()
+    logits, labels = Case("", "evaluate", (rows, classes), ()).inputs()
     command = [sys.executable, "-m", "calib_jax"]
     with tempfile.TemporaryDirectory() as folder:
         validation, test, model = (Path(folder) / f"{name}.npz" for name in ("validation", "test", "model"))
