@@ -206,7 +206,7 @@ def test_help_has_an_example_that_parses(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     examples = capsys.readouterr().out.split("examples:\n")[1].splitlines()
-    assert examples and all(build_parser().parse_args(line.split()[1:]).run.__name__ == command for line in examples)
+    assert examples and all(build_parser().parse_args(line.split()[1:]).command == command for line in examples)
 
 
 def test_check_says_what_was_read_and_writes_nothing(files, tmp_path, capsys):

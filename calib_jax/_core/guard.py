@@ -103,6 +103,7 @@ def on_logits(
     def run(logits: Any) -> tuple[Result, Array]:
         return compiled(_each_row, logits, arrays, kernel=kernel, options=tuple(options.items()), members=members)
 
+    exact_rows |= members and logits.ndim > 3  # padding merges axes, which would hide views among the members
     if not exact_rows and can_pad(logits, arrays) and is_all_ours((kernel, arrays, options)):
         result, flags = row_by_row(run, logits, range(members, logits.ndim - 1))
     else:

@@ -9,7 +9,7 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import HUGE, as_counts, count_mistakes, keep_top_class, sum_of_products
+from calib_jax._core.numerics import HUGE, as_counts, count_mistakes, in_row_blocks, keep_top_class, sum_of_products
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -86,7 +86,11 @@ class BayesianAverage(Calibrator):
         return has_converged(self.status)
 
     def apply(self, logits: Array) -> Array:
-        columns, width = logits.reshape(-1, self.num_classes).T, self.class_terms.shape[-1]
+        log_probs = in_row_blocks(self._log_probs, logits.reshape(-1, self.num_classes)).reshape(logits.shape)
+        return log_probs if self.class_terms.shape[-1] else keep_top_class(log_probs, logits)
+
+    def _log_probs(self, rows: Array) -> Array:
+        columns, width = rows.T, self.class_terms.shape[-1]
         covariates = _covariates(
             _pilot_output(columns, self.pilot_slopes, self.scales[0], self.deepest[0]), self.centre, width
         )
@@ -108,8 +112,7 @@ class BayesianAverage(Calibrator):
 
         each = (self.weights, Coefficients(self.slopes, self.class_terms), self.scales[1:], self.deepest[1:])
         total, _ = jax.lax.scan(add_member, varying_like(jnp.zeros_like(columns + self.scales[0]), each), each)
-        log_probs = jnp.log(total + 1 / HUGE).T.reshape(logits.shape)
-        return log_probs if width else keep_top_class(log_probs, logits)
+        return jnp.log(total + 1 / HUGE).T
 
     def _is_sound(self) -> bool:
         batch, members, (nodes, _, width) = np.shape(self.status), len(self.members), np.shape(self.class_terms)[-3:]
@@ -163,8 +166,12 @@ def fit_bayesian(
 
 def _pilot_output(columns: Array, slopes: Array, scale: Array, deepest: Array) -> Array:
     curve = Coefficients(slopes, jnp.zeros((len(columns), 0), slopes.dtype))
-    logits = new_logits(curve, surprise_of(columns, scale), deepest, columns[:0])
-    return jnp.maximum(jax.nn.log_softmax(logits, axis=0), _FLOOR)
+
+    def of_rows(rows: Array) -> Array:
+        logits = new_logits(curve, surprise_of(rows.T, scale), deepest, rows.T[:0])
+        return jnp.maximum(jax.nn.log_softmax(logits, axis=0), _FLOOR).T
+
+    return in_row_blocks(of_rows, columns.T).T  # or each piece of the curve takes as much memory as the logits
 
 
 def _covariates(pilot_output: Array, centre: Array, width: int) -> Array:

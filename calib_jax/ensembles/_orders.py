@@ -67,7 +67,7 @@ def _check_members(logits: Array, num_members: int) -> None:
     if len(logits) != num_members:
         raise ValueError(
             f"logits must have the {num_members} members that this was fitted on as their first axis, got "
-            f"{logits.shape}. Pool any views first, with logit_pool."
+            f"{len(logits)}. Pool any views first, with logit_pool."
         )
 
 
