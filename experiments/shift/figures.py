@@ -69,7 +69,7 @@ def by_corruption(rows: list[Row]) -> Figure:
 
 
 def by_site(rows: list[Row]) -> Figure:
-    networks = _by_network([row | {"set": "In-distribution"} if row["set"] == CLEAN else row for row in rows])
+    networks = _by_network([row | {"set": "Home"} if row["set"] == CLEAN else row for row in rows])
     figure, axes = panels(len(networks), 4, width=3.6, height=3.6)
     for row_axes, (name, own) in zip(axes, networks.items(), strict=True):
         for ax, metric in zip(row_axes, ("brier", "nll", "ece", "balanced_accuracy"), strict=True):
