@@ -32,7 +32,9 @@ def run_examples(page: Path, run_command: Callable[[list[str]], object]) -> None
 
 
 def executed(path: Path, folder: Path) -> Any:
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=str(folder), timeout=900, record_timing=False)
+    notebook = nbclient.execute(
+        nbformat.read(path, as_version=4), cwd=str(folder), timeout=900, record_timing=False, coalesce_streams=True
+    )
     for cell in notebook.cells:
         if "outputs" in cell:  # progress bars are no result
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]

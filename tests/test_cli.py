@@ -178,6 +178,7 @@ def test_every_decision_goes_through_fit_evaluate_and_apply(files, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("always::calib_jax.CalibrationWarning")
 def test_rare_melanomas_are_protected_or_the_command_says_that_they_are_not(shared, tmp_path, capsys):
     val, test = (str(shared / "predictions" / f"simulated_rare_{name}.csv") for name in ("val", "test"))
     model = str(tmp_path / "model.npz")

@@ -89,9 +89,9 @@ def test_large_arrays_under_vmap_give_what_weights_give(name):
 
 @pytest.mark.slow
 def test_it_beats_temperature_scaling_on_twelve_real_classifiers(shared):
+    """At 50 rows. Each size compiles for each classifier, so the larger ones are left to the benchmark."""
     fits = {name: which_method.FITS[name] for name in ("TS", "uncalibrated", "Bayesian")}
-    measure = functools.partial(which_method.measure, fits=fits, draws={50: 20, 200: 20, 2000: 5})
+    measure = functools.partial(which_method.measure, fits=fits, draws={50: 20})
     results = pd.concat(map(measure, sorted((shared / "classifiers").glob("*.npz"))))
     summary = which_method.summarise(results).loc["Bayesian"]
-    assert (summary["mean"] <= [0.89, 0.885, 0.945]).all() and (summary.worst <= 1.02).all()
-    assert summary.harm[50] <= 0.02
+    assert summary["mean"][50] <= 0.89 and summary.worst[50] <= 1.02 and summary.harm[50] <= 0.02
