@@ -21,7 +21,7 @@ def quick_start() -> Iterator[None]:
     if jax.lib.__version__.startswith("0.10."):
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_traceback_in_locations_limit", 0)  # only a profiler would read them
-    if jax.config.jax_compilation_cache_dir is None and (folder := _cache_folder()):
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := _cache_folder()):
         jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

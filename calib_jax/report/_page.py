@@ -1,10 +1,10 @@
 """The report's page. Its sections are the files in templates/."""
 
+import importlib.metadata
 from typing import Any
 
 import jinja2
 
-from calib_jax import __version__
 from calib_jax._core.words import percent
 from calib_jax._io.atomic import PathLike, write_text
 from calib_jax.predictions._decisions import decisions_in_words
@@ -35,7 +35,7 @@ def write_html(path: PathLike, evaluation: Evaluation, *, title: str = "Calibrat
         method=method,
         labels=LABELS,
         pictures=_pictures,
-        version=__version__,
+        version=importlib.metadata.version("calib_jax"),
     )
     write_text(path, text)
 
