@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from calib_jax._core.numerics import ratio, rounding
 from calib_jax._core.solvers.binomial import divergence, upper_bound
@@ -79,7 +80,8 @@ def search(trust: Array, wrong: Array, codes: Array | None, goal: Goal) -> Found
 
 def _lowest_in_run(doubts: Array, wrong: Array, cuts: Array, units: Array, goal: Goal) -> tuple[Array, Array]:
     """The lowest cut at which the running count of errors lies under the boundary, and that boundary's log level."""
-    table = boundaries(goal.max_risk, goal.failure, goal.most_units)
+    # Copies, because JAX remembers the dtype that it gave an array, even once float64 is switched on.
+    table = jax.tree.map(np.copy, boundaries(goal.max_risk, goal.failure, goal.most_units))
     chosen = jnp.argmax(jnp.asarray(table.horizons) >= units)
     accepted = jnp.searchsorted(doubts, -cuts)
     errors = jnp.append(0, jnp.cumsum(wrong))[accepted]
