@@ -1,6 +1,8 @@
 site_name: calib_jax
 site_description: Calibrated confidence for classifiers, in JAX.
 strict: true
+use_directory_urls: false  # so that links work without a server
+extra_css: [style.css]
 exclude_docs: |
   /*.py
   __pycache__
@@ -34,13 +36,14 @@ plugins:
             filters: public
             heading_level: 1
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_root_heading: true
             show_source: false
             show_symbol_type_toc: true
 
 nav:
-  - index.md
+  - Start: index.md
   - Guides:
       - guides/calibrate.md
       - guides/new-site.md
