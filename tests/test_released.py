@@ -1,6 +1,7 @@
-"""What programs written against release 0.1 rely on. Never edit the samples or the lists here to make these pass."""
+"""What programs written against earlier releases rely on. Never edit the samples or the lists here to pass these."""
 
 import argparse
+import dataclasses
 import json
 import operator
 import re
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 import public_names
 import pytest
+from released import full_summary, key_paths
 
 import calib_jax as cj
 from calib_jax.cli._parser import build_parser
@@ -17,6 +19,7 @@ from support import FITS, ROOT, members, succeeds, synthetic
 
 SAMPLES = ROOT / "tests" / "samples"
 MEMBERS, LABELS = members()
+EACH_RELEASE = pytest.mark.parametrize("release", ["0.1", "0.2"])
 
 
 def parameters(signature):
@@ -28,8 +31,13 @@ def parameters(signature):
     return [name for name in positional if name != "*"], keywords
 
 
-def test_names_and_keywords():
-    for line in (SAMPLES / "released_0.1_names.txt").read_text().splitlines():
+def choices(release):
+    return json.loads((SAMPLES / f"released_{release}_choices.json").read_text())
+
+
+@EACH_RELEASE
+def test_names_and_keywords(release):
+    for line in (SAMPLES / f"released_{release}_names.txt").read_text().splitlines():
         name, bracket, rest = line.partition("(")
         value = operator.attrgetter(name)(cj)
         if bracket:
@@ -37,15 +45,18 @@ def test_names_and_keywords():
                 parameters(bracket + rest),
                 parameters(public_names.signature(value)),
             )
-            assert new[: len(old)] == old and old_keywords <= new_keywords, name
+            # A parameter that had no default may gain one.
+            kept = [now.partition("=")[0] if "=" not in was else now for was, now in zip(old, new, strict=False)]
+            assert kept == old and old_keywords <= new_keywords, name
             assert all("=" in added for added in {*new[len(old) :], *new_keywords - old_keywords}), name
 
 
-def test_flags_and_choices():
+@EACH_RELEASE
+def test_flags_and_choices(release):
     def flags(parser):
         return {flag for action in parser._actions for flag in action.option_strings}
 
-    released = json.loads((SAMPLES / "released_0.1_choices.json").read_text())
+    released = choices(release)
     commands = next(a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction)).choices
     for command, old in released["flags"].items():
         assert set(old) <= flags(commands[command]), command
@@ -53,6 +64,20 @@ def test_flags_and_choices():
     assert set(released["methods"]) <= set(cj.selection.METHODS)
     assert set(released["networks"]) <= set(cj.models.NAMES)
     assert set(released["corruptions"]) <= set(cj.corruptions.NAMES)
+    assert set(released.get("metrics", ())) <= set(cj.metrics.METRICS)
+
+
+def test_fields_of_the_public_classes():
+    for name, fields in choices("0.2")["fields"].items():
+        cls = operator.attrgetter(name)(cj)
+        declared = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+        assert set(fields) <= {*declared, *dir(cls)}, name
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::calib_jax.CalibrationWarning")
+def test_every_key_of_the_json(tmp_path):
+    assert set(choices("0.2")["json keys"]) <= key_paths(full_summary(tmp_path))
 
 
 @pytest.mark.parametrize(
