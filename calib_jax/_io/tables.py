@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,14 @@ Rows = Iterator[tuple[int, list[str]]]  # each with its line in the file
 def name_key(name: str) -> str:
     """A name without the differences of case, spacing and punctuation between words."""
     return "_".join(re.sub(r"[-._]", " ", unicodedata.normalize("NFKC", name).casefold()).split())
+
+
+def find_name(name: str, names: Sequence[str]) -> int | None:
+    """Where `name` is among `names`: exactly, or else apart from case and spacing, if that is unambiguous."""
+    if name in names:
+        return names.index(name)
+    matches = [i for i, other in enumerate(names) if name_key(other) == name_key(name.removeprefix("'"))]
+    return matches[0] if len(matches) == 1 else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from calib_jax.predictions._evaluate import evaluate
 from calib_jax.predictions._evaluation import Evaluation
 from calib_jax.predictions._fit import fit
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._reading.read import read
+from calib_jax.predictions._read import read
 from calib_jax.predictions._site import update
 from calib_jax.predictions._types import Predictions
 from calib_jax.predictions._write import write_calibrated

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax.predictions._reading.cells import is_missing, numbers
+from calib_jax._tables.cells import is_missing, numbers
 from calib_jax.predictions._types import Predictions, column_text
 
 _MOST_SUBGROUPS = 200

@@ -6,16 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._io.tables import listed, name_key
+from calib_jax._io.tables import find_name, listed
 from calib_jax.predictions._model import Model
-
-
-def find_name(name: str, names: Sequence[str]) -> int | None:
-    """Where `name` is among `names`: exactly, or else apart from case and spacing, if that is unambiguous."""
-    if name in names:
-        return names.index(name)
-    matches = [i for i, other in enumerate(names) if name_key(other) == name_key(name.removeprefix("'"))]
-    return matches[0] if len(matches) == 1 else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

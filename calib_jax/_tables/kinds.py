@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib_jax._core.numerics import HUGE
-from calib_jax.predictions._reading.doubts import two_models
-from calib_jax.predictions._reading.source import Hints, Source
+from calib_jax._tables.doubts import two_models
+from calib_jax._tables.source import Hints, Source
 
 KINDS = ("logits", "probs", "percent", "confidence")
 _SAY_WHICH = "Correct it, or pass --scores logits if the scores are logits."

@@ -7,13 +7,12 @@ import numpy as np
 
 from calib_jax._io.formats import check_size
 from calib_jax._io.npz import array_bytes, read_npy, read_npz, with_text_unpacked
-from calib_jax._io.tables import TEXT, listed, name_key
-from calib_jax.predictions._reading import names
-from calib_jax.predictions._reading.cells import binary_names, distinct_labels, with_positive_last
-from calib_jax.predictions._reading.labels import LabelFile, label_column
-from calib_jax.predictions._reading.predicted import predicted_column, with_predicted_class
-from calib_jax.predictions._reading.source import Hints, Labels, Source
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import TEXT, find_name, listed, name_key
+from calib_jax._tables import names
+from calib_jax._tables.cells import binary_names, distinct_labels, with_positive_last
+from calib_jax._tables.labels import LabelFile, label_column
+from calib_jax._tables.predicted import predicted_column, with_predicted_class
+from calib_jax._tables.source import Hints, Labels, Source
 
 Arrays = dict[str, np.ndarray]
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from calib_jax._core.checks import warn
 from calib_jax._io.tables import listed, name_key
-from calib_jax.predictions._reading.cells import LabelReading
-from calib_jax.predictions._reading.source import Hints, Source
+from calib_jax._tables.cells import LabelReading
+from calib_jax._tables.source import Hints, Source
 
 _MOST_SCORES = 2_000_000
 _CLEAR = 3  # standard errors

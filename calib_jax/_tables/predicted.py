@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib_jax._io.tables import listed, name_key
-from calib_jax.predictions._reading import names
-from calib_jax.predictions._reading.cells import binary_names, distinct_labels, indices_by_name, is_fractional
-from calib_jax.predictions._reading.source import Hints, Labels, Source
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import find_name, listed, name_key
+from calib_jax._tables import names
+from calib_jax._tables.cells import binary_names, distinct_labels, indices_by_name, is_fractional
+from calib_jax._tables.source import Hints, Labels, Source
 
 _ROUNDING = 0.006
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._io.tables import Table, as_text, listed
-from calib_jax.predictions._reading.names import split_name
-from calib_jax.predictions._reading.source import Labels
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import Table, as_text, find_name, listed
+from calib_jax._tables.names import split_name
+from calib_jax._tables.source import Labels
 
 _BINARY_WORDS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"), ("-1", "1"), ("1", "2"))
 _MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "<NA>", "?", ".")

@@ -8,12 +8,12 @@ import numpy as np
 
 from calib_jax._io.formats import read_table
 from calib_jax._io.tables import Table, as_text, listed, name_key
-from calib_jax.predictions._reading import names
-from calib_jax.predictions._reading.cells import check_scores, distinct_labels
-from calib_jax.predictions._reading.columns import ColumnFinder
-from calib_jax.predictions._reading.labels import LabelFile, label_column, one_hot
-from calib_jax.predictions._reading.predicted import with_predicted_class
-from calib_jax.predictions._reading.source import Hints, Labels, Source
+from calib_jax._tables import names
+from calib_jax._tables.cells import check_scores, distinct_labels
+from calib_jax._tables.columns import ColumnFinder
+from calib_jax._tables.labels import LabelFile, label_column, one_hot
+from calib_jax._tables.predicted import with_predicted_class
+from calib_jax._tables.source import Hints, Labels, Source
 
 LabelReader = Callable[[Collection[str]], LabelFile]  # takes the names in the file of scores
 

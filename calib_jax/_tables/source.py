@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from calib_jax._io.tables import listed
-from calib_jax.predictions._model import Model
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import find_name, listed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Hints:
     scores: str | None
     sheet: str | None
     labels_from: int | None
-    model: Model | None
+    model: Any  # a `predictions.Model`, which knows how its own file was read, or None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._core.checks import warn
-from calib_jax._io.tables import TEXT, listed, name_key
-from calib_jax.predictions._reading import names
-from calib_jax.predictions._reading.cells import distinct_labels, is_fractional, numbers
-from calib_jax.predictions._reading.source import Hints, Labels, text_of
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import TEXT, find_name, listed, name_key
+from calib_jax._tables import names
+from calib_jax._tables.cells import distinct_labels, is_fractional, numbers
+from calib_jax._tables.source import Hints, Labels, text_of
 
 Columns = Mapping[str, np.ndarray]
 

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._io.tables import Table, listed, name_key
-from calib_jax.predictions._reading import names as called
-from calib_jax.predictions._reading.cells import binary_names, is_numeric, numbers, with_positive_last
-from calib_jax.predictions._reading.names import split_name, without_percent
-from calib_jax.predictions._reading.source import Hints
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import Table, find_name, listed, name_key
+from calib_jax._tables import names as called
+from calib_jax._tables.cells import binary_names, is_numeric, numbers, with_positive_last
+from calib_jax._tables.names import split_name, without_percent
+from calib_jax._tables.source import Hints
 
 _ASK = "Name a single score with --score-column, the classes' columns with --classes, or the others with --ignore."
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.tables import listed
+from calib_jax._tables.arrays import is_numpy_file, read_labels_arrays, read_scores_arrays
+from calib_jax._tables.cells import is_missing, label_indices
+from calib_jax._tables.doubts import check_not_calibrated, check_reading
+from calib_jax._tables.kinds import KINDS, finest_gaps, settle_kind, to_logits, with_zeros_raised
+from calib_jax._tables.labels import LabelFile
+from calib_jax._tables.members import class_order, row_order, warn_of_repeated_cases, with_rows_as_members
+from calib_jax._tables.source import Hints, Source
+from calib_jax._tables.tables import read_labels_table, read_scores_table
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._reading.arrays import is_numpy_file, read_labels_arrays, read_scores_arrays
-from calib_jax.predictions._reading.cells import is_missing, label_indices
-from calib_jax.predictions._reading.doubts import check_not_calibrated, check_reading
-from calib_jax.predictions._reading.kinds import KINDS, finest_gaps, settle_kind, to_logits, with_zeros_raised
-from calib_jax.predictions._reading.labels import LabelFile
-from calib_jax.predictions._reading.members import class_order, row_order, warn_of_repeated_cases, with_rows_as_members
-from calib_jax.predictions._reading.source import Hints, Source
-from calib_jax.predictions._reading.tables import read_labels_table, read_scores_table
 from calib_jax.predictions._types import Predictions, classes_named
 
 

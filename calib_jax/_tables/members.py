@@ -6,10 +6,9 @@ import re
 import numpy as np
 
 from calib_jax._core.checks import warn
-from calib_jax._io.tables import listed, name_key
-from calib_jax.predictions._reading import names
-from calib_jax.predictions._reading.source import Source, text_of
-from calib_jax.predictions._types import find_name
+from calib_jax._io.tables import find_name, listed, name_key
+from calib_jax._tables import names
+from calib_jax._tables.source import Source, text_of
 
 
 def class_order(source: Source, class_names: tuple[str, ...], owner: str) -> list[int]:

@@ -1,1 +1,0 @@
-"""From files to `Predictions`. What a file does not prove is asked for."""
