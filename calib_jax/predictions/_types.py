@@ -16,13 +16,18 @@ class Predictions:
 
     Attributes:
         logits: [N, C], or [K, N, C] for several members, whatever kind of score the files held.
-        labels: [N] indices into `class_names`, or None.
+        labels: [N] indices into `class_names`, or None. With `allow_unlabelled`, -1 marks a row without a label.
         scores: "logits" or "probs": what the files held.
         columns: the other columns, as text.
         notes: what was decided while reading, in words.
         positive: the positions of the classes that must not be missed, if any were named.
         top_only: whether the file had just the predicted one of several classes, and its confidence. The other
             classes' logits are then equal, and mean nothing.
+        left_out: how many rows were dropped, by reason, such as {"without a label": 12}.
+        unlabelled_logits: the logits of the rows that were dropped for their label, or None if there are none.
+        unscored_rows: where the rows that were dropped for lack of a score stood among the file's data rows,
+            counted from 0, or None if there are none.
+        unscored: the other columns of those rows, as text.
     """
 
     logits: np.ndarray
@@ -37,6 +42,10 @@ class Predictions:
     positive: tuple[int, ...] = ()
     layout: str = ""
     percent: bool = False
+    left_out: dict[str, int] = dataclasses.field(default_factory=dict)
+    unlabelled_logits: np.ndarray | None = None
+    unscored_rows: np.ndarray | None = None
+    unscored: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def top_only(self) -> bool:
