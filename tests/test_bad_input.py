@@ -3,6 +3,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import own
 import pytest
 
@@ -71,6 +72,27 @@ def test_bad_values_give_nan_under_jit(name):
         assert np.isnan(
             run(**{"logits": LOGITS, "labels": LABELS, "weights": np.ones(120, np.float32)} | mistake)
         ).all()
+
+
+@pytest.mark.parametrize("name", ["nll", "brier", "temperature"])
+def test_an_optimiser_sees_bad_values_in_the_gradient(name):
+    optimiser = optax.apply_if_finite(optax.sgd(0.1), max_consecutive_errors=3)
+
+    def loss(scale, logits, **others):
+        if name in FITS:
+            return FITS[name](scale * logits, **others).temperature
+        return getattr(cj.metrics, name)(scale * logits, **others)
+
+    @jax.jit
+    def is_accepted(**arguments):
+        return optimiser.update(jax.grad(loss)(1.0, **arguments), optimiser.init(1.0))[1].last_finite
+
+    sound = {"logits": LOGITS, "labels": LABELS, "weights": np.ones(120, np.float32)}
+    ignored = {"labels": changed(LABELS, -100)}
+    assert is_accepted(**sound)
+    assert is_accepted(**sound | ignored | {"weights": changed(sound["weights"], 0.0)})
+    for mistake in [ignored, *(mistake for mistake, _ in BAD_VALUES)]:
+        assert not is_accepted(**sound | mistake)
 
 
 def test_a_bad_row_spoils_only_itself_under_jit():

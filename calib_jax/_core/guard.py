@@ -1,7 +1,7 @@
 """Running a kernel compiled, with its value checks fused into the same computation.
 
 A kernel sees clean input: float logits, and rows of weight 0 blanked out. If a value is bad, its result is
-spoilt (NaN, False or -1); outside a transformation the host then finds the row and raises.
+spoilt (NaN with a NaN gradient, False or -1); outside a transformation the host then finds the row and raises.
 
 Our own kernels get extra rows (see `padding`), unless they ask for `exact_rows`: those whose result grows with the
 rows, or that take further arrays with a value for each row. Those with `costly_rows` get fewer.
@@ -113,14 +113,17 @@ def on_logits(
 
 
 def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
-    """`tree` with NaN, False or -1 wherever `valid`, which lines up with the leading axes, is false."""
+    """`tree` with NaN, False or -1 wherever `valid`, which lines up with the leading axes, is false.
+
+    The gradient there is NaN too. A select would make it 0, which an optimiser takes for a sound step.
+    """
     nan = hidden_nan()
 
     def spoil(x: ArrayLike) -> Array:
         x = jnp.asarray(x)
         mask = jnp.reshape(valid, jnp.shape(valid) + (1,) * (x.ndim - jnp.ndim(valid)))
         if jnp.issubdtype(x.dtype, jnp.inexact):
-            return jnp.where(mask, x, nan.astype(x.dtype))
+            return x * jnp.where(mask, 1, nan.astype(x.dtype))
         return x & mask if x.dtype == bool else jnp.where(mask, x, np.array(-1).astype(x.dtype))
 
     return jax.tree.map(spoil, tree)
@@ -225,8 +228,8 @@ def _cleaned(rows: _Rows, members: bool, allow_no_rows: bool) -> tuple[_Rows, Ar
         weights = jnp.ones(logits.shape[-2], logits.dtype)
     else:
         weights = rows.weights.ravel().astype(logits.dtype)
-        used = weights > 0
-        valid = (jnp.isfinite(weights) & (weights >= 0)).all() & (used.any() | allow_no_rows)
+        valid = (jnp.isfinite(weights) & (weights >= 0)).all() & ((weights > 0).any() | allow_no_rows)
+        used = (weights > 0) | ~valid  # blanking would stop the NaN gradient of bad weights
         blank = jnp.eye(1, classes, dtype=logits.dtype).reshape((1,) * (logits.ndim - 1) + (-1,))
         logits = jnp.where(used.reshape((1,) * members + (-1, 1)), logits, blank)
         labels = None if labels is None else jnp.where(used, labels, 0)
