@@ -10,10 +10,11 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-slow
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: test test-slow
+test-all: .venv/installed-slow
+	$(PYTEST) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -41,3 +42,7 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-slow: tests/requirements-slow.txt .venv/installed-dev
+	$(BIN)/pip install --quiet --no-compile --requirement $<
+	touch $@

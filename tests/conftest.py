@@ -1,23 +1,45 @@
 import gc
+import hashlib
 import itertools
 import os
+import platform
+import re
 from pathlib import Path
 
 import jax
 import numpy as np
+import platformdirs
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def cache_folder():
+    """One for each JAX and processor: an entry is machine code, and JAX's key leaves out the instruction set."""
+    info = Path("/proc/cpuinfo")
+    features = re.findall(r"(?m)^(?:flags|Features)\s*:(.*)", info.read_text())[:1] if info.exists() else []
+    processor = hashlib.sha256(f"{platform.processor()}{features}".encode()).hexdigest()[:8]
+    name = f"jax-{jax.__version__}-{platform.machine()}-{processor}"
+    return platformdirs.user_cache_path("calib_jax-tests", appauthor=False) / name
+
+
 # Compiling is most of the suite's time. The environment carries the cache to subprocesses and notebooks.
 for name, value in {
-    "jax_compilation_cache_dir": os.environ.get(
-        "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache")
-    ),
+    "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(cache_folder()),
     "jax_persistent_cache_min_compile_time_secs": 0,
 }.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
+
+
+def pytest_configure(config):
+    # One worker can meet an entry that another is still writing. It then compiles the program itself.
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__}, compilation cache: {jax.config.jax_compilation_cache_dir}"
 
 
 _TESTS_RUN = itertools.count(1)
