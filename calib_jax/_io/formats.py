@@ -36,9 +36,10 @@ def read_table(
     if data.startswith((b"\x80\x04", b"\x80\x05")):
         raise ValueError(f"{path} is a pickle, which is never opened. Save the table as CSV.")
     encoding = _encoding(path, data)
-    with io.BytesIO(data) if zipped or not path.is_file() else path.open("rb") as file:
+    file = io.BytesIO(data) if zipped or not path.is_file() else path.open("rb")
+    with io.TextIOWrapper(file, encoding, newline="") as lines:
         del data  # a large file's bytes would double the memory
-        return _text(path, io.TextIOWrapper(file, encoding, newline=""), known_columns, number_columns)
+        return _text(path, lines, known_columns, number_columns)
 
 
 def _text(path: Path, lines: Iterator[str], known_columns: Collection[str], number_columns: Collection[str]) -> Table:
