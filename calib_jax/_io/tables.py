@@ -2,9 +2,13 @@
 
 import array
 import contextlib
+import csv
 import dataclasses
+import functools
+import io
 import itertools
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -17,20 +21,26 @@ TEXT = np.dtypes.StringDType()
 MAX_BYTES = 2 * 1024**3
 SAMPLE_ROWS = 200
 _CELLS_A_CHUNK = 20_000  # few enough to stay in the CPU cache and spare the garbage collector
+_SIGN_OR_POINT = re.compile(r"((?<![^\W_])-\.?(?=\d)|^\.(?=\d)|-+$)")  # as in -1, p_-1, .5 and HER2-
 
 Rows = Iterator[tuple[int, list[str]]]  # each with its line in the file
 
 
+@functools.lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
-    """A name without the differences of case, spacing and punctuation between words."""
-    return "_".join(re.sub(r"[-._]", " ", unicodedata.normalize("NFKC", name).casefold()).split())
+    """A name without the differences of case, spacing and punctuation between words. A minus sign counts."""
+    plain = unicodedata.normalize("NFKC", name).casefold().strip().replace("\u2212", "-")
+    parts = _SIGN_OR_POINT.split(re.sub(r"^\+(?=\d+$)", "", plain))
+    parts[::2] = [re.sub(r"[-._]", " ", part) for part in parts[::2]]
+    return "_".join("".join(parts).split())
 
 
 def find_name(name: str, names: Sequence[str]) -> int | None:
     """Where `name` is among `names`: exactly, or else apart from case and spacing, if that is unambiguous."""
     if name in names:
         return names.index(name)
-    matches = [i for i, other in enumerate(names) if name_key(other) == name_key(name.removeprefix("'"))]
+    key = name_key(name.removeprefix("'"))
+    matches = [i for i, other in enumerate(names) if name_key(other) == key]
     return matches[0] if len(matches) == 1 else None
 
 
@@ -70,6 +80,14 @@ class Table:
 
 def listed(names: Collection[object], most: int = 12) -> str:
     return ", ".join(repr(str(name)) for name in itertools.islice(names, most)) + (", ..." if len(names) > most else "")
+
+
+def flag(name: str, *values: str) -> str:
+    """Advice that can be pasted into a shell. Several values make a list."""
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(values)
+    text = values[0] if name.endswith("-column") and name != "--score-column" else line.getvalue()
+    looks_like_a_flag = text.startswith("-") and not text[1:].isdecimal()
+    return name + ("=" if looks_like_a_flag else " ") + shlex.quote(text)
 
 
 def as_cell(value: Any) -> str:

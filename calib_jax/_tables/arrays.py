@@ -9,7 +9,7 @@ from calib_jax._io.formats import check_size
 from calib_jax._io.npz import array_bytes, read_npy, read_npz, with_text_unpacked
 from calib_jax._io.tables import TEXT, find_name, listed, name_key
 from calib_jax._tables import names
-from calib_jax._tables.cells import binary_names, distinct_labels, with_positive_last
+from calib_jax._tables.cells import binary_names, distinct_labels, with_positive_last, without_labels
 from calib_jax._tables.labels import LabelFile, label_column
 from calib_jax._tables.predicted import predicted_column, with_predicted_class
 from calib_jax._tables.source import Hints, Labels, Source
@@ -39,6 +39,7 @@ def read_scores_arrays(
         raise ValueError(
             f"{path} has {len(labels.cells)} labels for {rows} rows. Scores must be shaped [N, C] or [K, N, C]."
         )
+    labels = labels and without_labels(labels, hints.drop_labels)
     may_be_confidence = width == 1 and predicted_column(columns, labels) is not None
     if given and not may_be_confidence and (len(given) != max(width, 2) or len(set(given)) < len(given)):
         raise ValueError(

@@ -1,12 +1,14 @@
 """Numbers and labels from the text of cells."""
 
+import dataclasses
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._io.tables import Table, as_text, find_name, listed
+from calib_jax._io.tables import Table, as_text, find_name, flag, listed, name_key
 from calib_jax._tables.names import split_name
 from calib_jax._tables.source import Labels
 
@@ -69,12 +71,36 @@ def check_scores(table: Table, position: int, values: np.ndarray, allow_missing:
         problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
         way_on = "pass --drop-missing" if cell in _MISSING else "remove the row"
         raise ValueError(f"{table.where(int(bad.argmax()), position)} {problem}. Correct it or {way_on}.")
+    _check_decimal_marks(cells, lambda row: table.where(row, position))
+
+
+def _check_decimal_marks(cells: np.ndarray, locate: Callable[[int], str]) -> None:
     commas = np.strings.find(cells, ",") >= 0
     if commas.any() and (np.strings.find(cells, ".") >= 0).any():
         raise ValueError(
-            f"{table.where(int(commas.argmax()), position)} holds {cells[commas.argmax()]!r}, but other cells use "
+            f"{locate(int(commas.argmax()))} holds {str(cells[commas.argmax()])!r}, but other cells use "
             "a decimal point. Use one decimal mark and no thousands separator."
         )
+
+
+def place_of(path: Path, column_name: str, cell: int, rows: np.ndarray | None) -> str:
+    return f"{path}, data row {(cell if rows is None else rows[cell]) + 1}, column {column_name!r}"
+
+
+def weights_of(path: Path, column_name: str, cells: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+    """float64. `rows` are the cells' positions in the file, for errors."""
+    weights = numbers(cells)
+    if (bad := ~np.isfinite(weights) | (weights < 0)).any():
+        cell = str(cells[bad.argmax()]).strip()
+        problem = f"holds {cell[:40]!r}" if cell else "is empty"
+        raise ValueError(
+            f"{place_of(path, column_name, int(bad.argmax()), rows)} {problem}, but a weight must be a number that is "
+            "not negative. Correct it, or write 0 to leave the row out."
+        )
+    _check_decimal_marks(cells, lambda cell: place_of(path, column_name, cell, rows))
+    if not weights.any():
+        raise ValueError(f"{path}, column {column_name!r}: every weight is 0. Give some rows a positive weight.")
+    return weights
 
 
 def tidy_label(label: str) -> str:
@@ -83,6 +109,20 @@ def tidy_label(label: str) -> str:
     if re.fullmatch(r"-?\d+([.,]0*|[.,]\d+[eE][+-]\d\d)", label) and (value := _number(label)) % 1 == 0:
         return str(int(value))
     return label
+
+
+def without_labels(labels: Labels, unwanted: Sequence[str]) -> Labels:
+    """With the cells of --drop-label blank, so that those values are never taken for classes."""
+    if not unwanted:
+        return labels
+    spellings = {text: tidy_label(text) for text in set(labels.cells.tolist())}
+    cells, dropped = labels.cells.copy(), {}
+    for value in dict.fromkeys(map(tidy_label, unwanted)):
+        dropped[value] = np.zeros(len(cells), bool)
+        for text in (text for text, label in spellings.items() if name_key(label) == name_key(value)):
+            dropped[value] |= cells == text
+        cells[dropped[value]] = ""
+    return dataclasses.replace(labels, cells=cells, dropped=dropped)
 
 
 def distinct_labels(cells: np.ndarray, columns: Collection[str] = ()) -> list[str]:
@@ -96,7 +136,10 @@ def distinct_labels(cells: np.ndarray, columns: Collection[str] = ()) -> list[st
 
 def binary_names(labels: Sequence[str]) -> tuple[str, str] | None:
     """(negative, positive), if the labels are words whose sides are beyond doubt."""
-    return next((pair for pair in _BINARY_WORDS if {label.casefold() for label in labels} <= set(pair)), None)
+    keys = set(map(name_key, labels))
+    if keys == {"-1"}:  # the usual mark of a set without labels
+        return None
+    return next((pair for pair in _BINARY_WORDS if keys <= set(pair)), None)
 
 
 def with_positive_last(labels: Sequence[str], positive: Sequence[str]) -> tuple[str, ...]:
@@ -109,6 +152,13 @@ def indices_by_name(cells: np.ndarray, class_names: Sequence[str]) -> np.ndarray
     """-1 for a cell that names no class."""
     found = {text: find_name(tidy_label(text), class_names) for text in set(cells.tolist())}
     return np.array([-1 if found[text] is None else found[text] for text in cells.tolist()])
+
+
+def advice_to_drop(strays: Collection[str]) -> str:
+    """Nothing for fractions, or for so many values that they are no marks of a missing label."""
+    if not 0 < len(strays) <= 4 or any(len(label) > 40 or _number(label) % 1 > 0 for label in strays):
+        return ""
+    return f" To leave out such cases because their class is unknown, pass {flag('--drop-label', *sorted(strays))}."
 
 
 def label_indices(labels: Labels, class_names: Sequence[str], first_number: int | None) -> LabelReading:
@@ -131,9 +181,11 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
             if label in _MISSING:
                 problem = f"holds {label!r}" if label else "is empty"
                 raise ValueError(f"{where} {problem}. Fill it in, or leave out such rows with --drop-missing.")
+            strays = {spellings[text] for text in index if index[text] is None} - set(_MISSING)
             raise ValueError(
                 f"{where} holds {label[:40]!r}, which is not a class. Labels must all be class names "
                 f"({listed(class_names)}) or all be positions from {first} to {first + count - 1}."
+                + advice_to_drop(strays if strays < set(present) or strays == {"-1"} else ())
             )
     other = by_position if index is by_name else by_name
     if not stated and None not in other.values() and other != index and sorted(class_names) != sorted(positions):

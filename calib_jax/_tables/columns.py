@@ -75,7 +75,7 @@ class ColumnFinder:
         families = defaultdict(list)
         for i in positions:
             prefix, rest = split_name(self.table.header[i])
-            if prefix or rest.isdecimal():
+            if prefix or rest.removeprefix("-").isdecimal():
                 families[prefix].append(i)
         wanted = self.hints.scores or (self.hints.model.scores if self.hints.model else "logits")
         return [families[prefix] for prefix in sorted(families, key=lambda prefix: prefix[:1] != wanted[0])]
@@ -239,7 +239,7 @@ class ColumnFinder:
         layout, column = Layout(positions, (), are_members=len(positions) > 1), self.table.header[positions[0]]
         if known := self.hints.classes or (self.hints.model and self.hints.model.class_names):
             return layout._replace(class_names=known)
-        labels = list({name_key(label) if label[:1] != "-" else label: label for label in self.labels}.values())
+        labels = list({name_key(label): label for label in self.labels}.values())
         for name in (without_percent(column), split_name(column)[1]):
             if len(labels) == 2 and len(positions) == 1 and (sides := with_positive_last(labels, [name])):
                 return layout._replace(class_names=sides)

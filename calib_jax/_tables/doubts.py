@@ -1,10 +1,13 @@
 """Checking a reading against the data. Each check stops with the flag that settles its doubt."""
 
+import math
+
 import numpy as np
 
 from calib_jax._core.checks import warn
-from calib_jax._io.tables import listed, name_key
-from calib_jax._tables.cells import LabelReading
+from calib_jax._io.tables import flag, listed, name_key
+from calib_jax._tables import names
+from calib_jax._tables.cells import LabelReading, distinct_labels, indices_by_name
 from calib_jax._tables.source import Hints, Source
 
 _MOST_SCORES = 2_000_000
@@ -48,14 +51,14 @@ def check_reading(source: Source, logits: np.ndarray, reading: LabelReading, hin
     logits, labels = logits[::step].clip(-1e4, 1e4).astype(float), reading.indices[::step]
     if reading.by_position and hints.labels_from is None:
         _check_first_number(source, logits, labels, reading)
+    if hints.label_column is None:
+        _check_not_predictions(source, logits, labels)
     if hints.classes is None:
         if logits.shape[1] == 2:
             _check_two_models(source, logits, labels, reading, hints)
             _check_sides(source, logits[:, 1] - logits[:, 0], labels, reading, hints)
         elif reading.by_position:
             _check_order(source, logits, labels)
-    if hints.label_column is None:
-        _check_not_predictions(source, logits, labels)
 
 
 def _check_first_number(source: Source, logits: np.ndarray, labels: np.ndarray, reading: LabelReading) -> None:
@@ -85,8 +88,8 @@ def two_models(source: Source, evidence: str) -> ValueError:
     first, *_ = columns = source.score_columns
     return ValueError(
         f"{source.path}: {listed(columns)} {evidence}, so they look like the scores of models, not of classes. Read "
-        f"one with --score-column {first}, or all as members with --score-column {','.join(columns)}. If they are "
-        f"classes, pass --classes {','.join(columns)}."
+        f"one with {flag('--score-column', first)}, or all as members with {flag('--score-column', *columns)}. If they "
+        f"are classes, pass {flag('--classes', *columns)}."
     )
 
 
@@ -96,16 +99,17 @@ def _check_sides(source: Source, odds: np.ndarray, labels: np.ndarray, reading: 
     if area >= 0.5 or (clarity > -_CLEAR and not (assumed and hints.model is None)):
         return
     first, second = source.class_names
+    swapped, as_read = flag("--classes", second, first), flag("--classes", first, second)
     problem = f"{source.path}: as read, the scores are worse than chance (AUROC {area:.2f})."
     if reading.by_position:
         raise ValueError(
             f"{problem} The labels' numbers do not say which is {first!r} and which {second!r}. Name the classes in "
-            f"the order of their numbers: --classes {second},{first} or --classes {first},{second}."
+            f"the order of their numbers: {swapped} or {as_read}."
         )
     if source.values.shape[-1] == 1 and (assumed or reading.is_conventional):
         raise ValueError(
-            f"{problem} Say which class the score stands for, naming it last: --classes {second},{first} if it is "
-            f"that of {first!r}, or --classes {first},{second}."
+            f"{problem} Say which class the score stands for, naming it last: {swapped} if it is "
+            f"that of {first!r}, or {as_read}."
         )
     warn(f"{problem} Check that the columns' names and the labels are right.")
 
@@ -123,23 +127,77 @@ def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None
     misplaced = (better - own > 5 + np.sqrt(np.log(len(fit)))) & (own < better / 3)
     mostly_right = np.mean(best[labels] == logits.argmax(axis=1)) > 0.9 > 2 * np.mean(labels == logits.argmax(axis=1))
     if misplaced.sum() >= 2 or (mostly_right and len(labels) >= 3 * len(fit)):
-        order = ",".join(source.class_names[c] for c in best) if len(best) <= 30 else "A,B,..."
+        order = flag("--classes", *(source.class_names[c] for c in best)) if len(best) <= 30 else "--classes A,B,..."
         raise ValueError(
             f"{source.path}: the labels are numbers, and in the columns' order they do not fit the scores. Name the "
-            f"classes in the order of their numbers. This fits best: --classes {order}"
+            f"classes in the order of their numbers. This fits best: {order}"
         )
 
 
 def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarray) -> None:
-    if source.labels is None or (logits.argmax(axis=1) != labels).any():
+    assert source.labels is not None
+    subject = f"{source.path}: the labels ({source.labels.origin})"
+    if (logits.argmax(axis=1) == labels).all():
+        gaps = np.sort(logits - logits.max(axis=1, keepdims=True), axis=1)[:, :-1]
+        problem = f"{subject} equal the predicted class in every row"
+        if (gaps[:, -1] > -_CLOSE_CALL).sum() >= 5:
+            raise own_predictions(source, f"{problem}, even where the scores are near a tie", rival_labels(source))
+        expected_errors = np.sum(1 - 1 / (1 + np.exp(gaps).sum(axis=1)))
+        is_doubtful, is_unlikely = expected_errors > 4, expected_errors > 8
+    elif logits.shape[1] == 2:
+        odds = logits[:, 1] - logits[:, 0]
+        luck = min(_luck_of_a_step(odds, labels == 1), _luck_of_a_step(-odds, labels == 1))
+        problem = f"{subject} are a step function of the score: one cut-off gives them all"
+        is_doubtful, is_unlikely = luck < 0.05, luck < 1e-4
+    else:
         return
-    gaps = np.sort(logits - logits.max(axis=1, keepdims=True), axis=1)[:, :-1]
-    problem = f"{source.path}: the labels ({source.labels.origin}) equal the predicted class in every row"
-    if (gaps[:, -1] > -_CLOSE_CALL).sum() >= 5:
-        name = source.labels.name or "NAME"
-        raise ValueError(
-            f"{problem}, even where the scores are near a tie, so they look like the model's own predictions. Name the "
-            f"true labels with --label-column. If these are the true ones, pass --label-column {name}."
-        )
-    if np.sum(1 - 1 / (1 + np.exp(gaps).sum(axis=1))) > 8:
+    if is_doubtful and (rival := rival_labels(source)):
+        raise own_predictions(source, problem, rival)
+    if is_unlikely:
         warn(f"{problem}. Check that they are the true labels, and not the model's own predictions.")
+
+
+def _luck_of_a_step(odds: np.ndarray, hits: np.ndarray) -> float:
+    """If no hit scores below a miss, the chance that true labels would fall so; otherwise 1."""
+    if hits.all() or not hits.any() or (top_miss := odds[~hits].max()) > (lowest_hit := odds[hits].min()):
+        return 1.0
+    cut = (top_miss + lowest_hit) / 2  # rounding can put both labels on it, and such rows say nothing
+    below, above = (min(int(np.sum((gap > 0) & (gap < _CLOSE_CALL))), 100) for gap in (cut - odds, odds - cut))
+    return 1 / math.comb(below + above, above)
+
+
+def rival_labels(source: Source) -> str | None:
+    """The other column that is most like true labels, if the labels are really predictions."""
+    assert source.labels is not None
+    classes = list({name_key(label): label for label in distinct_labels(source.labels.cells)}.values())
+    ours, found = indices_by_name(source.labels.cells, classes), []
+    for name, cells in source.columns.items():
+        key, count = name_key(name), len(set(cells[:1000].tolist()))
+        if name == source.labels.name or names.PREDICTED_CLASS.fullmatch(key) or not 1 < count <= 2 * len(classes) + 2:
+            continue
+        theirs = indices_by_name(cells, classes)
+        known = (ours >= 0) & (theirs >= 0)
+        evidence = 0.0
+        if known.mean() > 0.5:
+            shares = [np.bincount(x[known], minlength=len(classes)) / known.sum() for x in (ours, theirs)]
+            agreement, by_chance = np.mean(ours[known] == theirs[known]), shares[0] @ shares[1]
+            if agreement == 1:
+                continue
+            evidence = (agreement - by_chance) / np.sqrt((by_chance * (1 - by_chance) + 1e-9) / known.sum())
+        elif len(set(zip(ours.tolist(), cells.tolist(), strict=True))) == len(set(ours.tolist())):
+            continue  # the same labels in other words
+        is_named_so = bool(names.TRUTH.fullmatch(key) or names.MAYBE_TRUTH.fullmatch(key))
+        if is_named_so or evidence > 2:
+            found.append((is_named_so and evidence > 0, evidence, name))
+    return max(found)[2] if found else None
+
+
+def own_predictions(source: Source, problem: str, rival: str | None) -> ValueError:
+    assert source.labels is not None
+    advice = "Name the true labels with --label-column."
+    if rival is not None:
+        advice = f"Column {rival!r} differs from them: if it holds the truth, pass {flag('--label-column', rival)}."
+    return ValueError(
+        f"{problem}, so they look like the model's own predictions. {advice} If these labels are the true ones, pass "
+        f"{flag('--label-column', source.labels.name or 'NAME')}."
+    )

@@ -133,6 +133,14 @@ def to_logits(values: np.ndarray, kind: str) -> np.ndarray:
     return logits
 
 
+def are_scores(values: np.ndarray, kind: str) -> np.ndarray:
+    """For each row of scores that nobody has checked, whether it can be turned into logits."""
+    if kind == "probs":
+        return ~((_outside(values) | np.isnan(values)).any(axis=-1) | _off_sum(values)).any(axis=0)
+    top = values.max(axis=-1)
+    return (~np.isnan(top) if values.shape[-1] == 1 else np.abs(top) < HUGE).all(axis=0)
+
+
 def finest_gaps(logits: np.ndarray) -> tuple[float, ...]:
     """How far below its row's top the file still tells a probability from 0, in logits.
 

@@ -2,13 +2,18 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from calib_jax._core.checks import warn
 from calib_jax._io.tables import find_name, listed, name_key
 from calib_jax._tables import names
+from calib_jax._tables.cells import is_missing
 from calib_jax._tables.source import Source, text_of
+
+_FEWEST_UNNAMED_CASES = 20  # an id of something unknown, with fewer values, is more likely a site's
 
 
 def class_order(source: Source, class_names: tuple[str, ...], owner: str) -> list[int]:
@@ -93,23 +98,48 @@ def with_rows_as_members(source: Source, case: str, member: str) -> Source:
     ).noting(f"The members, by {member!r}: {listed(member_number)}.")
 
 
-def warn_of_repeated_cases(source: Source, ignored: tuple[str, ...]) -> None:
-    def called(pattern: re.Pattern) -> list[str]:
-        return [name for name in source.columns if pattern.fullmatch(name_key(name))]
+def repeated_cases(columns: Mapping[str, np.ndarray]) -> tuple[str, int] | None:
+    """The column that looks most like an id of patients or cases and repeats, and how many it names."""
+    found = []
+    for name, cells in columns.items():
+        key = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+        is_person, is_case = names.PERSON.fullmatch(key), names.CASE.fullmatch(key)
+        is_id = re.fullmatch(r"(.*_)?(id|uid|uuid)", key) and not names.NOT_A_CASE.fullmatch(key)
+        if not (is_person or is_case or is_id):
+            continue
+        missing = is_missing(cells)
+        ids = set(np.strings.strip(cells[~missing]).tolist())
+        # A plain "lesion", "subject" or "case" may hold a diagnosis, a topic, or 0 and 1.
+        is_numbered = len(ids) > 2 and all(re.search(r"\d", id_) for id_ in ids)
+        if is_person:
+            is_likely = bool(is_id) or len(ids) > 2
+        else:
+            is_likely = (is_id or is_numbered) if is_case or key == "id" else len(ids) >= _FEWEST_UNNAMED_CASES
+        if is_likely and (count := len(ids) + int(missing.sum())) < len(cells):
+            found.append((not is_person, not is_case, count, name))
+    return (min(found)[3], min(found)[2]) if found else None
 
-    rows = source.values.shape[1]
-    distinct = {name: len(set(ids := _ids(source, name)) - {""}) + ids.count("") for name in called(names.ID)}
+
+def warn_of_repeated_cases(path: Path, columns: dict[str, np.ndarray], ignored: tuple[str, ...]) -> None:
+    def called(pattern: re.Pattern) -> list[str]:
+        return [name for name in columns if pattern.fullmatch(name_key(name))]
+
+    def ids(name: str) -> list[str]:
+        return text_of(path, columns, name).tolist()
+
+    rows = max(map(len, columns.values()), default=0)
+    distinct = {name: len(set(cells := ids(name)) - {""}) + cells.count("") for name in called(names.ID)}
     if not distinct or (count := max(distinct.values())) == rows:
         return
     case = max(distinct, key=distinct.__getitem__)
     for member in called(names.MEMBER):
-        if member != case and len(set(zip(_ids(source, case), _ids(source, member), strict=True))) == rows:
+        if member != case and len(set(zip(ids(case), ids(member), strict=True))) == rows:
             return warn(
-                f"{source.path} seems to have a row for each member: {rows:,} rows, but {count:,} values of {case!r}. "
+                f"{path} seems to have a row for each member: {rows:,} rows, but {count:,} values of {case!r}. "
                 f"They now count as separate cases. To pool them, pass --case {case} --member-column {member}."
             )
     if names.CASE_ID.fullmatch(name_key(case)) and find_name(case, ignored) is None:
         warn(
-            f"{source.path} has {rows:,} rows but {count:,} values of {case!r}, and each row counts as a case. Keep "
+            f"{path} has {rows:,} rows but {count:,} values of {case!r}, and each row counts as a case. Keep "
             f"them together with --group {case}, or pool members with --case and --member-column."
         )

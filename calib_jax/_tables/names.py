@@ -7,6 +7,21 @@ ID = re.compile(
     r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file|img)_?(name|path)|file|path|img"
 )
 CASE_ID = re.compile(r"(image|img|case|sample|file)_?(id|name|path)?|id|path")
+_NUMBER = r"_?(id|uid|uuid|no|nr|num|number|code|key|idx|index|name|barcode)"
+PERSON = re.compile(
+    rf"(.*_)?((patient|participant|person|individual|donor)({_NUMBER})?|(subject|subj|pat|pt){_NUMBER}|mrn|pid|eid)"
+    r"|u?subjid"
+)
+# A case, or a kind of case: the values must tell.
+CASE = re.compile(
+    r"(.*_)?(subject|subj|lesion|case|record|encounter|admission|accession|exam|specimen|slide|sample|image|img|file|"
+    rf"question|doc|user|customer|animal)({_NUMBER})?|(study_?instance|row){_NUMBER}"
+)
+NOT_A_CASE = re.compile(
+    r"(.*_)?(site|cent(er|re)|hospital|clinic|ward|unit|region|country|scanner|device|camera|reader|rater|annotator|"
+    r"doctor|batch|fold|split|class|label|category|target|pred|prediction|diagnosis|dx|sex|gender|age|race|group|"
+    r"cohort|arm|type|source|dataset|task|experiment|model|member|network|run|seed|view|checkpoint)_id"
+)
 MEMBER = re.compile(r"(model|member|network|net|run|seed|fold|view|checkpoint)(_(id|name|number|index))?")
 METADATA = re.compile(r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weight|group|site")
 PREDICTION = re.compile(r"pred(icted|iction)?(_class|_label)?|y_pred")
@@ -28,10 +43,12 @@ TRUTH = re.compile(
 MAYBE_TRUTH = re.compile(r"y|outcome|observed|obs|reference|class|category|diagnosis|dx|status")
 PERCENT = re.compile(r"(?i)[ _(\[]*(in )?(%|(?<![a-z])(percent(age)?|pct)(?![a-z]))[)\] _]*")
 
+_NOT_AFTER_A_SIGN = r"(?<!^-)(?<![ _.:(\[]-(?=\d))"  # p_-1 is the class -1, but p-1 is the class 1
 _PREFIXED = re.compile(
-    r"(?i)\.?(logits?|probs?|probas?|probability|probabilities|pred|scores?|class|output|p|z)[ _.:(\[-]+(.+?)[)\]]?"
+    r"(?i)\.?(logits?|probs?|probas?|probability|probabilities|pred|scores?|class|output|p|z)"
+    rf"[ _.:(\[-]+{_NOT_AFTER_A_SIGN}(.+?)[)\]]?"
 )
-_NUMBERED = re.compile(r"(\D*?)[ _.-]*(\d+)")
+_NUMBERED = re.compile(rf"(\D*?)[ _.-]*{_NOT_AFTER_A_SIGN}(-?\d+)")
 
 
 def without_percent(column: str) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib_jax._io.tables import find_name, listed, name_key
+from calib_jax._io.tables import find_name, flag, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import binary_names, distinct_labels, indices_by_name, is_fractional
+from calib_jax._tables.doubts import own_predictions, ranking, rival_labels
 from calib_jax._tables.source import Hints, Labels, Source
 
 _ROUNDING = 0.006
@@ -29,14 +30,16 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
         if hints.scores == "confidence":
             raise ValueError(f"{source.path} has several score columns. Name the confidence with --score-column.")
         return source
-    if column is None and stated and "label" in source.columns and source.labels is None:
-        column = "label"
     name = score_name or source.score_columns[0]
+    if column is None and hints.label_column is None and hints.scores not in ("logits", "probs"):
+        _check_label_is_not_predicted(source, name)
+    if column is None and stated and source.labels is None:
+        column = next((other for other in source.columns if name_key(other) == "label"), None)
     called_so = bool(names.CONFIDENCE.fullmatch(name_key(names.without_percent(name))))
     if column is None and (stated or (called_so and hints.scores is None and not hints.score_columns)):
         raise ValueError(
             f"{source.path} needs a column 'prediction' with the class that {name!r} is the confidence of. If it is "
-            f"the probability of one class, pass --score-column {name} --scores probs."
+            f"the probability of one class, pass {flag('--score-column', name)} --scores probs."
         )
     if (
         column is not None
@@ -53,10 +56,34 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
     return source
 
 
+def _check_label_is_not_predicted(source: Source, name: str) -> None:
+    """PyCaret and Hugging Face write the predicted class as "label", and the confidence in it as "score"."""
+    if source.labels is None or name_key(source.labels.name or "") != "label":
+        return
+    classes = distinct_labels(source.labels.cells)
+    known = np.isfinite(source.values[0, :, 0]) & (source.labels.cells != "")
+    scores = source.values[0, known, 0] / (100 if source.declared == "percent" else 1)
+    scores = scores / 100 if scores.max(initial=0) > 50 else scores
+    if len(classes) < 2 or len(np.unique(scores)) < 10 or scores.max() > 1:
+        return
+    if scores.min() < 1 / len(classes) - _ROUNDING or find_name(names.split_name(name)[1], classes) is not None:
+        return
+    rival = rival_labels(source)
+    # Cases that were chosen for a high risk have such scores too, but there the score ranks the labels.
+    sides = binary_names(classes)
+    is_backwards = sides is not None and ranking(scores, indices_by_name(source.labels.cells[known], sides) == 1)[1] < 0
+    if rival or (is_backwards and len(scores) >= 30 and scores.min() < 0.55):
+        problem = (
+            f"{source.path}: {name!r} is never below 1/{len(classes)}, as if it were the confidence in the labels "
+            f"({source.labels.origin})"
+        )
+        raise own_predictions(source, problem, rival)
+
+
 def _classes(source: Source, column: str) -> list[str]:
     predicted = distinct_labels(source.columns[column])
     labels = [] if source.labels is None else distinct_labels(source.labels.cells)
-    found = {name_key(name) if name[:1] != "-" else name: name for name in (*predicted, *labels)}
+    found = {name_key(name): name for name in (*predicted, *labels)}
     return sorted(found.values(), key=lambda name: (len(name) * name.isdecimal(), name))
 
 

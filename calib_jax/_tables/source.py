@@ -21,6 +21,7 @@ class Hints:
     scores: str | None
     sheet: str | None
     labels_from: int | None
+    drop_labels: tuple[str, ...]
     model: Any  # a `predictions.Model`, which knows how its own file was read, or None
 
 
@@ -32,9 +33,15 @@ class Labels:
     locate: Callable[[int], str]
     origin: str  # for the notes
     name: str | None = None  # of their column, if it lies beside the scores
+    dropped: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # marks the rows of each --drop-label
 
     def take(self, rows: np.ndarray) -> "Labels":
-        return dataclasses.replace(self, cells=self.cells[rows], locate=lambda row: self.locate(int(rows[row])))
+        return dataclasses.replace(
+            self,
+            cells=self.cells[rows],
+            locate=lambda row: self.locate(int(rows[row])),
+            dropped={value: marks[rows] for value, marks in self.dropped.items()},
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +70,8 @@ class Source:
             locate=lambda member, row, column: self.locate(member, int(rows[row]), column),
         )
 
-    def noting(self, note: str) -> "Source":
-        return dataclasses.replace(self, notes=(*self.notes, note))
+    def noting(self, *notes: str) -> "Source":
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
 
 
 def text_of(path: Path, columns: dict[str, np.ndarray], name: str) -> np.ndarray:

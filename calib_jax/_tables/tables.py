@@ -9,7 +9,7 @@ import numpy as np
 from calib_jax._io.formats import read_table
 from calib_jax._io.tables import Table, as_text, listed, name_key
 from calib_jax._tables import names
-from calib_jax._tables.cells import check_scores, distinct_labels
+from calib_jax._tables.cells import check_scores, distinct_labels, without_labels
 from calib_jax._tables.columns import ColumnFinder
 from calib_jax._tables.labels import LabelFile, label_column, one_hot
 from calib_jax._tables.predicted import with_predicted_class
@@ -29,6 +29,7 @@ def read_scores_table(
     labels, extra = None if label is None else _labels_in(table, by_name, label), dict[str, np.ndarray]()
     if label_file is not None:
         labels, extra = label_file(table.header).joined(path, by_name, len(table.lines), hints)
+    labels = labels and without_labels(labels, hints.drop_labels)
     taken = {table.find(name) for name in hints.ignore} | {None if label is None else list(by_name).index(label)}
     finder = ColumnFinder(table, taken, [] if labels is None else distinct_labels(labels.cells, table.header), hints)
     positions, class_names, are_members, side_is_assumed = finder.layout()

@@ -9,10 +9,11 @@ import numpy as np
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.tables import listed
 from calib_jax._tables.arrays import is_numpy_file, read_labels_arrays, read_scores_arrays
-from calib_jax._tables.cells import is_missing, label_indices
+from calib_jax._tables.cells import label_indices
 from calib_jax._tables.doubts import check_not_calibrated, check_reading
-from calib_jax._tables.kinds import KINDS, finest_gaps, settle_kind, to_logits, with_zeros_raised
+from calib_jax._tables.kinds import KINDS, are_scores, finest_gaps, settle_kind, to_logits, with_zeros_raised
 from calib_jax._tables.labels import LabelFile
+from calib_jax._tables.left_out import lacks_label, rows_left_out
 from calib_jax._tables.members import class_order, row_order, warn_of_repeated_cases, with_rows_as_members
 from calib_jax._tables.source import Hints, Source
 from calib_jax._tables.tables import read_labels_table, read_scores_table
@@ -45,6 +46,8 @@ def read(
     drop_missing: bool = False,
     sheet: str | None = None,
     uncalibrated: bool = False,
+    drop_label: str | int | Sequence[str | int] = (),
+    allow_unlabelled: bool = False,
 ) -> Predictions:
     """Read files of scores: CSV and its kin, Excel, Parquet, JSON lines, NPZ or NPY. Several are an ensemble's members.
 
@@ -71,6 +74,9 @@ def read(
         drop_missing: leave out the rows that lack a label or a score, and count them in the notes.
         sheet: of a workbook with several.
         uncalibrated: read a file for `model` although it looks like the output of `write_calibrated`.
+        drop_label: a label, or several, that marks a case of unknown class, such as -1 or "pending". Those rows are
+            left out, and counted in the notes and in `.left_out`.
+        allow_unlabelled: keep the rows whose label is blank or in `drop_label`, with -1 in `.labels`.
 
     Raises:
         ValueError: naming the row and the column of anything that is wrong or ambiguous.
@@ -93,20 +99,19 @@ def read(
         scores=scores,
         sheet=sheet,
         labels_from=labels_from,
+        drop_labels=_as_names(drop_label),
         model=model,
     )
     files, label_path = [Path(path) for path in paths], None if labels is None else Path(labels)
     sources = [_source(path, label_path, hints, with_labels, drop_missing) for path in files]
     for source in () if uncalibrated else sources:
         check_not_calibrated(source, hints)
-    sources, kinds = zip(*(settle_kind(source, hints) for source in sources), strict=True)  # type: ignore[assignment]
-    if odd := [path for path, kind in zip(files, kinds, strict=True) if kind != kinds[0]]:
-        raise ValueError(f"{files[0]} holds {kinds[0]} but {odd[0]} does not. Members must hold one kind of score.")
     if case is not None and member_column is not None:
         sources = [with_rows_as_members(source, case, member_column) for source in sources]
-    else:
-        warn_of_repeated_cases(sources[0], hints.ignore)
-    predictions = _joined(sources, kinds[0], hints, id_column or case)
+    sources[1:] = [source.take(row_order(source, sources[0], id_column or case)) for source in sources[1:]]
+    predictions = _without_rows_left_out(sources, hints, drop_missing, allow_unlabelled)
+    if case is None:
+        warn_of_repeated_cases(files[0], predictions.columns, hints.ignore)
     protected = classes_named(predictions, hints.positive) or (model.positive if model else ())
     names = [predictions.class_names[c] for c in protected]
     note = f"Positive class: {listed(names)}." if names else "Positive class: none was named (--positive)."
@@ -116,7 +121,7 @@ def read(
     )
 
 
-def _as_names(names: str | Sequence[str]) -> tuple[str, ...]:
+def _as_names(names: str | int | Sequence[str | int]) -> tuple[str, ...]:
     return tuple(map(str, np.ravel(names)))
 
 
@@ -128,26 +133,48 @@ def _source(path: Path, label_path: Path | None, hints: Hints, with_labels: bool
         return read_labels_table(label_path, hints, score_names)
 
     elsewhere = None if label_path is None else label_file
+    with_labels = with_labels or bool(elsewhere)
     if is_numpy_file(path):
-        source = read_scores_arrays(path, hints, elsewhere, with_labels=with_labels or bool(elsewhere))
-    else:
-        source = read_scores_table(
-            path, hints, elsewhere, with_labels=with_labels or bool(elsewhere), allow_missing=drop_missing
-        )
-    if not drop_missing:
-        return source
-    no_score = np.isnan(source.values).any(axis=(0, 2))
-    no_label = is_missing(source.labels.cells, source.class_names) if source.labels else np.zeros_like(no_score)
-    if (dropped := no_score | no_label).all():
-        raise ValueError(f"{path} has no row with both a score and a label.")
-    return source.take(np.flatnonzero(~dropped)).noting(
-        f"Dropped {dropped.sum():,} of {len(dropped):,} rows: {no_label.sum():,} without a label and "
-        f"{(no_score & ~no_label).sum():,} without a score."
-    )
+        return read_scores_arrays(path, hints, elsewhere, with_labels=with_labels)
+    return read_scores_table(path, hints, elsewhere, with_labels=with_labels, allow_missing=drop_missing)
 
 
-def _joined(sources: Sequence[Source], kind: str, hints: Hints, id_column: str | None) -> Predictions:
-    """All members' logits in one order of rows and classes, and the labels that they agree on."""
+def _without_rows_left_out(
+    sources: Sequence[Source], hints: Hints, drop_missing: bool, allow_unlabelled: bool
+) -> Predictions:
+    """The sources' rows are in one order. Those that are left out have no say in how the others are read."""
+    out = rows_left_out(sources, drop_missing=drop_missing, allow_unlabelled=allow_unlabelled)
+    kept = [source.take(out.kept) if out.counts else source for source in sources]
+    kept, kinds = map(list, zip(*(settle_kind(source, hints) for source in kept), strict=True))
+    if odd := [source.path for source, kind in zip(kept, kinds, strict=True) if kind != kinds[0]]:
+        raise ValueError(f"{kept[0].path} holds {kinds[0]} but {odd[0]} does not. Members must hold one kind of score.")
+    kind = kinds[0]
+    predictions = _joined([kept[0].noting(*out.notes), *kept[1:]], kind, hints, allow_unlabelled)
+    if len(out.unlabelled):
+        others = [source.take(out.unlabelled) for source in sources]
+        predictions = dataclasses.replace(predictions, unlabelled_logits=_logits_alike(others, kept, predictions))
+    if len(out.unscored):
+        columns = sources[0].take(out.unscored).columns
+        predictions = dataclasses.replace(predictions, unscored_rows=out.unscored, unscored=columns)
+    return dataclasses.replace(predictions, left_out=out.counts)
+
+
+def _logits_alike(others: Sequence[Source], kept: Sequence[Source], predictions: Predictions) -> np.ndarray | None:
+    """The logits of rows that were left out, read as the kept ones were. A row of totals, say, has none."""
+    values = [x.values / (100 if like.declared == "percent" else 1) for x, like in zip(others, kept, strict=True)]
+    usable = np.all([are_scores(x, predictions.scores) for x in values], axis=0)
+    if not usable.any():
+        return None
+    members = [
+        to_logits(x[:, usable], predictions.scores)[..., class_order(source, predictions.class_names, "")]
+        for x, source in zip(values, others, strict=True)
+    ]
+    logits = with_zeros_raised(np.concatenate(members), predictions.finest_gaps)
+    return logits[0] if len(logits) == 1 else logits
+
+
+def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled: bool) -> Predictions:
+    """All members' logits in one order of classes, and the labels that they agree on."""
     first, model, members, known, notes = sources[0], hints.model, [], None, []
     top_only = first.layout == "confidence" and len(first.class_names) > 2
     if top_only != (model.top_only if model else top_only) or (top_only and len(sources) > 1):
@@ -158,24 +185,18 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, id_column: str |
     class_names = first.class_names if model is None or top_only else model.class_names
     for source in sources:
         classes = class_order(source, class_names, "the model" if model else str(first.path))
-        rows = np.arange(source.values.shape[1]) if source is first else row_order(source, first, id_column)
         logits = to_logits(source.values, kind)
-        members.append(logits[:, rows][..., classes])
+        members.append(logits[..., classes])
         if source.labels is not None:
-            reading = label_indices(source.labels, source.class_names, hints.labels_from)
-            check_reading(source, logits[0], reading, hints)
-            labels = np.argsort(classes)[reading.indices[rows]]
-            if known is not None and (differs := labels != known).any():
+            indices, origin = _checked_labels(source, logits[0], hints, allow_unlabelled)
+            labels = np.where(indices < 0, -1, np.argsort(classes)[indices]).astype(np.int32)
+            if known is not None and (differs := (labels != known) & (labels >= 0) & (known >= 0)).any():
                 raise ValueError(
-                    f"{source.locate(0, int(rows[differs.argmax()]), None)} has another label than the same case in "
+                    f"{source.locate(0, int(differs.argmax()), None)} has another label than the same case in "
                     "an earlier file. Give the files an id column, or put their rows in one order."
                 )
-            counts = zip(class_names, np.bincount(labels, minlength=len(class_names)), strict=True)
-            shown = ", ".join(f"{name!r} {count:,}" for name, count in list(counts)[:12]) + ", ..." * (
-                len(classes) > 12
-            )
-            numbered = f", numbered from {reading.first_number} in the classes' order" if reading.by_position else ""
-            known, notes = labels.astype(np.int32), [f"Labels: {source.labels.origin}{numbered}: {shown}."]
+            known = labels if known is None else np.maximum(known, labels)
+            notes = [f"Labels: {origin}: {_counted(known, class_names)}."]
     logits = np.concatenate(members)
     if model is not None and len(logits) != model.num_members:
         raise ValueError(f"The model was fitted on {model.num_members} members, but the input has {len(logits)}.")
@@ -199,6 +220,28 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, id_column: str |
         layout=first.layout,
         percent=first.declared == "percent",
     )
+
+
+def _checked_labels(source: Source, logits: np.ndarray, hints: Hints, allow_unlabelled: bool) -> tuple[np.ndarray, str]:
+    """Positions among the source's classes, with -1 for none, and in words where they are from."""
+    assert source.labels is not None
+    indices, origin = np.full(len(logits), -1), source.labels.origin
+    rows = np.flatnonzero(~lacks_label(source)) if allow_unlabelled else np.arange(len(logits))
+    if not len(rows):
+        return indices, origin
+    if len(rows) < len(logits):
+        source, logits = source.take(rows), logits[rows]
+    assert source.labels is not None
+    reading = label_indices(source.labels, source.class_names, hints.labels_from)
+    check_reading(source, logits, reading, hints)
+    indices[rows] = reading.indices
+    return indices, origin + f", numbered from {reading.first_number} in the classes' order" * reading.by_position
+
+
+def _counted(labels: np.ndarray, class_names: tuple[str, ...]) -> str:
+    unlabelled, *counts = np.bincount(labels + 1, minlength=len(class_names) + 1)
+    shown = [f"{name!r} {count:,}" for name, count in zip(class_names[:12], counts, strict=False)]
+    return ", ".join(shown + ["..."] * (len(counts) > 12) + [f"no label {unlabelled:,}"] * bool(unlabelled))
 
 
 def _about(first: Source, shape: tuple[int, ...], class_names: tuple[str, ...], kind: str) -> list[str]:
