@@ -9,10 +9,11 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import HUGE, as_counts, count_mistakes, in_row_blocks, keep_top_class, sum_of_products
+from calib_jax._core.numerics import HUGE, count_mistakes, in_row_blocks, keep_top_class, sum_of_products
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.weights import evidence, warn_unless_counts
 from calib_jax.base import Calibrator
 from calib_jax.calibrators._bayesian_model import (
     KNOTS,
@@ -147,7 +148,8 @@ def fit_bayesian(
     Args:
         logits: [N, C], where N may be any leading shape.
         labels: [N].
-        weights: [N]. They count as rows, so weight 2 is twice the evidence. Weight 0 leaves a row out.
+        weights: [N]. They count as rows, so weight 2 is twice the evidence. Weight 0 leaves a row out. The
+            weights of a sample must sum to no more than its effective size, sum(w)^2 / sum(w^2).
         keep_top_class: average only the curves, which keep the order of the classes in each row.
 
     Examples:
@@ -161,7 +163,9 @@ def fit_bayesian(
     """
     if not isinstance(keep_top_class, bool | np.bool_):
         raise TypeError(f"keep_top_class must be True or False (static under jit), got {keep_top_class!r}.")
-    return on_labelled(_fit, logits, labels, weights, costly_rows=True, curves_only=bool(keep_top_class))
+    fitted = on_labelled(_fit, logits, labels, weights, costly_rows=True, curves_only=bool(keep_top_class))
+    warn_unless_counts(weights)
+    return fitted
 
 
 def _pilot_output(columns: Array, slopes: Array, scale: Array, deepest: Array) -> Array:
@@ -234,7 +238,7 @@ def _fit_in_turn(
 
 
 def _fit(logits: Array, labels: Array, weights: Array, *, curves_only: bool) -> BayesianAverage:
-    classes, columns, counts = logits.shape[-1], logits.T, as_counts(weights)
+    classes, columns, counts = logits.shape[-1], logits.T, weights * (evidence(weights) / weights.sum())
     width = 0 if curves_only or classes > _MOST_BIASED else 1 if classes > _MOST_MIXED else classes + 1
     members = {name: prior for name, prior in _MEMBERS.items() if prior.width(classes) <= width}
     priors = [_PILOT, *members.values()]

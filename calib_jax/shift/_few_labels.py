@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.numerics import at_label, sample_size, weighted_mean
+from calib_jax._core.numerics import at_label, weighted_mean
 from calib_jax._core.solvers.lbfgs import lbfgs
 from calib_jax._core.types import Array
+from calib_jax._core.weights import evidence
 
 _SHARPNESS_SPREAD, _BIAS_SPREAD = 0.3, 0.5  # standard deviations, of the first's logarithm
 
@@ -33,6 +34,6 @@ def _update(params: Array) -> tuple[Array, Array]:
 def _loss(params: Array, rows: _Rows) -> Array:
     sharpness, bias = _update(params)
     updated = jax.nn.log_softmax(sharpness * rows.log_probs + bias[None])
-    return jnp.sum(params**2) / (2 * sample_size(rows.weights)) - weighted_mean(
+    return jnp.sum(params**2) / (2 * evidence(rows.weights)) - weighted_mean(
         at_label(updated, rows.labels), rows.weights
     )
