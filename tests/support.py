@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
@@ -58,6 +59,11 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+def import_nnx():
+    """Flax's NNX uses private parts of JAX, so a new JAX can be ahead of it, as 0.12.2 is of Flax 0.12.12."""
+    return pytest.importorskip("flax.nnx", reason="this Flax cannot load NNX on this JAX", exc_type=ImportError)
 
 
 def with_a_new_field(cls):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +102,7 @@ def test_a_variable_that_a_pool_a_fit_or_a_calibrator_reads_is_read_anew(kind):
                 cj.ensembles.fit_joint(MEMBERS, LABELS, pool=lambda z: jax.nn.log_softmax(factor * z[0])).temperature,
                 cj.ensembles.fit_pool_then_calibrate(MEMBERS, LABELS, pool=pool).calibrator.temperature,
                 cj.calibrators.fit_chain(MEMBERS[0], LABELS, fits=steps).steps[1].temperature,
-                np.diff(Scaling()(np.float32([0, 1])))[0],
+                np.diff(Scaling()(np.float32([1, 2])))[0],
             ]
         )
 
@@ -110,6 +112,25 @@ def test_a_variable_that_a_pool_a_fit_or_a_calibrator_reads_is_read_anew(kind):
     factor = kind(3.0)
     assert_allclose(temperatures(), 3 * first, rtol=1e-3)
     assert compiled == []
+
+
+@pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_an_array_that_a_function_reads_is_not_kept_alive(as_array, in_a_branch):
+    def weighted_total(table):
+        def total(logits, *, weights):
+            if in_a_branch:
+                return jax.lax.cond(weights[0] > 0, lambda: jnp.sum(table * logits), lambda: 0.0)
+            return jnp.sum(table * logits)
+
+        return cj.guarded(total)(LOGITS)
+
+    table = as_array(LOGITS + 1)
+    assert weighted_total(table) == pytest.approx(np.sum((LOGITS + 1) * LOGITS))
+    alive = weakref.ref(table)
+    del table
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_pool_that_returns_nan_is_reported():

@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax.tta import view_logits
-from support import compilations
+from support import compilations, import_nnx
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((11, 8, 8, 3), np.float32)
@@ -54,13 +53,12 @@ def test_zero_magnitude_equals_the_plain_model():
 
 @pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "numpy"])
 def test_a_model_is_a_function(framework):
-    linen, module, layer = nn.Dense(4), nnx.Linear(192, 4, rngs=nnx.Rngs(0)), eqx.nn.Linear(192, 4, key=KEY)
     dense = {
-        "linen": linen.bind(linen.init(KEY, jnp.ones((1, 192)))),
-        "nnx": module,
-        "equinox": jax.vmap(layer),
-        "numpy": lambda x: np.dot(np.asarray(x), WEIGHTS[0]),
-    }[framework]
+        "linen": lambda: nn.Dense(4).bind(nn.Dense(4).init(KEY, jnp.ones((1, 192)))),
+        "nnx": lambda: import_nnx().Linear(192, 4, rngs=import_nnx().Rngs(0)),
+        "equinox": lambda: jax.vmap(eqx.nn.Linear(192, 4, key=KEY)),
+        "numpy": lambda: lambda x: np.dot(np.asarray(x), WEIGHTS[0]),
+    }[framework]()
     logits = view_logits(KEY, lambda images: dense(images.reshape(len(images), -1)), IMAGES, batch_size=4)
     assert_allclose(logits[0], dense(IMAGES.reshape(11, -1)), atol=1e-4)
     assert not np.allclose(logits[1], logits[0])

@@ -24,8 +24,13 @@ def can_pad(scores: Any, *others: Any) -> bool:
         is_concrete(arrays)
         and scores.size <= _MOST_ENTRIES
         and jax.sharding.get_abstract_mesh().empty
-        and all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in arrays)
+        and all(map(_is_on_one_device, arrays))
     )
+
+
+def _is_on_one_device(x: jax.Array) -> bool:
+    """With no spec either, so that an array of another shape can take its sharding."""
+    return x.sharding.num_devices == 1 and not getattr(x.sharding, "spec", ())
 
 
 def padded_count(rows: int, entries: int, *, costly: bool = False) -> int:

@@ -1,4 +1,8 @@
-"""Traced programs that compare by what they compute, so that equal ones share a compilation."""
+"""Traced programs that compare by what they compute, so that equal ones share a compilation.
+
+The comparison errs on the safe side: what it does not know, it compares by identity, which costs a compilation.
+The lowered text would be a simpler key, but it makes a warm call 3 to 17 times slower, and leaves out derivatives.
+"""
 
 import functools
 import os
@@ -22,9 +26,11 @@ def snapshot(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any
     an equal one again. This traces afresh and looks the trace up. Arrays that it closes over become arguments.
     """
     closed, shapes = jax.make_jaxpr(lambda *traced: function(*traced), return_shape=True)(*arguments)
-    run = _executable(_Program(closed.jaxpr, with_rules=not is_concrete(arguments, closed.consts)))
+    # From JAX 0.11 on, a jaxpr holds the values of its constants, and the cache would keep them alive.
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
+    run = _executable(_Program(jaxpr, with_rules=not is_concrete(arguments, closed.consts)))
     structure = jax.tree.structure(shapes)
-    return lambda *arguments: jax.tree.unflatten(structure, run(closed.consts, *jax.tree.leaves(arguments)))
+    return lambda *arguments: jax.tree.unflatten(structure, run(*closed.consts, *jax.tree.leaves(arguments)))
 
 
 class _Program:
@@ -40,7 +46,7 @@ class _Program:
 
 @functools.lru_cache(maxsize=256)
 def _executable(program: _Program) -> Callable[..., Any]:
-    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr, ()))
 
 
 def _equations(jaxpr: Jaxpr, with_rules: bool) -> Hashable:

@@ -10,6 +10,8 @@ from support import FITS, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 ONES = np.ones(120, np.float32)
+WITH_ZEROS = np.where(LOGITS < -3, -np.inf, LOGITS)
+WITH_ZEROS[:2] = [[0, -np.inf, -np.inf, -np.inf], [0, 0, 0, 0]]
 ITERATIVE = ("vector", "matrix", "dirichlet", "structured_matrix")
 
 
@@ -28,15 +30,22 @@ def test_order_weights_and_padding(name):
 
 @pytest.mark.parametrize("name", FITS)
 def test_rows_are_independent_and_zero_probabilities_are_legal(name):
-    logits = np.where(LOGITS < -3, -np.inf, LOGITS)
-    logits[:2] = [[0, -np.inf, -np.inf, -np.inf], [0, 0, 0, 0]]
-    fitted = FITS[name](logits, LABELS, weights=ONES)
-    result = np.exp(fitted(logits))
+    fitted = FITS[name](WITH_ZEROS, LABELS, weights=ONES)
+    result = np.exp(fitted(WITH_ZEROS))
     assert_allclose(result.sum(axis=1), 1, atol=1e-6)
-    assert_allclose(np.exp(fitted(np.resize(logits[:6], (120, 4))))[:6], result[:6], atol=1e-6)
-    assert np.isfinite(jax.grad(lambda z: cj.metrics.brier(fitted(z), LABELS))(logits)).all()
+    assert_allclose(np.exp(fitted(np.resize(WITH_ZEROS[:6], (120, 4))))[:6], result[:6], atol=1e-6)
     with pytest.raises(ValueError, match="4 classes"):
-        fitted(logits[:, :3])
+        fitted(WITH_ZEROS[:, :3])
+
+
+@pytest.mark.slow
+def test_zero_probabilities_leave_the_gradient_finite():
+    @jax.jit
+    def gradients(logits, fits):
+        return {name: jax.grad(lambda z, f=f: cj.metrics.brier(f(z), LABELS))(logits) for name, f in fits.items()}
+
+    found = gradients(WITH_ZEROS, {name: fit(WITH_ZEROS, LABELS, weights=ONES) for name, fit in FITS.items()})
+    assert [name for name in FITS if not np.isfinite(found[name]).all()] == []
 
 
 @pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "multiclass_isotonic"])
@@ -105,7 +114,7 @@ def test_regularisation_may_be_traced():
         return cj.metrics.nll(FITS["vector"](LOGITS, LABELS, regularisation=strength)(LOGITS), LABELS)
 
     with jax.enable_x64():
-        values, slopes = jax.vmap(jax.value_and_grad(loss))(np.array([0.9, 1.0, 1.1, -1.0]))
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(loss)))(np.array([0.9, 1.0, 1.1, -1.0]))
     assert_allclose(slopes[1], (values[2] - values[0]) / 0.2, rtol=0.05)
     assert np.isnan(values[3])
     with pytest.raises(ValueError, match="regularisation"):

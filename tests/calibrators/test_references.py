@@ -39,7 +39,8 @@ def test_temperature_and_its_gradient_in_several_blocks_of_rows():
     z, y = synthetic(rows=701, classes=1000)
     weights = np.arange(701) % 3
     expected = best_temperature(lambda t: nll(z.repeat(weights, axis=0) / t, y.repeat(weights)))
-    value, slope = jax.value_and_grad(lambda s: FITS["temperature"](s * z, y, weights=weights).temperature)(1.0)
+    at = jax.jit(jax.value_and_grad(lambda s, z: FITS["temperature"](s * z, y, weights=weights).temperature))
+    value, slope = at(1.0, z)
     assert (value, slope) == approx((expected, expected), rel=1e-4)
 
 

@@ -28,11 +28,10 @@ def test_gradients_match_finite_differences_despite_zero_probabilities(name):
         logits = np.concatenate([LOGITS.astype(float), np.full((120, 1), -np.inf)], axis=1)
         direction = np.random.default_rng(0).normal(size=logits.shape)
 
-        def value(step):
-            return getattr(metrics, name)(logits + step * direction, LABELS)
-
-        assert value(0.0).dtype == np.float64
-        assert_allclose(jax.grad(value)(0.0), (value(1e-6) - value(-1e-6)) / 2e-6, atol=1e-6)
+        at = jax.jit(jax.value_and_grad(lambda step: getattr(metrics, name)(logits + step * direction, LABELS)))
+        (below, _), (_, slope), (above, _) = map(at, (-1e-6, 0.0, 1e-6))
+        assert below.dtype == np.float64
+        assert_allclose(slope, (above - below) / 2e-6, atol=1e-6)
 
 
 def test_streamed_totals_equal_one_shot(tmp_path):
