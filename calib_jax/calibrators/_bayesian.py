@@ -9,7 +9,7 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import HUGE, count_mistakes, in_row_blocks, keep_top_class, sum_of_products
+from calib_jax._core.numerics import HUGE, in_row_blocks, keep_top_class, sum_of_products, top_class
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -203,7 +203,7 @@ def _spreads(prior: _Prior, classes: int, width: int) -> tuple[np.ndarray, np.nd
 
 def _plausible_scale(logits: Array, labels: Array, counts: Array) -> Array:
     """The temperature at which the typical margin is about that of a calibrated model of this accuracy."""
-    error_rate = (count_mistakes(logits, labels, counts) + 1) / (counts.sum() + 2)
+    error_rate = (jnp.sum(counts * (top_class(logits) != labels)) + 1) / (counts.sum() + 2)
     return typical_margin(logits, counts) / (-1.5 * jnp.log(jnp.minimum(error_rate, 0.5)))
 
 
