@@ -4,6 +4,7 @@ import array
 import contextlib
 import csv
 import dataclasses
+import decimal
 import functools
 import io
 import itertools
@@ -51,6 +52,7 @@ class Table:
     columns: list[np.ndarray]  # text, or floats for a column that was announced as numbers and holds only those
     lines: np.ndarray  # each row's line in the file
     sheet: str | None = None
+    absent: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # by column, the rows whose list ended
 
     def find(self, *names: str) -> int | None:
         """The position of the first of `names` that is a column."""
@@ -93,6 +95,11 @@ def flag(name: str, *values: str) -> str:
 def as_cell(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
+    if isinstance(value, decimal.Decimal):
+        text = format(value, "f")
+        return text.rstrip("0").removesuffix(".") if "." in text else text
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return "" if value is None else str(value)
 
 

@@ -10,6 +10,7 @@ from calib_jax._io.npz import array_bytes, read_npy, read_npz, with_text_unpacke
 from calib_jax._io.tables import TEXT, find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import binary_names, distinct_labels, with_positive_last, without_labels
+from calib_jax._tables.findings import multi_label
 from calib_jax._tables.labels import LabelFile, label_column
 from calib_jax._tables.predicted import predicted_column, with_predicted_class
 from calib_jax._tables.source import Hints, Labels, Source
@@ -24,8 +25,11 @@ def is_numpy_file(path: Path) -> bool:
 def read_scores_arrays(
     path: Path, hints: Hints, label_file: Callable[[Collection[str]], LabelFile] | None, *, with_labels: bool
 ) -> Source:
-    arrays = _load(path)
+    arrays = _load(path, "scores")
+    picked = _picked_columns(arrays, (*hints.score_columns, hints.label_column or ""))
     stored = next((_as_text(arrays.pop(name)).ravel().tolist() for name in arrays if name.lower() == "class_names"), ())
+    stored = () if picked.keys() & hints.score_columns else stored
+    arrays |= picked
     keys = _score_names(path, arrays, hints)
     values = _as_scores(path, [arrays.pop(key) for key in keys])
     members, rows, width = values.shape
@@ -33,9 +37,9 @@ def read_scores_arrays(
     columns = _columns({name: x for name, x in arrays.items() if name.lower() not in ("logits", "probs")}, rows)
     labels = None
     if label_file is not None:
-        labels, extra = label_file(given).joined(path, columns, rows, hints)
+        labels, extra = label_file([*given, f"{keys[0]}_0"]).joined(path, columns, rows, hints)
         columns = extra | columns
-    elif with_labels and (labels := _labels_among(path, arrays, hints)) and len(labels.cells) != rows:
+    elif with_labels and (labels := _labels_among(path, arrays, hints, f"{keys[0]}_0")) and len(labels.cells) != rows:
         raise ValueError(
             f"{path} has {len(labels.cells)} labels for {rows} rows. Scores must be shaped [N, C] or [K, N, C]."
         )
@@ -56,6 +60,7 @@ def read_scores_arrays(
         place = (f"member {member}, " if members > 1 else "") + f"row {row}"
         return f"{path}, {place}" + ("" if column is None else f", column {column}")
 
+    stem = keys[0].lower().partition("_")[0] if keys[0] in picked else keys[0].lower()
     source = Source(
         path,
         values,
@@ -65,25 +70,42 @@ def read_scores_arrays(
         columns,
         locate,
         origin=f"array {listed(keys)}" if path.suffix.lower() == ".npz" else "the array",
-        declared=keys[0].lower() if keys[0].lower() in ("logits", "probs") else None,
+        declared=stem if stem in ("logits", "probs") else None,
         side_is_assumed=width == 1 and not given and class_names != ("0", "1"),
+        array=keys[0],
     )
     return with_predicted_class(source, hints, keys[0])
 
 
-def read_labels_arrays(path: Path, hints: Hints) -> LabelFile:
-    arrays = _load(path)
-    labels = _labels(path, *next(iter(arrays.items()))) if len(arrays) == 1 else _labels_among(path, arrays, hints)
+def read_labels_arrays(path: Path, hints: Hints, score_names: Collection[str]) -> LabelFile:
+    arrays = _load(path, "labels")
+    arrays |= _picked_columns(arrays, [hints.label_column or ""])
+    first_score = next((name for name in score_names if name.endswith("_0")), "NAME")
+    if len(arrays) == 1:
+        labels: Labels | None = _labels(path, *next(iter(arrays.items())), first_score)
+    else:
+        labels = _labels_among(path, arrays, hints, first_score)
     if labels is None:
         raise ValueError(f"{path} has the arrays {listed(arrays)}. Name the labels with --label-column.")
     others = _columns({name: x for name, x in arrays.items() if name != labels.name}, len(labels.cells))
     return LabelFile(path, Labels(labels.cells, labels.locate, str(path)), others)
 
 
-def _load(path: Path) -> Arrays:
+def _load(path: Path, unnamed: str) -> Arrays:
     packed = path.suffix.lower() == ".npz"
     check_size(path, sum(array_bytes(path).values()) if packed else path.stat().st_size)
-    return with_text_unpacked(read_npz(path)) if packed else {"scores": read_npy(path)}
+    return with_text_unpacked(read_npz(path)) if packed else {unnamed: read_npy(path)}
+
+
+def _picked_columns(arrays: Arrays, wanted: Collection[str]) -> Arrays:
+    """A name such as "logits_3" stands for a column of an array [N, L], counted from 0."""
+    picked = {}
+    for name in wanted:
+        stem, _, column = name.rpartition("_")
+        is_column = stem in arrays and arrays[stem].ndim == 2 and column.isdecimal()
+        if name not in arrays and is_column and int(column) < arrays[stem].shape[1]:
+            picked[name] = arrays[stem][:, int(column)]
+    return picked
 
 
 def _as_text(array: np.ndarray) -> np.ndarray:
@@ -102,7 +124,7 @@ def _is_fractional(x: np.ndarray) -> bool:
 
 def _score_names(path: Path, arrays: Arrays, hints: Hints) -> list[str]:
     known = list(arrays)
-    if hints.score_columns and path.suffix.lower() == ".npz":
+    if hints.score_columns and (path.suffix.lower() == ".npz" or len(known) > 1):
         positions = [i for name in hints.score_columns if (i := find_name(name, known)) is not None]
         if len(positions) < len(hints.score_columns):
             raise ValueError(f"{path} lacks some of {listed(hints.score_columns)}. It has: {listed(known)}.")
@@ -134,7 +156,7 @@ def _as_scores(path: Path, parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([x.reshape(shape) for x in parts], dtype=float)
 
 
-def _labels_among(path: Path, arrays: Arrays, hints: Hints) -> Labels | None:
+def _labels_among(path: Path, arrays: Arrays, hints: Hints, first_score: str) -> Labels | None:
     possible = {name: x for name, x in arrays.items() if x.ndim in (1, 2) and not _is_fractional(x)}
     cells = {
         name: _as_text(x.argmax(axis=1) if x.ndim == 2 and x.shape[1] > 1 else x.ravel())
@@ -144,13 +166,15 @@ def _labels_among(path: Path, arrays: Arrays, hints: Hints) -> Labels | None:
     name = label_column(path, cells, hints, required=True)
     if name is None and len(arrays) == 1 and all(key.startswith("arr_") for key in cells):
         name = next(iter(cells), None)  # np.savez(path, scores, labels)
-    return None if name is None else _labels(path, name, arrays[name])
+    return None if name is None else _labels(path, name, arrays[name], first_score)
 
 
-def _labels(path: Path, name: str, labels: np.ndarray) -> Labels:
+def _labels(path: Path, name: str, labels: np.ndarray, first_score: str) -> Labels:
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         labels = labels.argmax(axis=1)
+    if labels.ndim == 2 and np.isin(np.nan_to_num(labels), (-1, 0, 1)).all():
+        raise multi_label(path, f"{name!r} gives some cases several findings, or none", first_score, f"{name}_0")
     if labels.ndim != 1:
         raise ValueError(f"{path}: labels must be shaped [N], or [N, C] with a single 1 a row, got {labels.shape}.")
     return Labels(_as_text(labels), lambda row: f"{path}, {name}[{row}]", f"array {name!r}", name)

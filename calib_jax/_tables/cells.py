@@ -181,6 +181,13 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
             if label in _MISSING:
                 problem = f"holds {label!r}" if label else "is empty"
                 raise ValueError(f"{where} {problem}. Fill it in, or leave out such rows with --drop-missing.")
+            if len(parts := re.split(r" *[|;,+] *", label)) > 1 and all(
+                find_name(part, class_names) is not None and not part.isdecimal() for part in parts
+            ):
+                raise ValueError(
+                    f"{where} holds {label[:40]!r}, so the file looks multi-label. Give each finding a column of 0 and "
+                    "1, and read one at a time with --score-column and --label-column."
+                )
             strays = {spellings[text] for text in index if index[text] is None} - set(_MISSING)
             raise ValueError(
                 f"{where} holds {label[:40]!r}, which is not a class. Labels must all be class names "

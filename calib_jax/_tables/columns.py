@@ -139,6 +139,7 @@ class ColumnFinder:
         named = [i for i in candidates if self._is_label(i)]
         families = [family for family in self._families(candidates) if len(family) > 1]
         families = [family for family in families if len(named) < 2 or len(set(family) & set(named)) > 1]
+        families = [family for family in families if not all(map(self._whole, family))] or families
         lone = [i for i in candidates if called.LONE_SCORE.fullmatch(self._key(i))]
         if families and not (len(lone) == 1 and len(named) < 2 and len(self.labels) == 2):
             kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
@@ -240,7 +241,9 @@ class ColumnFinder:
         if known := self.hints.classes or (self.hints.model and self.hints.model.class_names):
             return layout._replace(class_names=known)
         labels = list({name_key(label): label for label in self.labels}.values())
-        for name in (without_percent(column), split_name(column)[1]):
+        # Beside "labels_0", "logits_0" is the score of a finding, not of the class 0.
+        is_finding = called.finding_of(column) == called.finding_of(self.hints.label_column or "") != ""
+        for name in () if is_finding else (without_percent(column), split_name(column)[1]):
             if len(labels) == 2 and len(positions) == 1 and (sides := with_positive_last(labels, [name])):
                 return layout._replace(class_names=sides)
         if pair := binary_names(labels):  # a name such as "p_benign" does not say which number that is

@@ -11,7 +11,7 @@ from calib_jax._tables.cells import LabelReading, distinct_labels, indices_by_na
 from calib_jax._tables.source import Hints, Source
 
 _MOST_SCORES = 2_000_000
-_CLEAR = 3  # standard errors
+CLEAR = 3  # standard errors
 _CLOSE_CALL = 0.4  # in logits: 60 to 40
 
 
@@ -23,6 +23,14 @@ def ranking(scores: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
     below = sum(np.searchsorted(negatives, np.sort(positives), side).mean() for side in ("left", "right"))
     area = float(below) / (2 * len(negatives))
     return area, (area - 0.5) * (12 * len(positives) * len(negatives) / (len(scores) + 1)) ** 0.5
+
+
+def note_if_calibrated(source: Source) -> Source:
+    """Without a model nothing proves it, and to evaluate such a file is right."""
+    as_written = source.score_columns in (tuple(f"p_{name}" for name in source.class_names), source.class_names)
+    if not (as_written and {"prediction", "confidence"} <= source.columns.keys()):
+        return source
+    return source.noting("These are the columns that apply writes. If it did, fit on the original scores instead.")
 
 
 def check_not_calibrated(source: Source, hints: Hints) -> None:
@@ -80,7 +88,7 @@ def _check_two_models(
             ranking(x, labels == 1) for x in (*logits.T, logits[:, 1] - logits[:, 0])
         )
         together = np.mean(np.prod(logits - logits.mean(axis=0), axis=1)) > 0.5 * np.prod(logits.std(axis=0))
-        if second > 0.5 and (sure > _CLEAR or (together and min(first, second) >= max(gap, 0.6))):
+        if second > 0.5 and (sure > CLEAR or (together and min(first, second) >= max(gap, 0.6))):
             raise two_models(source, "both rise with the label")
 
 
@@ -88,15 +96,16 @@ def two_models(source: Source, evidence: str) -> ValueError:
     first, *_ = columns = source.score_columns
     return ValueError(
         f"{source.path}: {listed(columns)} {evidence}, so they look like the scores of models, not of classes. Read "
-        f"one with {flag('--score-column', first)}, or all as members with {flag('--score-column', *columns)}. If they "
-        f"are classes, pass {flag('--classes', *columns)}."
+        f"one with {flag('--score-column', first)}, or all as members with {flag('--score-column', *columns)}. If the "
+        "file is multi-label, read one finding with --score-column and --label-column. If they are classes, pass "
+        f"{flag('--classes', *columns)}."
     )
 
 
 def _check_sides(source: Source, odds: np.ndarray, labels: np.ndarray, reading: LabelReading, hints: Hints) -> None:
     area, clarity = ranking(odds, labels == 1)
     assumed = source.side_is_assumed or (reading.by_position and not set(source.class_names) <= {"0", "1"})
-    if area >= 0.5 or (clarity > -_CLEAR and not (assumed and hints.model is None)):
+    if area >= 0.5 or (clarity > -CLEAR and not (assumed and hints.model is None)):
         return
     first, second = source.class_names
     swapped, as_read = flag("--classes", second, first), flag("--classes", first, second)

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib_jax._core.numerics import HUGE
+from calib_jax._io.tables import name_key
+from calib_jax._tables import names
 from calib_jax._tables.doubts import two_models
+from calib_jax._tables.findings import check_not_findings, rise_together
 from calib_jax._tables.source import Hints, Source
 
 KINDS = ("logits", "probs", "percent", "confidence")
@@ -69,8 +72,29 @@ def _is_percent(source: Source, hints: Hints) -> bool:
     return False
 
 
+def with_logarithm_undone(source: Source, score_names: Sequence[str], hints: Hints) -> Source:
+    """The log-probabilities of all classes are logits, but that of a single class is not."""
+    matches = [names.LOGARITHM.fullmatch(name_key(name)) for name in score_names]
+    as_logits = (hints.scores or (hints.model and hints.model.scores)) == "logits"
+    if source.values.shape[-1] > 1 or as_logits or not all(matches):
+        return source
+    if (bad := source.values > 1e-6).any():
+        if hints.scores is not None:
+            return source
+        raise _fail(source, bad, "holds {:g}, but the logarithm of a probability is never above 0. " + _SAY_WHICH)
+    base = next((float(match["base"]) for match in matches if match and match["base"]), np.e)
+    return dataclasses.replace(source, values=base**source.values, declared="probs").noting(
+        f"{score_names[0]!r} was read as the logarithm of a probability. If it is a logit, pass --scores logits."
+    )
+
+
 def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
     """The source with any percentages as fractions, and "logits" or "probs"."""
+    if source.padded:
+        absent = np.isneginf(source.values)
+        filled = dataclasses.replace(source, values=np.where(absent, 0, source.values), padded=False)
+        filled, settled = settle_kind(filled, hints)
+        return dataclasses.replace(filled, values=np.where(absent, -np.inf, filled.values), padded=True), settled
     if _is_percent(source, hints):
         source = dataclasses.replace(source, values=source.values / 100, declared="percent")
     elif source.declared == "percent" and source.layout != "confidence":
@@ -103,20 +127,17 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
         raise ValueError(
             f"{source.path} holds {kind}, but the model was fitted on {expected}. Give it the same kind of score."
         )
+    if _off_sum(values).mean() > 0.5 and not (kind == "probs" and _outside(values).any()):
+        check_not_findings(source, kind, hints)
     if kind == "probs":
         advice = "The model was fitted on probabilities." if expected else _SAY_WHICH
         if (bad := _outside(values)).any():
             raise _fail(source, bad, "holds {:g}, but probabilities lie between 0 and 1. " + advice)
         if (bad := _off_sum(values)).any():
-            if bad.mean() > 0.5 and source.score_columns and _rise_together(values[0]):
+            if bad.mean() > 0.5 and source.score_columns and rise_together(values[0]):
                 raise two_models(source, "rise together and do not sum to 1")
             raise _fail(source, bad, "sums to {:g}, but probabilities sum to 1. " + advice)
     return source, kind
-
-
-def _rise_together(columns: np.ndarray) -> bool:
-    centred = columns - columns.mean(axis=0)
-    return bool((centred.T @ centred).min() > 0)
 
 
 def to_logits(values: np.ndarray, kind: str) -> np.ndarray:
@@ -127,7 +148,10 @@ def to_logits(values: np.ndarray, kind: str) -> np.ndarray:
         elif values.shape[-1] == 1:
             logits = np.log(np.concatenate([1 - values, values], axis=-1).clip(0))
         else:
-            logits = values if kind == "logits" else np.log(values / values.sum(axis=-1, keepdims=True))
+            logits = values
+            if kind == "probs":
+                probs = values.clip(0)  # an option that a row does not have is -inf
+                logits = np.log(probs / probs.sum(axis=-1, keepdims=True))
         logits = logits.astype(np.float32)
     logits[logits < -HUGE] = -np.inf
     return logits
@@ -136,6 +160,7 @@ def to_logits(values: np.ndarray, kind: str) -> np.ndarray:
 def are_scores(values: np.ndarray, kind: str) -> np.ndarray:
     """For each row of scores that nobody has checked, whether it can be turned into logits."""
     if kind == "probs":
+        values = np.where(np.isneginf(values), 0, values)
         return ~((_outside(values) | np.isnan(values)).any(axis=-1) | _off_sum(values)).any(axis=0)
     top = values.max(axis=-1)
     return (~np.isnan(top) if values.shape[-1] == 1 else np.abs(top) < HUGE).all(axis=0)

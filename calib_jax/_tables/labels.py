@@ -117,6 +117,7 @@ class LabelFile:
                 ]
                 for x in (columns, self.columns)
             ]
+            sides = [[*side, *numbering_both(columns, self.columns)] for side in sides]
         pairs = []
         for ours in sides[0]:
             for theirs in sides[1]:
@@ -126,7 +127,9 @@ class LabelFile:
                 same_name = name_key(ours) == name_key(theirs)
                 is_counter = any(names.INDEX.fullmatch(name_key(x)) for x in (ours, theirs)) and hints.id_column is None
                 is_counter &= all(id_.isdecimal() for id_ in wanted)
-                if (shared := len(set(wanted) & set(present))) and (same_name or not is_counter):
+                if (shared := len(set(wanted) & set(present))) and (
+                    same_name or not is_counter or set(wanted) == set(present)
+                ):
                     pairs.append(((not is_counter, shared, same_name), (theirs, wanted, present)))
         if not pairs:
             named = [[name for name in side if names.ID.fullmatch(name_key(name))] for side in sides]
@@ -159,6 +162,15 @@ def _ids(columns: Columns) -> list[str]:
         return bool(np.isnan(numbers(cells[:20])).all()) and len(set(cells.tolist())) == len(cells) > 2
 
     return [name for name, cells in columns.items() if is_id(name, cells)]
+
+
+def numbering_both(ours: Columns, theirs: Columns) -> list[str]:
+    """Columns of any name that give every row of both files a whole number of its own, as an id does."""
+
+    def is_numbering(cells: np.ndarray) -> bool:
+        return bool((numbers(cells[:100]) % 1 == 0).all()) and len(set(cells.tolist())) == len(cells) > 2
+
+    return [name for name in ours if name in theirs and is_numbering(ours[name]) and is_numbering(theirs[name])]
 
 
 def _comparable(a: np.ndarray, b: np.ndarray) -> tuple[list[str], list[str]]:

@@ -11,6 +11,7 @@ from calib_jax._core.checks import warn
 from calib_jax._io.tables import find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import is_missing
+from calib_jax._tables.labels import numbering_both
 from calib_jax._tables.source import Source, text_of
 
 _FEWEST_UNNAMED_CASES = 20  # an id of something unknown, with fewer values, is more likely a site's
@@ -63,7 +64,10 @@ def _shared_id(first: Source, other: Source) -> str | None:
     ids = [name for name in shared if names.ID.fullmatch(name_key(name).removesuffix("s"))]
     unique = [name for name in ids if len(set(_ids(first, name))) == first.values.shape[1]]
     # A row counter says less than a repeated patient id, which at least shows when the order differs.
-    return next(iter(unique + ids + [name for name in shared if names.INDEX.fullmatch(name_key(name))]), None)
+    counters = [name for name in shared if names.INDEX.fullmatch(name_key(name))]
+    others = numbering_both(first.columns, other.columns)
+    others = [name for name in others if set(_ids(first, name)) == set(_ids(other, name))]
+    return next(iter(unique + ids + counters + others), None)
 
 
 def with_rows_as_members(source: Source, case: str, member: str) -> Source:

@@ -2,6 +2,8 @@
 
 import re
 
+from calib_jax._io.tables import name_key
+
 INDEX = re.compile(r"|x|index|idx|level_0|row|row_?(number|num|names?)|unnamed:_\d+|#|no|nr")
 ID = re.compile(
     r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file|img)_?(name|path)|file|path|img"
@@ -41,14 +43,27 @@ TRUTH = re.compile(
     r"(class|label)_(true|gt)"
 )
 MAYBE_TRUTH = re.compile(r"y|outcome|observed|obs|reference|class|category|diagnosis|dx|status")
+UNKNOWN = re.compile(
+    r"-\d+|-+|\?+|999+|(pending|awaiting|unknown|uncertain|unlabel|indeterminate|inconclusive|missing).*|"
+    r"unk|unsure|unclear|unread|ungrad\w+|unverified|unconfirmed|undetermined|equivocal|tb[acd]|to_?do|n/?a|null|nil|"
+    r"(not|no)_(done|known|read|available|biops\w+|result|label\w*|data|follow_?up)|lost.*|exclude.*|ignore.*|skip.*"
+)
+LOGARITHM = re.compile(r"(.*_)?(log|ln)(?P<base>2|10)?_?(p|probs?|probas?|probability|probabilities)(_.*|\d|\(.*)?")
 PERCENT = re.compile(r"(?i)[ _(\[]*(in )?(%|(?<![a-z])(percent(age)?|pct)(?![a-z]))[)\] _]*")
 
+_LABEL_WORD = re.compile(r"y|labels?|targets?|true|truth|gt|gold|actual|has|is|present")
 _NOT_AFTER_A_SIGN = r"(?<!^-)(?<![ _.:(\[]-(?=\d))"  # p_-1 is the class -1, but p-1 is the class 1
 _PREFIXED = re.compile(
-    r"(?i)\.?(logits?|probs?|probas?|probability|probabilities|pred|scores?|class|output|p|z)"
+    r"(?i)\.?(logits?|log_?p(?:robs?)?|probs?|probas?|probability|probabilities|pred|scores?|class|output|p|z)"
     rf"[ _.:(\[-]+{_NOT_AFTER_A_SIGN}(.+?)[)\]]?"
 )
 _NUMBERED = re.compile(rf"(\D*?)[ _.-]*{_NOT_AFTER_A_SIGN}(-?\d+)")
+
+
+def finding_of(column: str) -> str:
+    """What is left of "p_edema", "edema_logit" or "has edema" without the words for a score or a label."""
+    words = name_key(without_percent(column)).split("_")
+    return "_".join(word for word in words if not (ANY_SCORE.fullmatch(word) or _LABEL_WORD.fullmatch(word)))
 
 
 def without_percent(column: str) -> str:

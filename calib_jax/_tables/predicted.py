@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib_jax._io.tables import find_name, flag, listed, name_key
+from calib_jax._io.tables import find_name, flag, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import binary_names, distinct_labels, indices_by_name, is_fractional
 from calib_jax._tables.doubts import own_predictions, ranking, rival_labels
+from calib_jax._tables.kinds import with_logarithm_undone
+from calib_jax._tables.rest import with_two_classes
 from calib_jax._tables.source import Hints, Labels, Source
 
 _ROUNDING = 0.006
@@ -24,12 +26,13 @@ def predicted_column(columns: Mapping[str, np.ndarray], labels: Labels | None) -
 
 def with_predicted_class(source: Source, hints: Hints, score_name: str | None = None) -> Source:
     """The source as it is, or with a confidence spread into probabilities. Its class names may still be lacking."""
+    source = with_logarithm_undone(source, [score_name] if score_name else source.score_columns, hints)
     stated = hints.scores == "confidence" or (hints.model is not None and hints.model.layout == "confidence")
     column = predicted_column(source.columns, source.labels)
     if source.values.shape[-1] > 1 or (len(source.values) > 1 and len(source.class_names) == 2):
         if hints.scores == "confidence":
             raise ValueError(f"{source.path} has several score columns. Name the confidence with --score-column.")
-        return source
+        return source if source.values.shape[-1] > 1 else with_two_classes(source, "", hints)
     name = score_name or source.score_columns[0]
     if column is None and hints.label_column is None and hints.scores not in ("logits", "probs"):
         _check_label_is_not_predicted(source, name)
@@ -47,13 +50,7 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
         and (stated or (hints.scores is None and _is_confidence(source, column, name, called_so)))
     ):
         return _spread(source, column, hints)
-    if len(source.class_names) != 2:
-        labels = [] if source.labels is None else distinct_labels(source.labels.cells)
-        raise ValueError(
-            f"{source.path} has one score column, {name!r}, and the labels {listed(labels)}. A single score "
-            "needs two classes; say which it stands for with --classes NEGATIVE,POSITIVE."
-        )
-    return source
+    return with_two_classes(source, name, hints)
 
 
 def _check_label_is_not_predicted(source: Source, name: str) -> None:
@@ -96,7 +93,7 @@ def _is_confidence(source: Source, column: str, name: str, called_so: bool) -> b
     if not (alike and known.any() and scores[known].min() >= 0 and scores[known].max() <= whole * (1 + 1e-6)):
         return called_so
     if len(labels or predicted) > 2 or called_so:
-        return True
+        return called_so or find_name(names.split_name(name)[1], labels or predicted) is None
     if scores[known].min() < (0.5 - _ROUNDING) * whole or len(predicted) > 2:
         return False
     sides = [scores[known & (indices_by_name(source.columns[column], predicted) == c)] for c in range(len(predicted))]

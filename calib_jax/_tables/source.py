@@ -59,6 +59,8 @@ class Source:
     declared: str | None = None  # "logits", "probs" or "percent", where the file says so
     layout: str = ""  # "members" if each score column is one, or "confidence" if the score is the predicted class's
     side_is_assumed: bool = False  # nothing but convention says which class a single score stands for
+    array: str | None = None  # the name of the scores' array, in a NumPy file
+    padded: bool = False  # -inf stands for an option that a row does not have, whatever the kind of score
     notes: tuple[str, ...] = ()
 
     def take(self, rows: np.ndarray) -> "Source":

@@ -11,6 +11,7 @@ from calib_jax._io.tables import Table, as_text, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import check_scores, distinct_labels, without_labels
 from calib_jax._tables.columns import ColumnFinder
+from calib_jax._tables.findings import check_one_class_a_case
 from calib_jax._tables.labels import LabelFile, label_column, one_hot
 from calib_jax._tables.predicted import with_predicted_class
 from calib_jax._tables.source import Hints, Labels, Source
@@ -34,6 +35,8 @@ def read_scores_table(
     finder = ColumnFinder(table, taken, [] if labels is None else distinct_labels(labels.cells, table.header), hints)
     positions, class_names, are_members, side_is_assumed = finder.layout()
     for position in positions:
+        if position in table.absent and len(positions) > 1 and not are_members:
+            finder.values(position)[table.absent[position]] = -np.inf
         if table.header.count(table.header[position]) > 1:
             raise ValueError(f"{path} has more than one column named {table.header[position]!r}. Rename or remove one.")
         check_scores(table, position, finder.values(position), allow_missing)
@@ -64,6 +67,7 @@ def read_scores_table(
         declared="probs" if has_signs else "percent" if all(map(names.PERCENT.search, headers)) else None,
         layout="members" if are_members else "",
         side_is_assumed=side_is_assumed,
+        padded=len(positions) > 1 and not are_members and any(i in table.absent for i in positions),
     )
     return with_predicted_class(source, hints)
 
@@ -84,6 +88,7 @@ def read_labels_table(path: Path, hints: Hints, score_names: Collection[str]) ->
         if marked := one_hot(columns, score_names):
             labels = Labels(marked[0], lambda row: f"{path}, row {table.lines[row]}", f"{path}, one-hot")
             return LabelFile(path, labels, {name: cells for name, cells in columns.items() if name not in marked[1]})
+        check_one_class_a_case(path, [x for x in score_names if not names.ID.fullmatch(name_key(x))], columns)
         if len(columns) > 1:
             raise ValueError(f"{path} has the columns {listed(columns)}. Name the labels with --label-column.")
         name = next(iter(columns))

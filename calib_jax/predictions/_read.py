@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._io.atomic import PathLike
-from calib_jax._io.tables import listed
+from calib_jax._io.tables import find_name, listed
 from calib_jax._tables.arrays import is_numpy_file, read_labels_arrays, read_scores_arrays
 from calib_jax._tables.cells import label_indices
-from calib_jax._tables.doubts import check_not_calibrated, check_reading
+from calib_jax._tables.doubts import check_not_calibrated, check_reading, note_if_calibrated
 from calib_jax._tables.kinds import KINDS, are_scores, finest_gaps, settle_kind, to_logits, with_zeros_raised
 from calib_jax._tables.labels import LabelFile
 from calib_jax._tables.left_out import lacks_label, rows_left_out
 from calib_jax._tables.members import class_order, row_order, warn_of_repeated_cases, with_rows_as_members
+from calib_jax._tables.rest import any_of
 from calib_jax._tables.source import Hints, Source
 from calib_jax._tables.tables import read_labels_table, read_scores_table
 from calib_jax.predictions._model import Model
@@ -106,13 +107,18 @@ def read(
     sources = [_source(path, label_path, hints, with_labels, drop_missing) for path in files]
     for source in () if uncalibrated else sources:
         check_not_calibrated(source, hints)
+    if model is None:
+        sources[0] = note_if_calibrated(sources[0])
     if case is not None and member_column is not None:
         sources = [with_rows_as_members(source, case, member_column) for source in sources]
     sources[1:] = [source.take(row_order(source, sources[0], id_column or case)) for source in sources[1:]]
     predictions = _without_rows_left_out(sources, hints, drop_missing, allow_unlabelled)
     if case is None:
         warn_of_repeated_cases(files[0], predictions.columns, hints.ignore)
-    protected = classes_named(predictions, hints.positive) or (model.positive if model else ())
+    pooled = find_name(any_of(hints.positive), predictions.class_names) is not None and len(hints.positive) > 1
+    protected = classes_named(predictions, any_of(hints.positive) if pooled else hints.positive) or (
+        model.positive if model else ()
+    )
     names = [predictions.class_names[c] for c in protected]
     note = f"Positive class: {listed(names)}." if names else "Positive class: none was named (--positive)."
     notes = (predictions.notes[0], note, *predictions.notes[1:])
@@ -129,7 +135,7 @@ def _source(path: Path, label_path: Path | None, hints: Hints, with_labels: bool
     def label_file(score_names: Collection[str]) -> LabelFile:
         assert label_path is not None
         if is_numpy_file(label_path):
-            return read_labels_arrays(label_path, hints)
+            return read_labels_arrays(label_path, hints, score_names)
         return read_labels_table(label_path, hints, score_names)
 
     elsewhere = None if label_path is None else label_file
@@ -169,13 +175,15 @@ def _logits_alike(others: Sequence[Source], kept: Sequence[Source], predictions:
         to_logits(x[:, usable], predictions.scores)[..., class_order(source, predictions.class_names, "")]
         for x, source in zip(values, others, strict=True)
     ]
-    logits = with_zeros_raised(np.concatenate(members), predictions.finest_gaps)
+    logits = np.concatenate(members)
+    if not others[0].padded:
+        logits = with_zeros_raised(logits, predictions.finest_gaps)
     return logits[0] if len(logits) == 1 else logits
 
 
 def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled: bool) -> Predictions:
     """All members' logits in one order of classes, and the labels that they agree on."""
-    first, model, members, known, notes = sources[0], hints.model, [], None, []
+    first, model, members, lacking, known, notes = sources[0], hints.model, [], [], None, []
     top_only = first.layout == "confidence" and len(first.class_names) > 2
     if top_only != (model.top_only if model else top_only) or (top_only and len(sources) > 1):
         raise ValueError(
@@ -187,6 +195,7 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
         classes = class_order(source, class_names, "the model" if model else str(first.path))
         logits = to_logits(source.values, kind)
         members.append(logits[..., classes])
+        lacking.append(np.isneginf(source.values[..., classes]) if source.padded else np.zeros(logits.shape, bool))
         if source.labels is not None:
             indices, origin = _checked_labels(source, logits[0], hints, allow_unlabelled)
             labels = np.where(indices < 0, -1, np.argsort(classes)[indices]).astype(np.int32)
@@ -204,8 +213,11 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
     if model is not None and model.finest_gaps:  # so that a zero means the same in every file that it can
         finest = tuple(map(min, finest, model.finest_gaps))
     notes = _about(first, logits.shape, class_names, kind) + notes
-    if zeros := int(np.isneginf(logits).sum()):
-        logits = with_zeros_raised(logits, finest)
+    absent = np.concatenate(lacking)
+    if short := int(absent.any(axis=(0, 2)).sum()):
+        notes.append(f"{short:,} rows have fewer options than the others. Those that they lack are impossible.")
+    if zeros := int(np.isneginf(logits).sum() - absent.sum()):
+        logits = np.where(absent, logits, with_zeros_raised(logits, finest))
         notes.append(f"{zeros:,} zero probabilities were taken as rounded, and raised to a tiny number.")
     return Predictions(
         logits=logits[0] if len(logits) == 1 else logits,
@@ -233,6 +245,8 @@ def _checked_labels(source: Source, logits: np.ndarray, hints: Hints, allow_unla
         source, logits = source.take(rows), logits[rows]
     assert source.labels is not None
     reading = label_indices(source.labels, source.class_names, hints.labels_from)
+    if source.padded and (bad := np.isneginf(source.values[0, np.arange(len(rows)), reading.indices])).any():
+        raise ValueError(f"{source.labels.locate(int(bad.argmax()))} names an option that has no score. Correct it.")
     check_reading(source, logits, reading, hints)
     indices[rows] = reading.indices
     return indices, origin + f", numbered from {reading.first_number} in the classes' order" * reading.by_position

@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytest import approx
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 import calib_jax as cj
-from calib_jax.predictions import read
+from calib_jax.predictions import Model, read
 from support import probs
 
 RNG = np.random.default_rng(2)
@@ -134,3 +134,127 @@ def test_accuracy_of_files_that_were_once_misread(shared, name, doubt, figure):
 def test_the_file_whose_label_is_a_cut_off(shared):
     found = advised(shared.parent / "cases" / "label_is_prediction_at_cutoff.csv", "step function.*'Outcome' differs")
     assert roc_auc_score(found.labels, found.logits[:, 1]) == approx(0.7168, abs=1e-4)
+
+
+@pytest.mark.parametrize(("name", "base"), [("log_prob", np.e), ("logp", np.e), ("LogProb_1", np.e), ("log10_p", 10)])
+def test_a_lone_logarithm_is_read_as_its_name_says(saved, tmp_path, name, base):
+    logs = np.log(RISK) / np.log(base)
+    np.savez(tmp_path / "a.npz", labels=SICK, **{name: logs})
+    for path in (saved(pd.DataFrame({name: logs, "label": SICK})), tmp_path / "a.npz"):
+        assert_reads(read(path))
+    assert_reads(advised(saved(pd.DataFrame({name: logit(RISK), "label": SICK})), "never above 0"))
+
+
+def test_a_model_that_took_a_logarithm_for_a_logit_still_does(saved):
+    path = saved(pd.DataFrame({"log_prob": np.log(RISK), "label": SICK}))
+    for kind, risk in (("logits", expit(np.log(RISK))), ("probs", RISK)):
+        assert_reads(read(path, model=Model(None, None, "none", ("0", "1"), kind, 1, ("log_prob",), ())), risk)
+
+
+ODDS = RNG.normal(-1, 1.8, (300, 3)) + RNG.normal(0, 0.6, (300, 1))
+HAS = 1 * (RNG.random((300, 3)) < expit(ODDS))
+FINDINGS = ["edema", "pleural effusion", "mass"]
+
+
+def findings(values, pattern):
+    return pd.DataFrame(values, columns=map(pattern.format, FINDINGS))
+
+
+@pytest.mark.parametrize("finding", range(3))
+@pytest.mark.parametrize("scores", [findings(expit(ODDS), "p_{}"), findings(ODDS, "logit_{}")], ids=["probs", "logits"])
+def test_findings_with_the_labels_of_one(saved, scores, finding):
+    path = saved(scores.assign(label=HAS[:, finding]))
+    assert_reads(advised(path, "looks multi-label"), expit(ODDS[:, finding]), HAS[:, finding])
+    with pytest.raises(ValueError, match="looks multi-label"):
+        read(path, scores="logits")
+
+
+@pytest.mark.parametrize(("score", "label"), [("p_{}", "{}"), ("logit_{}", "label_{}"), ("{}_logit", "{}_true")])
+@pytest.mark.parametrize("count", [2, 3])
+def test_findings_with_labels_of_their_own(saved, score, label, count):
+    scores = findings(expit(ODDS) if score == "p_{}" else ODDS, score).iloc[:, :count]
+    labels = findings(HAS, label).iloc[:, :count]
+    for options in ({}, {"label_column": label.format("edema")}):
+        for frame, more in ((scores.join(labels), {}), (scores, {"labels": saved(labels, "truth.csv")})):
+            assert_reads(advised(saved(frame), "looks multi-label", **options, **more), expit(ODDS[:, 0]), HAS[:, 0])
+
+
+def test_findings_in_arrays_and_lists(tmp_path):
+    np.savez(tmp_path / "a.npz", logits=ODDS, labels=HAS, class_names=FINDINGS)
+    np.savez(tmp_path / "b.npz", probs=expit(ODDS), labels=HAS[:, 0])
+    np.save(tmp_path / "z.npy", ODDS)
+    np.save(tmp_path / "y.npy", HAS)
+    pd.DataFrame({"logits": list(ODDS), "labels": list(HAS)}).to_parquet(tmp_path / "a.parquet")
+    for name in ("a.npz", "b.npz", "z.npy", "a.parquet"):
+        options = {"labels": tmp_path / "y.npy"} if name == "z.npy" else {}
+        assert_reads(advised(tmp_path / name, "looks multi-label", **options), expit(ODDS[:, 0]), HAS[:, 0])
+    assert_reads(
+        read(tmp_path / "a.npz", score_column="logits_2", label_column="labels_2"), expit(ODDS[:, 2]), HAS[:, 2]
+    )
+
+
+def test_two_of_three_classes_are_not_findings(saved):
+    rows = (TRUTH < 2) & (P[:, 2] < 0.5)
+    found = read(saved(findings(np.log(P), "logit_{}").assign(label=TRUTH)[rows]))
+    assert_array_equal(found.labels, TRUTH[rows])
+    chance = saved(findings(ODDS, "logit_{}").assign(label=SICK))
+    with pytest.raises(ValueError, match="--labels-from 0"):
+        read(chance)
+    assert_allclose(read(chance, labels_from=0).logits, ODDS, rtol=1e-6)
+
+
+def test_the_file_of_three_findings(shared):
+    options = advice(path := shared.parent / "cases" / "three_findings.csv", "looks multi-label")
+    assert options["score_column"] == ["p_effusion"] and accuracy(read(path, **options)) == approx(0.95)
+
+
+DIAGNOSES = np.where(SICK, "mel", RNG.choice(["nv", "bkl", "bcc"], 300))
+
+
+def test_one_diagnosis_against_the_rest(saved, tmp_path):
+    found = advised(path := saved(pd.DataFrame({"p_mel": RISK, "label": DIAGNOSES})), "against the rest")
+    assert_reads(found)
+    assert found.class_names == ("not mel", "mel") and found.positive == (1,)
+    assert "The labels 'bcc', 'bkl', 'nv' count as 'not mel'." in found.notes
+    assert_reads(read(path, classes=["benign", "mel"], positive="mel"))
+    model = Model(None, None, "none", found.class_names, "probs", 1, ("p_mel",), ())
+    assert_reads(read(path, model=model))
+    assert_reads(read(saved(pd.DataFrame({"p_mel": RISK, "label": SICK})), model=model))
+    np.savez(tmp_path / "a.npz", probs=RISK, labels=DIAGNOSES)
+    assert_reads(read(tmp_path / "a.npz", positive="mel"))
+
+
+def test_several_diagnoses_or_grades_against_the_rest(saved):
+    grades = np.where(SICK, 3, 0) + np.arange(300) % 2
+    found = read(path := saved(pd.DataFrame({"risk": RISK, "label": grades})), positive=["4", "3"])
+    assert_reads(found)
+    assert found.class_names == ("not (3 or 4)", "3 or 4") and found.positive == (1,)
+    assert_reads(read(path, model=Model(None, None, "none", found.class_names, "probs", 1, ("risk",), ())))
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "stray"),
+    [(DIAGNOSES, "mel", "pending"), (DIAGNOSES, "mel", "melanoma"), (SICK, "1", "-1"), (SICK, "1", "9")],
+)
+def test_what_may_be_no_diagnosis_does_not_join_the_rest(saved, labels, positive, stray):
+    odd = np.arange(300) % 10 == 0
+    path = saved(pd.DataFrame({"risk": RISK, "label": np.where(odd, stray, labels.astype(str))}))
+    assert_reads(advised(path, f"row 2, column 'label' holds '{stray}'", positive=positive), RISK[~odd], SICK[~odd])
+    assert_reads(read(path, classes=[f"not {positive}", positive]), RISK, SICK * ~odd)
+
+
+def test_shares_of_votes_get_no_advice_that_rounds_them(saved):
+    for scores in ({"risk": RISK}, {"p_0": 1 - RISK, "p_1": RISK}):
+        path = saved(pd.DataFrame(scores).assign(label=np.resize([0, 1, 0.75], 300)))
+        with pytest.raises(ValueError, match=r"row 4, column 'label' holds '0\.75'") as caught:
+            read(path, positive="1")
+        assert "pass" not in str(caught.value).partition("holds")[2]
+
+
+def test_the_score_of_another_class_is_not_taken_for_the_positive_one(saved):
+    with pytest.raises(ValueError, match="that of 'nv' alone"):
+        read(saved(pd.DataFrame({"p_nv": 1 - RISK, "label": DIAGNOSES})), positive="mel")
+    path = saved(pd.DataFrame({"score": 1 - RISK, "label": DIAGNOSES}))
+    with pytest.raises(ValueError, match="--classes 'mel,not mel'"):
+        read(path, positive="mel")
+    assert_reads(read(path, positive="mel", classes=["mel", "not mel"]), 1 - RISK, 1 - SICK)
