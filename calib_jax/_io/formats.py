@@ -171,9 +171,11 @@ def _records_in(document: dict, known_columns: Collection[str]) -> list[dict]:
         return _indexed(rows, document.get("index", range(len(rows))))
     if len(fields) > 1 and all(isinstance(x, list) and len(x) == len(fields[0]) for x in fields):
         return [dict(zip(document, row, strict=True)) for row in zip(*fields, strict=True)]
-    if not fields or not all(isinstance(x, dict) and x.keys() == fields[0].keys() for x in fields):
+    if not fields or not all(isinstance(x, dict) for x in fields):
         return [document]
-    outer, inner = list(document), list(fields[0])
+    outer, inner = list(document), list(dict.fromkeys(itertools.chain(*fields)))
+    if 2 * sum(map(len, fields)) <= len(outer) * len(inner):  # they have few keys in common
+        return [document]
     is_inner_numbered, known = all(map(str.isdecimal, inner)), set(map(name_key, known_columns))
     if known & set(map(name_key, outer)) or is_inner_numbered:
         by_rows = False
@@ -183,7 +185,7 @@ def _records_in(document: dict, known_columns: Collection[str]) -> list[dict]:
         return _indexed(fields, outer)
     if len(fields) == 1 and not is_inner_numbered and not known & set(map(name_key, outer)):
         return [document]  # one case's scores by class
-    return _indexed([{name: column[key] for name, column in document.items()} for key in inner], inner)
+    return _indexed([{name: column.get(key) for name, column in document.items()} for key in inner], inner)
 
 
 def _indexed(records: list[dict], index: Collection) -> list[dict]:

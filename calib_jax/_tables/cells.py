@@ -168,7 +168,7 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
     present, stated = distinct_labels(labels.cells, class_names), first_number is not None
     first = int("0" not in present and str(count) in present) if first_number is None else first_number
     positions = [str(i + first) for i in range(count)]
-    if count == 2 and not stated:
+    if count == 2 and (not stated or set(map(name_key, present)) == {"-1", "1"}):
         positions = list(binary_names(present) or positions)
     by_name, by_position = (
         {text: find_name(label, known) for text, label in spellings.items()} for known in (class_names, positions)

@@ -43,7 +43,8 @@ def rows_left_out(sources: Sequence[Source], *, drop_missing: bool, allow_unlabe
     for reason, marks in reasons.items():  # a row counts once, for its first reason
         reasons[reason], dropped = marks & ~dropped, dropped | marks
     counts = {reason: int(marks.sum()) for reason, marks in reasons.items()}
-    why = " and ".join(f"{count:,} {reason}" for reason, count in counts.items())
+    parts = [f"{count:,} {reason}" for reason, count in counts.items()]
+    why = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
     if dropped.all():
         raise ValueError(f"{sources[0].path} has no row with both a score and a label: it has {why}.")
     return LeftOut(

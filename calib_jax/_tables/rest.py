@@ -70,7 +70,8 @@ def _pooled(source: Source, labels: list[str], rest: int, is_stated: bool) -> So
     if source.labels is None or not strays:
         return source
     positive = classes[1 - rest]
-    is_positive = [find_name(label, [positive, *positive.split(" or ")]) is not None for label in labels]
+    positive_keys = {name_key(name) for name in (positive, *positive.split(" or "))}
+    is_positive = [name_key(label.removeprefix("'")) in positive_keys for label in labels]
     others = [label for label, is_so in zip(labels, is_positive, strict=True) if not is_so and label in strays]
     if not is_stated:
         doubtful = [label for label in others if _may_be_no_diagnosis(label, labels, classes, positive)]
@@ -93,7 +94,10 @@ def _may_be_no_diagnosis(label: str, labels: list[str], classes: Sequence[str], 
     key, keys = name_key(label), [name_key(name) for name in (*classes, *positive.split(" or "))]
     keys = [other for other in keys if not other.startswith("not_") and "_or_" not in other]
     is_misspelt = not key.isdecimal() and any(
-        key.startswith(other) or other.startswith(key) or difflib.SequenceMatcher(None, key, other).ratio() > 0.85
+        (other in key and len(other) > 2)
+        or key.startswith(other)
+        or other.startswith(key)
+        or difflib.SequenceMatcher(None, key, other).ratio() > 0.85
         for other in keys
     )
     pair = binary_names([positive])
