@@ -1,5 +1,7 @@
 """Inputs that other calibration libraries get wrong, with answers worked out in NumPy and SciPy."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -13,6 +15,10 @@ from calib_jax.calibrators import fit_temperature
 from support import FITS, padded, probs
 
 binary = cj.from_binary_probs
+slow = pytest.mark.slow
+EVERY_FIT = [name if name == "temperature" else pytest.param(name, marks=slow) for name in FITS]
+# A few rows show these cases best, and many methods rightly warn of so few.
+few_rows = pytest.mark.filterwarnings("ignore:This method fits each class, and has too few rows")
 
 
 def test_confidence_of_exactly_one():
@@ -20,7 +26,7 @@ def test_confidence_of_exactly_one():
     assert metrics.mce(binary([0.82, 1]), [1, 0], num_bins=5) == approx(0.41)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=slow)])
 def test_value_on_a_bin_edge(x64):
     with jax.enable_x64(x64):
         assert metrics.ece(binary([0.7, 0.65]), [0, 1], num_bins=10) == approx(0.175, abs=1e-6)
@@ -35,6 +41,7 @@ def test_bins_use_mean_confidence_not_their_centre():
     assert metrics.ece(binary([0.91, 0.93]), [1, 1], num_bins=10) == approx(0.08, abs=1e-6)
 
 
+@slow
 def test_empty_bins_are_neither_counted_nor_drawn():
     from matplotlib.figure import Figure
 
@@ -85,16 +92,19 @@ def test_padding():
         ([[4.0, 0, np.finfo(np.float32).min]] * 4, [0, 0, 0, 1], None, 3.64096, [0.75, 0.25, 0]),
     ],
 )
-def test_known_temperatures(logits, labels, weights, temperature, output):
+@pytest.mark.parametrize("as_ensemble", [False, pytest.param(True, marks=slow)])
+def test_known_temperatures(logits, labels, weights, temperature, output, as_ensemble):
     logits = np.asarray(logits, np.float32)
+    if as_ensemble:
+        joint = cj.ensembles.fit_joint(logits[None], labels, weights=weights)
+        assert joint.temperature == approx(temperature, rel=1e-4)
+        return
     fitted = fit_temperature(logits, labels, weights=weights)
     assert fitted.temperature == approx(temperature, rel=2e-5) and not fitted.at_bound
     assert_allclose(np.exp(fitted(logits)[0]), output, atol=1e-5)
-    joint = cj.ensembles.fit_joint(logits[None], labels, weights=weights)
-    assert joint.temperature == approx(temperature, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["temperature", "ensemble_temperature"])
+@pytest.mark.parametrize("name", ["temperature", pytest.param("ensemble_temperature", marks=slow)])
 def test_worse_than_chance(name):
     logits = np.float32([[0, 2]] * 4)
     with pytest.warns(cj.CalibrationWarning, match="bound"):
@@ -103,20 +113,25 @@ def test_worse_than_chance(name):
     assert (np.exp(fitted(logits)).argmax(axis=1) == 1).all()
 
 
-@pytest.mark.parametrize("name", FITS)
+@few_rows
+@pytest.mark.parametrize("name", EVERY_FIT)
 def test_separable_validation_set(name):
-    fitted = FITS[name](**padded(binary([0.1, 0.3, 0.7, 0.9]), [0, 0, 1, 1]))
+    has_temperature = name in ("temperature", "ensemble_temperature", "chain")
+    with pytest.warns(cj.CalibrationWarning, match="bound") if has_temperature else contextlib.nullcontext():
+        fitted = FITS[name](**padded(binary([0.1, 0.3, 0.7, 0.9]), [0, 0, 1, 1]))
     assert np.isfinite(fitted(binary([0.001, 0.1, 0.9, 0.999] * 30))).all()
     assert "temperature" not in name or fitted.at_bound
 
 
-@pytest.mark.parametrize("name", FITS)
+@few_rows
+@pytest.mark.parametrize("name", EVERY_FIT)
 def test_class_missing_from_validation_stays_possible(name):
     rows = padded(np.float32([[4, 0, 0, 0]] * 4), [0, 0, 0, 2])
     result = probs(FITS[name](**rows)(rows["logits"]))
     assert (result[:, 1] > 1e-3).all() and (result.argmax(axis=1) == 0).all()
 
 
+@few_rows
 @pytest.mark.parametrize("order", [[0, 1, 2, 3, 4], [4, 3, 2, 1, 0], [2, 4, 1, 0, 3]])
 def test_tied_scores_in_isotonic(order):
     x, y = np.array([0.2, 0.5, 0.5, 0.5, 0.8]), np.array([0, 1, 0, 0, 1])
@@ -144,6 +159,7 @@ def test_column_order_counts_not_the_alphabet(tmp_path):
     assert metrics.nll(read.logits, read.labels) == approx(0.164252, abs=1e-6)
 
 
+@slow
 def test_too_few_rows_for_a_promise():
     def certify(rows):
         return cj.referral.certify(np.float32([[3, 0]] * rows), [0] * rows, max_risk=0.05)
@@ -160,6 +176,7 @@ def test_one_sigmoid_column_gets_advice_that_works():
         assert metrics.accuracy(logits, labels) == approx(2 / 3)
 
 
+@slow
 def test_dense_scores_do_not_chain_into_one_tie():
     rng = np.random.default_rng(0)
     odds = rng.normal(-4, 0.004, 200_000).astype(np.float32)
@@ -170,6 +187,7 @@ def test_dense_scores_do_not_chain_into_one_tie():
     assert metrics.aurc(logits, labels) == approx(risks.mean(), abs=1e-4)
 
 
+@slow
 def test_shared_isotonic_regression_keeps_the_order():
     for odds, labels in (
         (np.log(np.arange(1, 7) / np.arange(9, 3, -1)), [0, 0, 1, 0, 1, 1]),

@@ -94,7 +94,9 @@ def test_a_mark_of_an_unknown_class_is_never_a_class(saved, tmp_path, mark):
 @pytest.mark.parametrize("plus", ["1", "+1"])
 def test_labels_of_minus_and_plus_one(saved, columns, plus):
     scores = np.stack([1 - RISK, RISK], axis=1)[:, -len(columns) :]
-    assert_reads(read(saved(pd.DataFrame(scores, columns=columns).assign(label=np.where(SICK, plus, "-1")))))
+    path = saved(pd.DataFrame(scores, columns=columns).assign(label=np.where(SICK, plus, "-1")))
+    for first in (None, 0, 1):
+        assert_reads(read(path, labels_from=first))
 
 
 @pytest.mark.parametrize("prefix", ["", "p_", "logit "])
@@ -220,7 +222,7 @@ def test_one_diagnosis_against_the_rest(saved, tmp_path):
     model = Model(None, None, "none", found.class_names, "probs", 1, ("p_mel",), ())
     assert_reads(read(path, model=model))
     assert_reads(read(saved(pd.DataFrame({"p_mel": RISK, "label": SICK})), model=model))
-    np.savez(tmp_path / "a.npz", probs=RISK, labels=DIAGNOSES)
+    np.savez(tmp_path / "a.npz", probs=RISK, labels=np.where(RISK > 0.6, np.char.upper(DIAGNOSES), DIAGNOSES))
     assert_reads(read(tmp_path / "a.npz", positive="mel"))
 
 
@@ -234,7 +236,13 @@ def test_several_diagnoses_or_grades_against_the_rest(saved):
 
 @pytest.mark.parametrize(
     ("labels", "positive", "stray"),
-    [(DIAGNOSES, "mel", "pending"), (DIAGNOSES, "mel", "melanoma"), (SICK, "1", "-1"), (SICK, "1", "9")],
+    [
+        (DIAGNOSES, "mel", "pending"),
+        (DIAGNOSES, "mel", "melanoma"),
+        (DIAGNOSES, "mel", "in situ mel"),
+        (SICK, "1", "-1"),
+        (SICK, "1", "9"),
+    ],
 )
 def test_what_may_be_no_diagnosis_does_not_join_the_rest(saved, labels, positive, stray):
     odd = np.arange(300) % 10 == 0

@@ -136,20 +136,22 @@ def test_gzip_is_known_by_its_bytes(saved):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.npz"])
-def test_the_output_is_not_calibrated_twice(saved, tmp_path, name):
-    model, _ = cj.predictions.fit(found := read(saved(CLEAN)), method="temperature")
+def test_the_output_is_not_calibrated_twice(saved, tmp_path, model_for, name):
+    model = model_for(found := read(saved(CLEAN)))
     cj.predictions.write_calibrated(tmp_path / name, found, model)
     with pytest.raises(ValueError, match="calibrated twice"):
         read(tmp_path / name, model=model)
+    assert any("columns that apply writes" in note for note in read(tmp_path / name).notes)
 
 
-def test_one_long_cell_does_not_widen_every_row(saved, tmp_path):
+def test_one_long_cell_does_not_widen_every_row(saved, tmp_path, model_for):
     found = read(saved(pd.concat([CLEAN] * 20).assign(id=range(4000), note=["é" * 5000] + ["short"] * 3999)))
-    cj.predictions.write_calibrated(tmp_path / "out.npz", found, cj.predictions.fit(read(saved(CLEAN)))[0])
+    cj.predictions.write_calibrated(tmp_path / "out.npz", found, model_for(found))
     assert sum(array.nbytes for array in np.load(tmp_path / "out.npz").values()) < 1e6
     assert list(read(tmp_path / "out.npz").columns["note"][:2]) == ["é" * 5000, "short"]
 
 
+@pytest.mark.slow
 def test_a_confidence_alone_is_calibrated_and_gives_no_figure_that_needs_the_other_classes(saved):
     logits, labels = synthetic(rows=600)
     names, top = np.array(list("abcd")), probs(logits).max(axis=1)

@@ -86,6 +86,8 @@ def test_every_layout_of_pandas_json(saved, orient, index, indent):
 
 def test_json_of_lists_of_one_column_and_of_one_case(saved):
     assert_is_the_frame(read(saved(json.dumps(FRAME.to_dict("list")), "a.json")))
+    with pytest.raises(ValueError, match="row 2, column 'label' is empty"):
+        read(saved('{"prob": {"0": 0.2, "1": 0.9}, "label": {"0": 0}}', "a.json"))
     assert read(saved(FRAME[["prob"]].to_json(), "a.json")).logits.shape == (80, 2)
     for text in ('{"probs": {"cat": 0.2, "dog": 0.8}}', '{"probs": [0.2, 0.8]}', '{"id": 1, "probs": [0.2, 0.8]}'):
         assert_allclose(probs(read(saved(text, "a.json")).logits), [[0.2, 0.8]], atol=1e-6)
@@ -121,11 +123,11 @@ def test_a_missing_score_or_a_label_beyond_the_options_is_no_padding(saved):
             read(saved(questions("logits", CHOICES) + f'\n{{"logits": {logits}, "target": 0}}', "a.jsonl"))
 
 
+@pytest.mark.slow
 def test_impossible_options_stay_so_when_calibrated(saved, tmp_path):
     found = read(saved(questions("logits", CHOICES), "a.jsonl"))
     cj.predictions.write_calibrated(tmp_path / "out.npz", found, cj.predictions.fit(found, method="temperature")[0])
     assert_array_equal(np.load(tmp_path / "out.npz")["probs"] == 0, np.isneginf(CHOICES))
-    assert any("columns that apply writes" in note for note in read(tmp_path / "out.npz").notes)
 
 
 def test_the_file_of_varying_choices(shared):

@@ -157,8 +157,8 @@ def test_oversized_files_are_refused_unread(tmp_path):
             read(tmp_path / name)
 
 
-def test_a_model_fixes_the_reading_and_refuses_contradictions(saved):
-    model, _ = cj.predictions.fit(read(saved(RAW)), method="none")
+def test_a_model_fixes_the_reading_and_refuses_contradictions(saved, model_for):
+    model = model_for(read(saved(RAW)))
     assert_allclose(read(saved(RAW[NAMES[::-1]].rename(columns=str.upper)), model=model).logits, LOGITS)
     for frame, message in (
         (CLEAN, "fitted on logits"),
@@ -167,12 +167,12 @@ def test_a_model_fixes_the_reading_and_refuses_contradictions(saved):
     ):
         with pytest.raises(ValueError, match=message):
             read(saved(frame), model=model)
-    model, _ = cj.predictions.fit(read(saved("z,label\n0.6,1\n-2,0\n")), method="none")
+    model = model_for(read(saved("z,label\n0.6,1\n-2,0\n")))
     assert_allclose(probs(read(saved("z\n0,6\n"), model=model).logits)[0, 1], 0.645656, atol=1e-6)
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_probabilities_of_0_and_1_stay_the_most_extreme(tmp_path, classes):
+@pytest.mark.parametrize(("classes", "fitted"), [(2, False), (3, False), pytest.param(2, True, marks=pytest.mark.slow)])
+def test_probabilities_of_0_and_1_stay_the_most_extreme(tmp_path, model_for, classes, fitted):
     p = np.array([0, 1e-12, 1e-7, 0.5, 0.999999, 0.9999999, 1])
     columns = {"prob": p} if classes == 2 else {"p_0": 1 - p, "p_1": p, "p_2": 0 * p}
     pd.DataFrame(columns).assign(label=[0, 0, 1, 0, 1, 0, 1]).to_csv(tmp_path / "a.csv", index=False)
@@ -180,7 +180,7 @@ def test_probabilities_of_0_and_1_stay_the_most_extreme(tmp_path, classes):
     logits = read.logits.astype(float)
     assert np.isfinite(logits).all() and (np.diff(logits[:, 1] - logsumexp(np.delete(logits, 1, 1), axis=1)) > 0).all()
     pd.read_csv(tmp_path / "a.csv")[-1:].to_csv(tmp_path / "alone.csv", index=False)
-    model, _ = cj.predictions.fit(read, method="none")
+    model = cj.predictions.fit(read, method="none")[0] if fitted else model_for(read)
     assert cj.predictions.read(tmp_path / "alone.csv", model=model).logits.tolist() == read.logits[-1:].tolist()
 
 
