@@ -184,21 +184,25 @@ def rival_labels(source: Source) -> str | None:
         key, count = name_key(name), len(set(cells[:1000].tolist()))
         if name == source.labels.name or names.PREDICTED_CLASS.fullmatch(key) or not 1 < count <= 2 * len(classes) + 2:
             continue
+        is_named_so = bool(names.TRUTH.fullmatch(key) or names.MAYBE_TRUTH.fullmatch(key))
         theirs = indices_by_name(cells, classes)
         known = (ours >= 0) & (theirs >= 0)
-        evidence = 0.0
         if known.mean() > 0.5:
-            shares = [np.bincount(x[known], minlength=len(classes)) / known.sum() for x in (ours, theirs)]
-            agreement, by_chance = np.mean(ours[known] == theirs[known]), shares[0] @ shares[1]
-            if agreement == 1:
-                continue
-            evidence = (agreement - by_chance) / np.sqrt((by_chance * (1 - by_chance) + 1e-9) / known.sum())
-        elif len(set(zip(ours.tolist(), cells.tolist(), strict=True))) == len(set(ours.tolist())):
-            continue  # the same labels in other words
-        is_named_so = bool(names.TRUTH.fullmatch(key) or names.MAYBE_TRUTH.fullmatch(key))
-        if is_named_so or evidence > 2:
+            agreement, evidence = _agreement(ours[known], theirs[known])
+            is_rival = is_named_so or evidence > 2
+        else:  # in other words, only its name and its going with the labels can speak for it
+            agreement, evidence = max(_agreement(1 * (ours == 0), 1 * (cells == text)) for text in set(cells[:1000]))
+            is_rival = is_named_so and evidence > CLEAR
+        if is_rival and agreement < 1:
             found.append((is_named_so and evidence > 0, evidence, name))
     return max(found)[2] if found else None
+
+
+def _agreement(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
+    """The share of rows that agree, and how many standard errors it lies above chance."""
+    shares = [np.bincount(x, minlength=max(ours.max(), theirs.max()) + 1) / len(x) for x in (ours, theirs)]
+    agreement, by_chance = float(np.mean(ours == theirs)), float(shares[0] @ shares[1])
+    return agreement, (agreement - by_chance) / math.sqrt((by_chance * (1 - by_chance) + 1e-9) / len(ours))
 
 
 def own_predictions(source: Source, problem: str, rival: str | None) -> ValueError:

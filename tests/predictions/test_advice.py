@@ -77,7 +77,13 @@ def test_a_label_with_its_confidence_among_three_classes(saved):
 
 def test_cases_chosen_for_a_high_risk_are_read(saved):
     high = RISK > 0.5
-    assert_reads(read(saved(pd.DataFrame({"score": RISK, "label": SICK})[high])), RISK[high], SICK[high])
+    frame = pd.DataFrame({"score": RISK, "label": SICK, "status": np.resize(["new", "seen"], 300)})
+    assert_reads(read(saved(frame.assign(diagnosis=np.where(SICK, "mel", "nv"))[high])), RISK[high], SICK[high])
+
+
+def test_a_step_beside_the_truth_in_other_words(saved):
+    frame = pd.DataFrame({"risk": RISK, "label": 1 * (RISK > 0.3), "outcome": np.where(SICK, "yes", "no")})
+    assert_reads(advised(saved(frame), "own predictions"))
 
 
 @pytest.mark.parametrize("mark", ["-1", "-1.0", "\u22122", "-100", "not read"])
