@@ -28,20 +28,35 @@ if TYPE_CHECKING:
     from calib_jax._core.checks import CalibrationWarning
     from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
     from calib_jax._io.saved import load, save
-    from calib_jax.base import Augment, Calibrator, Fit, Pool, Status, guarded, register, static
+    from calib_jax.base import (
+        Audit,
+        Augment,
+        Calibrator,
+        Decision,
+        Fit,
+        Pool,
+        Promise,
+        Status,
+        guarded,
+        register,
+        static,
+    )
     from calib_jax.comparison import Comparison, compare
     from calib_jax.pipeline import Pipeline, fit_pipeline
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Audit",
     "Augment",
     "CalibrationWarning",
     "Calibrator",
     "Comparison",
+    "Decision",
     "Fit",
     "Pipeline",
     "Pool",
+    "Promise",
     "Status",
     "augment",
     "calibrators",
@@ -79,7 +94,10 @@ _DEFINED_IN = {
     "_core.checks": ("CalibrationWarning",),
     "_core.scores": ("from_binary_logits", "from_binary_probs", "from_probs"),
     "_io.saved": ("load", "save"),
-    "base": ("Augment", "Calibrator", "Fit", "Pool", "Status", "guarded", "register", "static"),
+    "base": (
+        *("Audit", "Augment", "Calibrator", "Decision", "Fit", "Pool", "Promise", "Status"),
+        *("guarded", "register", "static"),
+    ),
     "comparison": ("Comparison", "compare"),
     "pipeline": ("Pipeline", "fit_pipeline"),
 }

@@ -1,20 +1,36 @@
-"""The contracts that our calibrators, pools and views are built on, and that yours can be."""
+"""The contracts that our calibrators, decisions, pools and views are built on, and that yours can be."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
+import jax
 import numpy as np
 
-from calib_jax._core.checks import as_logits, check_fitted_on
-from calib_jax._core.frozen import frozen, register, static
-from calib_jax._core.guard import MEMBERS_AND_ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
-from calib_jax._core.status import Status, status_of
+from calib_jax._core.audit import Audit, Promise, Units, audit_promises, without_a_promise
+from calib_jax._core.checks import (
+    as_labels,
+    as_logits,
+    as_weights,
+    check_fitted_on,
+    check_range,
+    is_concrete,
+    raise_for_values,
+    warn,
+)
+from calib_jax._core.frozen import frozen
+from calib_jax._core.groups import group_codes
+from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
+from calib_jax._core.status import Status, status_of, unsound_part
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.words import numbered
 
-__all__ = ["Augment", "Calibrator", "Fit", "Pool", "Status", "guarded", "register", "static"]
+__all__ = [
+    *("Audit", "Augment", "Calibrator", "Decision", "Fit", "Pool", "Promise", "Status"),
+    *("guarded", "register", "static"),
+]
 
 Result = TypeVar("Result")
 
@@ -50,6 +66,11 @@ class Calibrator:
     def _usable_on(self, logits: ArrayLike) -> Any:
         logits = as_logits(logits, MEMBERS_AND_ROWS if self._takes_members else "..., C")
         check_fitted_on(logits, getattr(self, "num_classes", logits.shape[-1]), np.shape(self.status))
+        # Once for each object, as it reads the arrays back from the device. A spoilt fit returns NaN instead.
+        if "_was_checked" not in vars(self) and is_concrete(self):
+            if status_of(self) != Status.INVALID.value and (part := unsound_part(self)):
+                raise ValueError(f"This {part} holds impossible values, which no fit gives. Fit it again.")
+            object.__setattr__(self, "_was_checked", True)
         return logits
 
     def apply(self, logits: Array) -> Array:
@@ -62,6 +83,147 @@ def _apply(logits: Array, calibrator: Calibrator) -> Array:
     if (shape := np.shape(log_probs)) != (expected := logits.shape[calibrator._takes_members :]):
         raise ValueError(f"{type(calibrator).__name__}.apply must return shape {expected}, got {shape}.")
     return spoilt_unless(status_of(calibrator) != Status.INVALID.value, log_probs.astype(logits.dtype))
+
+
+@frozen
+class Decision:
+    """The base of every rule that makes a promise: a frozen pytree that can be audited, monitored and reported on.
+
+    A subclass lists its arrays as fields, and writes `promises` and `misses`. With `columns` it also shows in the
+    files that `predictions.write_calibrated` writes. If its promises are per patient, give it a static field
+    `grouped` that is True.
+
+    Attributes:
+        doubts: sentences about the data that it was fitted on, which are printed with it.
+
+    Examples:
+        >>> class TrustsTheTopClass(cj.Decision):
+        ...     def promises(self, class_names=()):
+        ...         return [cj.Promise("accuracy", 0.9)]
+        ...     def misses(self, logits, labels):
+        ...         wrong = (logits.argmax(axis=-1) != labels)[:, None]
+        ...         return jnp.ones_like(wrong), wrong
+        >>> TrustsTheTopClass().audit([[2.0, 0.0]] * 100, [0] * 70 + [1] * 30).verdict
+        'broken'
+    """
+
+    doubts: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
+    # Whether on one binary score it picks the same cases after any map that keeps their order.
+    _needs_order_alone: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        frozen(cls)
+
+    def promises(self, class_names: Sequence[str] = ()) -> Sequence[Promise]:
+        """What it promises, as a list of `Promise`. `class_names` is empty where the classes have no names."""
+        raise NotImplementedError(f"{type(self).__name__} must define promises(self, class_names=()).")
+
+    def misses(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+        """For logits [N, C] and labels [N], two boolean arrays [N, promises].
+
+        The first says whether a promise is about that case, and the second whether the decision failed the case.
+        A `Monitor` calls this under `jit`, so write it with `jax.numpy`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define misses(self, logits, labels).")
+
+    def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        """What it decides for logits [N, C], as the columns [N] of a table, by name."""
+        return {}
+
+    def describe(self, class_names: Sequence[str] = ()) -> str:
+        """The rule and its promise in words, followed by any `doubts`."""
+        decision = jax.device_get(self)
+        return "\n".join([decision._in_words(self._named(class_names)), *(f"Caution: {x}" for x in self.doubts)])
+
+    def audit(
+        self,
+        logits: ArrayLike,
+        labels: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        confidence: float = 0.95,
+        **options: Any,
+    ) -> Audit:
+        """Whether labelled cases that it was not fitted on bear out its promises. Not for use under `jit`.
+
+        It is for one look at a fixed set of cases. To look again as labels arrive, use a `Monitor`.
+
+        Args:
+            logits: [N, C], from the same model and calibrator. N may be any leading shape.
+            labels: [N].
+            groups: [N] patient ids. A promise per patient is then counted in patients. One per case is still counted
+                in cases, and its interval allows for a patient's cases being alike.
+            weights: [N], one over each case's chance of having been labelled. Weight 0 leaves a row out.
+            confidence: with which the intervals of all its promises hold together.
+            options: what the decision needs to decide, such as `uncertainty` or `key`.
+
+        Returns:
+            An `Audit`, whose `.verdict` is "met", "not shown" or "broken".
+        """
+        check_range("confidence", confidence, 0.5, 1 - 1e-9)
+        logits = np.asarray(as_logits(logits, ROWS))
+        shape, classes = logits.shape[:-1], logits.shape[-1]
+        labels, weights = np.asarray(as_labels(labels, shape)), as_weights(weights, shape)
+        raise_for_values(logits, labels, weights)
+        weights = np.ones(labels.size) if weights is None else np.asarray(weights, float).ravel()
+        units = Units(group_codes(groups, shape), weights, self._is_per_patient)
+        if self._is_per_patient and groups is None:
+            warn("This promise is per patient, and without groups each row is taken to be another patient.")
+        used = weights > 0
+        logits = np.where(used[:, None], logits.reshape(-1, classes), np.zeros((), logits.dtype))
+        counted, missed = self._checked_misses(logits, np.where(used, labels.ravel(), 0).astype(np.int32), **options)
+        return self._audited(np.asarray(counted), np.asarray(missed), units, confidence)
+
+    def __str__(self) -> str:
+        if not self._is_one_at_hand():
+            return repr(self)
+        return "\n".join(filter(None, [self.describe(), self._warning(self._named(()))]))
+
+    @property
+    def _is_per_patient(self) -> bool:
+        return bool(getattr(self, "grouped", False))
+
+    @property
+    def _is_certified(self) -> bool:
+        return bool(getattr(self, "certified", True))
+
+    def _is_one_at_hand(self) -> bool:
+        """Neither traced nor a batch of them."""
+        return is_concrete(self)
+
+    def _named(self, class_names: Sequence[str]) -> Sequence[str]:
+        return tuple(class_names) or numbered(getattr(self, "num_classes", 0))
+
+    def _in_words(self, names: Sequence[str]) -> str:
+        return f"{type(self).__name__} promises {' and '.join(map(str, self.promises(names)))}."
+
+    def _warning(self, names: Sequence[str]) -> str | None:
+        return None
+
+    def _warn(self, class_names: Sequence[str] = ()) -> None:
+        if self._is_one_at_hand() and (message := jax.device_get(self)._warning(self._named(class_names))):
+            warn(message)
+
+    def _checked_misses(self, logits: Any, labels: Any, **options: Any) -> tuple[Any, Any]:
+        counted, missed = self.misses(logits, labels, **options)
+        if np.ndim(counted) != 2 or len(counted) != len(labels) or np.shape(missed) != np.shape(counted):
+            raise ValueError(
+                f"{type(self).__name__}.misses must return two arrays [{len(labels)}, promises], "
+                f"got {np.shape(counted)} and {np.shape(missed)}."
+            )
+        return counted != 0, missed != 0
+
+    def _audited(
+        self, counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float, names: Sequence[str] = ()
+    ) -> Audit:
+        if not self._is_certified:
+            return without_a_promise("patient" if units.per_patient else "case")
+        promises = self.promises(self._named(names))
+        if len(promises) != counted.shape[1]:
+            raise ValueError(f"{type(self).__name__}.misses must have a column for each of its promises.")
+        return audit_promises(promises, counted, missed, units, confidence)
 
 
 def guarded(function: Callable[..., Result]) -> Callable[..., Result]:

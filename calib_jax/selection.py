@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from calib_jax import calibrators, ensembles
-from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_numbers, raise_for_values
-from calib_jax._core.groups import assign_folds, group_codes
+from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_numbers, as_weights, raise_for_values
+from calib_jax._core.groups import assign_folds, group_codes, standard_error
 from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS
 from calib_jax._core.types import ArrayLike
+from calib_jax._core.weights import effective_size, sampling_weights, weights_as_evidence
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.base import Fit
 
@@ -27,6 +28,7 @@ _CLEAR = 2.5  # standard errors
 _WORTHWHILE = 0.002  # of the NLL
 _FEWEST_MISTAKES = 20  # NLL is carried by the mistakes: with fewer, a standard error means little
 _MISTAKES_TO_JUDGE = 100
+_WITH_A_MATRIX, _MOST_CLASSES_OF_A_MATRIX = ("matrix", "dirichlet", "structured-matrix"), 5000
 _MOST_SCORES = 2_000_000  # larger sets are compared on a random part
 
 
@@ -89,6 +91,7 @@ def select_calibrator(
     groups: ArrayLike | None = None,
     seed: int = 0,
     fits: Mapping[str, Fit] | None = None,
+    weights: ArrayLike | None = None,
 ) -> Selection:
     """Compare calibrators by 5-fold cross-validated NLL, and fit the winner on all rows. Not for use under `jit`.
 
@@ -103,6 +106,7 @@ def select_calibrator(
         groups: [N] patient ids, kept within one fold.
         seed: fixes the folds.
         fits: calibrators of your own by name. They compete after ours, under the same rules.
+        weights: [N], one over each row's chance of having been labelled. Their scale does not matter.
 
     Examples:
         >>> print(cj.selection.select_calibrator([[4.0, 0.0]] * 40, [0, 0, 0, 1] * 10).name)
@@ -120,33 +124,48 @@ def select_calibrator(
     members = logits.ndim > labels.ndim + 1 and logits.shape[1:-1] == labels.shape
     logits = np.asarray(as_logits(logits, MEMBERS_AND_ROWS if members else ROWS))
     labels = np.asarray(as_labels(labels, logits.shape[members:-1])).astype(np.int64)
-    raise_for_values(logits, labels)
+    raise_for_values(logits, labels, as_weights(weights, labels.shape))
     codes = group_codes(groups, labels.shape)
     logits, labels = logits.reshape(*logits.shape[:members], -1, logits.shape[-1]), labels.ravel()
+    weights = np.ones(len(labels)) if weights is None else sampling_weights(np.ravel(weights), len(labels))
+    if not (used := weights > 0).all():
+        logits, labels, weights = logits[..., used, :], labels[used], weights[used]
+        codes = group_codes(codes[used], len(labels))
+    weights = weights_as_evidence(weights)
+    if method in _WITH_A_MATRIX and logits.shape[-1] > _MOST_CLASSES_OF_A_MATRIX:
+        raise ValueError(
+            f"The method {method!r} would fit {logits.shape[-1] ** 2:,} numbers for these {logits.shape[-1]:,} classes, "
+            "which takes too much memory. Use 'bayesian', 'vector' or 'temperature'."
+        )
     plan = _Plan("temperature" if method == "auto" else method, "mean" if members else None)
-    if method != "auto":
-        return Selection(plan.name, plan.fit(known, logits, labels))
-    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
-        plan, candidates = _Comparison(known, logits, labels, codes, seed).choose(plan)
-    # With weights like the folds', their compilation can serve here too.
-    return Selection(plan.name, plan.fit(known, logits, labels, np.ones(len(labels), bool)), candidates)
+    candidates: tuple[Candidate, ...] = ()
+    if method == "auto":
+        with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+            plan, candidates = _Comparison(known, logits, labels, codes, weights, seed).choose(plan)
+    return Selection(plan.name, plan.fit(known, logits, labels, weights), candidates)
 
 
 class _Comparison:
     def __init__(
-        self, fits: Mapping[str, Fit], logits: np.ndarray, labels: np.ndarray, codes: np.ndarray, seed: int
+        self,
+        fits: Mapping[str, Fit],
+        logits: np.ndarray,
+        labels: np.ndarray,
+        codes: np.ndarray,
+        weights: np.ndarray,
+        seed: int,
     ) -> None:
         if codes.max() < 1:
             raise ValueError("Choosing a method takes at least two rows or groups. Add more, or name a method.")
         parts = min(-(-logits.size // _MOST_SCORES), max((codes.max() + 1) // 5000, 1))
         used = assign_folds(codes, parts, seed + 1) == 0
         self.logits, self.labels, self.codes = logits[..., used, :], labels[used], group_codes(codes[used], used.sum())
-        self.fits, self.folds = fits, assign_folds(self.codes, _FOLDS, seed)
+        self.fits, self.weights, self.folds = fits, weights[used], assign_folds(self.codes, _FOLDS, seed)
         self.losses: dict[_Plan, np.ndarray] = {}
 
     def choose(self, default: _Plan) -> tuple[_Plan, tuple[Candidate, ...]]:
-        fitted = default.fit(self.fits, self.logits, self.labels, np.ones(len(self.labels), bool))
-        mistakes = int(np.sum(np.asarray(fitted(self.logits)).argmax(axis=1) != self.labels))
+        fitted = default.fit(self.fits, self.logits, self.labels, self.weights)
+        mistakes = round(self.weights @ (np.asarray(fitted(self.logits)).argmax(axis=1) != self.labels))
         scaling = jax.device_get(getattr(fitted, "calibrator", fitted))
         untouched = default._replace(method="none")
         gain, _ = self._gain(default, untouched)
@@ -170,9 +189,7 @@ class _Comparison:
                 bar.update()
         for method in self._own_methods():  # shown even where there are too few mistakes for them to win
             self._row_losses(_Plan(method, best.pool))
-        return best, tuple(
-            Candidate(plan.name, float(loss.mean()), *self._gain(plan, default)) for plan, loss in self.losses.items()
-        )
+        return best, tuple(Candidate(plan.name, self._nll(plan), *self._gain(plan, default)) for plan in self.losses)
 
     def _should_average(self, bayesian: _Plan, simple: _Plan, mistakes: int) -> bool:
         """Folds with few mistakes judge worse than the average's own priors, as long as its rows are independent."""
@@ -180,7 +197,7 @@ class _Comparison:
         independent = len(self.labels) < 2 * (self.codes.max() + 1)
         if mistakes < _MISTAKES_TO_JUDGE and independent:
             return not self._beats(simple, bayesian) or mistakes < _FEWEST_MISTAKES
-        return gain > _WORTHWHILE * self._row_losses(simple).mean()
+        return gain > _WORTHWHILE * self._nll(simple)
 
     def _other_pools(self, default: _Plan) -> list[_Plan]:
         if default.pool is None:
@@ -190,7 +207,7 @@ class _Comparison:
         return [default._replace(pool=pool) for pool in pools] + [default._replace(order=order) for order in orders]
 
     def _challengers(self) -> list[str]:
-        rows, classes = self.logits.shape[-2:]
+        rows, classes = round(effective_size(self.weights.astype(float))), self.logits.shape[-1]
         ours = [name for name, method in calibrators.METHODS.items() if method._is_worth_trying(rows, classes)]
         return ours + self._own_methods()
 
@@ -203,7 +220,9 @@ class _Comparison:
             for fold in np.unique(self.folds):
                 # Weights hide the fold, so all folds share one shape and one compilation.
                 held_out = self.folds == fold
-                log_probs = np.asarray(plan.fit(self.fits, self.logits, self.labels, ~held_out)(self.logits))
+                log_probs = np.asarray(
+                    plan.fit(self.fits, self.logits, self.labels, self.weights * ~held_out)(self.logits)
+                )
                 losses[held_out] = -log_probs[held_out, self.labels[held_out]]
             self.losses[plan] = np.minimum(losses, 100)  # a zero probability must not make all methods equal
         return self.losses[plan]
@@ -211,12 +230,14 @@ class _Comparison:
     def _gain(self, plan: _Plan, rival: _Plan) -> tuple[float, float]:
         """How much lower the plan's NLL is, and the standard error of that with groups as the unit."""
         gains = self._row_losses(rival) - self._row_losses(plan)
-        totals = np.bincount(self.codes, gains - gains.mean())
-        return float(gains.mean()), float(np.sqrt(totals.var(ddof=1) * len(totals)) / len(gains))
+        return float(np.average(gains, weights=self.weights)), standard_error(gains, self.codes, self.weights)
+
+    def _nll(self, plan: _Plan) -> float:
+        return float(np.average(self._row_losses(plan), weights=self.weights))
 
     def _winner(self, challenger: _Plan, holder: _Plan) -> _Plan:
         return challenger if self._beats(challenger, holder) else holder
 
     def _beats(self, plan: _Plan, rival: _Plan) -> bool:
         gain, error = self._gain(plan, rival)
-        return gain > max(_CLEAR * error, _WORTHWHILE * self._row_losses(rival).mean())
+        return gain > max(_CLEAR * error, _WORTHWHILE * self._nll(rival))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import Array, ArrayLike
 
 
@@ -29,6 +30,11 @@ def warn(message: str) -> None:
 
 def is_concrete(*values: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def at_hand(*arrays: Any) -> tuple[Any, ...]:
+    """As NumPy's arrays unless one is traced, so that small steps on them compile nothing."""
+    return tuple(map(np.asarray if is_concrete(arrays) else jnp.asarray, arrays))
 
 
 def all_within(values: ArrayLike, low: float, high: float) -> bool:
@@ -53,7 +59,7 @@ def as_numbers(name: str, value: ArrayLike) -> Any:
     """A real array, left on the host if it is there: a compiled call moves it more cheaply."""
     if not isinstance(value, jax.Array):
         try:
-            value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+            value = np.asarray(without_tensor(value)) if is_concrete(value) else jnp.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from calib_jax._core.checks import describe_row, is_concrete
 from calib_jax._core.sharding import with_automatic_axes
+from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import Array, ArrayLike
 
 
@@ -20,7 +21,7 @@ def group_codes(groups: ArrayLike | None, rows: int | tuple[int, ...]) -> ArrayL
         raise ValueError(f"groups must have shape {list(shape)}, one group a row, got {np.shape(groups)}.")
     if not is_concrete(groups):
         return with_automatic_axes(_traced_codes, jnp.asarray(groups))
-    groups = np.asarray(groups)
+    groups = np.asarray(without_tensor(groups))
     if groups.dtype.kind in "fO" and (missing := (groups != groups) | np.equal(groups, np.array(None))).any():
         raise ValueError(f"groups must name a group for every row, but {describe_row(missing)} has none.")
     return np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1].ravel()
@@ -31,6 +32,13 @@ def _traced_codes(groups: Array) -> Array:
     ordered, order = jax.lax.sort_key_val(groups.ravel(), jnp.arange(groups.size))
     opens = jnp.concatenate([jnp.zeros(1, bool), ordered[1:] != ordered[:-1]])
     return jnp.zeros_like(order).at[order].set(jnp.cumsum(opens))
+
+
+def standard_error(values: np.ndarray, codes: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """Of the mean of `values` [N], with the groups as the independent units."""
+    shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
+    totals = np.bincount(np.unique(codes, return_inverse=True)[1], shares * (values - shares @ values))
+    return math.sqrt(totals @ totals * len(totals) / max(len(totals) - 1, 1))
 
 
 def assign_folds(codes: np.ndarray, num_folds: int, seed: int) -> np.ndarray:

@@ -3,11 +3,12 @@
 import enum
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import is_concrete, warn
-from calib_jax._core.frozen import parts
+from calib_jax._core.frozen import fields_of, is_builtin, parts
 from calib_jax._core.types import Array, ArrayLike
 
 
@@ -79,3 +80,16 @@ def warn_about(fitted: Any) -> None:
     for status, message in _WARNINGS.items():
         if status in known:
             warn(message)
+
+
+def unsound_part(fitted: Any) -> str | None:
+    """The name of a part whose values no fit on legal input gives."""
+    for part in parts(fitted):
+        if is_builtin(type(part)):
+            arrays = [np.asarray(x) for x in fields_of(part).values() if isinstance(x, jax.Array | np.ndarray)]
+            known = np.isin(status_of(part), list(Status)).all() and not any(np.isnan(x).any() for x in arrays)
+            if not (known and getattr(part, "_is_sound", lambda: True)()):
+                return type(part).__name__
+        if np.any(np.asarray(status_of(part)) == Status.INVALID):
+            return type(part).__name__
+    return None

@@ -9,6 +9,7 @@ from calib_jax._core.checks import as_weights, describe_row, is_concrete, warn
 from calib_jax._core.types import Array, ArrayLike
 
 _MANY_COPIES, _MANY_FRACTIONAL_COPIES = 3, 2  # the mean weight above which counts are in doubt
+THINNING = "For a sample, give its weights to fit_pipeline or predictions.fit, which thin it to equal chances."
 
 
 def effective_size(weights: Any) -> Any:
@@ -20,6 +21,12 @@ def effective_size(weights: Any) -> Any:
 def evidence(weights: Array) -> Array:
     """How many rows the weights count as: their sum, or their effective size if they were scaled down below it."""
     return jnp.maximum(weights.sum(), effective_size(weights))
+
+
+def weights_as_evidence(weights: np.ndarray) -> np.ndarray:
+    """A sample's weights for a fit: scaled to sum to their effective size, so that equal ones become 1."""
+    shares = weights / weights.max()
+    return (shares * (shares.sum() / (shares @ shares))).astype(np.float32)
 
 
 def warn_unless_counts(weights: ArrayLike | None) -> None:

@@ -1,49 +1,49 @@
-"""Wording that the decisions share."""
+"""Wording that the decisions and the reports share."""
 
+import decimal
+import math
+import unicodedata
 from collections.abc import Sequence
-from typing import Protocol
 
-import jax
-import numpy as np
-
-from calib_jax._core.checks import is_concrete, warn
-from calib_jax._core.types import ArrayLike
-
-SAME_SITE = "This holds for data like the validation set, not for a shifted site."
-
-
-class Decision(Protocol):
-    """Both methods take the names of the classes."""
-
-    def _in_words(self, names: Sequence[str]) -> str: ...
-
-    def _warning(self, names: Sequence[str]) -> str | None: ...
+SAME_SITE = "This holds for cases like those that it was fitted on, not for a site that differs."
+ISOLATE, END_OF_ISOLATE = "\u2068", "\u2069"
+_DIRECTION_MARKS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def percent(fraction: float) -> str:
     return f"{100 * fraction:.8g}%"
 
 
+def rounded_up(count: float) -> int:
+    """To two digits, for a count that is only an estimate."""
+    step = 10 ** max(len(str(math.ceil(count))) - 2, 0)
+    return math.ceil(count / step) * step
+
+
+def threshold(value: float, *, up: bool) -> str:
+    """Six digits, rounded to the side on which fewer cases are decided, and more where those would read as 1."""
+    digits = 6 + (max(int(-math.log10(1 - value)), 0) if 0.99 < value < 1 else 0)
+    rounding = decimal.Context(min(digits, 15), decimal.ROUND_CEILING if up else decimal.ROUND_FLOOR)
+    return f"{float(rounding.create_decimal(value)):.15g}"
+
+
+def isolated(name: str) -> str:
+    """A user's name for something, fenced off if it could reverse the words and numbers around it."""
+    kinds = set(map(unicodedata.bidirectional, name))
+    if not kinds & {*_DIRECTION_MARKS, "R", "AL"}:
+        return name
+    return ISOLATE + "".join(c for c in name if unicodedata.bidirectional(c) not in _DIRECTION_MARKS) + END_OF_ISOLATE
+
+
 def class_called(name: str) -> str:
     """A bare number would read as a count."""
-    return f"class {name}" if name.lstrip("-").isdecimal() else name
+    return f"class {name}" if name.lstrip("-").isdecimal() else isolated(name)
 
 
 def any_of(names: Sequence[str]) -> str:
     return " or ".join(map(class_called, names))
 
 
-def described(decision: Decision, scalar: ArrayLike, classes: int) -> str:
-    """`scalar` is a field that shows whether the decision is traced, or one of a batch."""
-    if not is_concrete(scalar) or np.ndim(scalar):
-        return repr(decision)
-    return "\n".join(filter(None, [decision._in_words(_numbered(classes)), decision._warning(_numbered(classes))]))
-
-
-def warn_about_decision(decision: Decision, classes: int) -> None:
-    if is_concrete(decision) and (message := jax.device_get(decision)._warning(_numbered(classes))):
-        warn(message)
-
-
-def _numbered(classes: int) -> list[str]:
-    return [str(number) for number in range(classes)]
+def numbered(classes: int) -> tuple[str, ...]:
+    """The names of classes that have none."""
+    return tuple(map(str, range(classes)))

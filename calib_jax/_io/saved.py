@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from calib_jax._core.frozen import KINDS, class_of, fields_of, is_builtin, parts
-from calib_jax._core.status import Status, status_of
+from calib_jax._core.frozen import KINDS, class_of, fields_of, is_builtin
+from calib_jax._core.status import unsound_part
 from calib_jax._io.atomic import PathLike, atomic_write
 from calib_jax._io.npz import array_bytes, read_npz
 from calib_jax._io.upgrades import from_version_1
@@ -37,7 +37,7 @@ def save(path: PathLike, fitted: Any) -> None:
         )
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_describe(fitted, arrays))
-    if (part := _unsound_part(fitted)) is not None:
+    if (part := unsound_part(fitted)) is not None:
         raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")
     with atomic_write(path) as file:
         np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, structure=structure, **arrays)
@@ -57,8 +57,8 @@ def load(path: PathLike) -> Any:
     try:
         if (version := int(arrays["format_version"])) <= FORMAT_VERSION:
             fitted = _rebuild(json.loads(str(arrays["structure"])), arrays, version)
-            if type(fitted) not in KINDS.values() or _unsound_part(fitted):
-                raise ValueError(f"its {_unsound_part(fitted) or 'header'} holds impossible values")
+            if type(fitted) not in KINDS.values() or unsound_part(fitted):
+                raise ValueError(f"its {unsound_part(fitted) or 'header'} holds impossible values")
             return fitted
     except _UnknownKindError as error:
         raise ValueError(f"{path} {error}") from None
@@ -67,19 +67,6 @@ def load(path: PathLike) -> Any:
     raise ValueError(
         f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade calib_jax."
     )
-
-
-def _unsound_part(fitted: Any) -> str | None:
-    """The name of a part whose values no fit on legal input gives."""
-    for part in parts(fitted):
-        if is_builtin(type(part)):
-            arrays = [np.asarray(x) for x in fields_of(part).values() if isinstance(x, jax.Array | np.ndarray)]
-            known = np.isin(status_of(part), list(Status)).all() and not any(np.isnan(x).any() for x in arrays)
-            if not (known and getattr(part, "_is_sound", lambda: True)()):
-                return type(part).__name__
-        if np.any(np.asarray(status_of(part)) == Status.INVALID):
-            return type(part).__name__
-    return None
 
 
 def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:

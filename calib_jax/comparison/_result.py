@@ -120,7 +120,7 @@ def _label(metric: str) -> str:
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"[\\|*`<$]|\b_|_\b|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\|*`<$~&]|\b_|_\b|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
 
 
 def _latex(text: str) -> str:

@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_logits, check_count, check_fitted_on, check_range
+from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, on_labelled, on_logits
+from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import below_top, in_row_blocks, rounding
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import SAME_SITE, class_called, described, percent, warn_about_decision
+from calib_jax._core.weights import THINNING, check_mask, is_mask
+from calib_jax._core.words import SAME_SITE, class_called, percent
+from calib_jax.base import Decision, Promise
 from calib_jax.conformal._scores import NAMES, Score
 
 _MOST_NAMED = 10
+_BAD_LUCK = 0.01  # the share of fits whose own coverage lies so low that an audit could call it broken
 
 
 @register("conformal_sets")
-class Sets:
+class Sets(Decision):
     """What `fit` returns. Printing it states its promise.
 
     `sets(logits)` gives booleans [..., C]: whether each class is in each row's set. If the fit had a `key`, call it as
@@ -41,6 +45,7 @@ class Sets:
     randomised: bool = static()
     num_classes: int = static()
     grouped: bool = static()
+    class_units: Array | None = None  # shaped like the thresholds; None if saved by release 0.2
 
     @property
     def by_class(self) -> bool:
@@ -56,26 +61,61 @@ class Sets:
         key = key if self.randomised else None
         return on_logits(_members, logits, self, key, exact_rows=key is not None)
 
+    def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
+        """Coverage is promised on average over fits. That of one fit follows a beta distribution (Vovk, 2012)."""
+        from scipy.special import betaincinv
+
+        names = [f"coverage of {class_called(name)}" for name in self._named(class_names)]
+        names = names if self.by_class else ["coverage"]
+        evenly = np.full(len(names), int(self.units) / len(names))
+        units = evenly if self.class_units is None else np.asarray(self.class_units, float)
+        left_out = np.maximum(np.floor(self.alpha * (units + 1) + 1e-9), 1)
+        worst = betaincinv(left_out, np.maximum(units + 1 - left_out, 1), 1 - _BAD_LUCK / len(names))
+        slacks = np.maximum(worst - self.alpha, 0).tolist()
+        return [Promise(name, round(1 - self.alpha, 12), slack=x) for name, x in zip(names, slacks, strict=True)]
+
+    def misses(self, logits: Array, labels: Array, *, key: Array | None = None) -> tuple[Any, Any]:
+        members, labels = at_hand(self(logits, key=key), labels)
+        is_label = labels[:, None] == np.arange(self.num_classes)[None]
+        if self.by_class:
+            return is_label, ~members
+        missed = (is_label & ~members).any(axis=1, keepdims=True)
+        return missed | True, missed
+
+    def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        members, names = np.asarray(self(logits)), np.array(self._named(class_names), object)
+        packed = np.packbits(members, axis=1)
+        _, first, kind = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
+        texts = np.array([" | ".join(names[members[row]]) for row in first], np.dtypes.StringDType())
+        return {"set": texts[kind], "set_size": members.sum(axis=1)}
+
     def _is_sound(self) -> bool:
         shapes = [(*np.shape(self.units), count) for count in (1, self.num_classes)]
         return np.shape(self.thresholds) in shapes and self.score in NAMES and 0 < self.alpha < 1
 
-    def __str__(self) -> str:
-        return described(self, self.units, self.num_classes)
+    def _is_one_at_hand(self) -> bool:
+        return is_concrete(self) and not np.ndim(self.units)
 
     def _in_words(self, names: Sequence[str]) -> str:
         if self.units < 0:
             return "No conformal sets: the input held a bad value."
-        whose = "of each class" if self.by_class else "overall, though not of each class"
-        per = (
-            "per patient (group): for a random case of a new one"
-            if self.grouped
-            else "per case, and takes cases as independent"
-        )
+        level = percent(1 - self.alpha)
+        if self.grouped:
+            drawn = "who has a given class, and one of their cases of it" if self.by_class else "and one of their cases"
+            promise = (
+                f"take a new patient (group) at random {drawn}. Its set holds the true class with a chance of at least "
+                f"{level}. The promise is per patient, so it may hold for far fewer than {level} of all cases if the "
+                "hard ones come from a few patients."
+            )
+        else:
+            promise = (
+                f"they hold the true class in at least {level} of cases "
+                f"{'of each class' if self.by_class else 'overall, though not of each class'}. The promise is per "
+                "case, and takes cases as independent."
+            )
         return (
             f"Conformal sets ({self.score.upper()}) from {int(self.units):,} {'groups' if self.grouped else 'rows'}: "
-            f"they hold the true class in at least {percent(1 - self.alpha)} of cases {whose}. That is on average over "
-            f"cases and validation sets, not for a given case. The promise is {per}. {SAME_SITE}"
+            f"{promise} That is on average over cases and fits, not for a given case. {SAME_SITE}"
         )
 
     def _warning(self, names: Sequence[str]) -> str | None:
@@ -103,6 +143,7 @@ def fit(
     keep_top_class: bool = False,
     penalty: float = 0.01,
     free_classes: int = 1,
+    weights: ArrayLike | None = None,
 ) -> Sets:
     """Sets that hold the true class with probability at least 1 - `alpha`, for data like these rows.
 
@@ -123,6 +164,7 @@ def fit(
         keep_top_class: put the top class in every set, so that none is empty. Coverage can only rise.
         penalty: for "raps".
         free_classes: for "raps".
+        weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
 
     Examples:
         >>> logits = cj.from_probs([[0.6, 0.3, 0.1]] * 20)
@@ -142,11 +184,12 @@ def fit(
         raise ValueError(f"score must be one of {', '.join(NAMES)}, got {score!r}.")
     logits = as_logits(logits, ROWS)
     codes = None if groups is None else group_codes(groups, np.shape(labels))
+    check_mask(weights, THINNING)
     sets = on_labelled(
         _fit,
         logits,
         labels,
-        None,
+        weights,
         codes,
         None if score == "lac" else key,
         exact_rows=True,
@@ -155,7 +198,7 @@ def fit(
         by_class=bool(by_class),
         keep_top_class=bool(keep_top_class),
     )
-    warn_about_decision(sets, sets.num_classes)
+    sets._warn()
     return sets
 
 
@@ -183,8 +226,8 @@ def _shares_of_group(strata: Array, codes: Array, dtype: jnp.dtype) -> tuple[Arr
     return jnp.zeros_like(shares).at[order].set(shares), jnp.zeros_like(opens).at[order].set(opens)
 
 
-def _quantiles(scores: Array, strata: Array, count: int, codes: Array | None, alpha: float) -> Array:
-    """For each stratum, the lowest score that at most alpha of its units and a new, worst one lie above."""
+def _quantiles(scores: Array, strata: Array, count: int, codes: Array | None, alpha: float) -> tuple[Array, Array]:
+    """For each stratum, the lowest score that at most alpha of its units and a new, worst one lie above, and its units."""
     if codes is None:
         shares, first = jnp.ones_like(scores), jnp.ones_like(scores, bool)
     else:
@@ -194,13 +237,13 @@ def _quantiles(scores: Array, strata: Array, count: int, codes: Array | None, al
     # Each stratum's shares sum to its units, so the sum at its start is known without rounding.
     above = jnp.cumsum(shares) - shares - (jnp.cumsum(units) - units)[strata].astype(scores.dtype)
     allowed = alpha * (1 + rounding(scores.dtype)) * (units + 1).astype(scores.dtype) - 1
-    return jax.ops.segment_min(jnp.where(above.clip(0) <= allowed[strata], -negated, jnp.inf), strata, count)
+    return jax.ops.segment_min(jnp.where(above.clip(0) <= allowed[strata], -negated, jnp.inf), strata, count), units
 
 
 def _fit(
     logits: Array,
     labels: Array,
-    _: Array,
+    weights: Array,
     codes: Array | None,
     key: Array | None,
     *,
@@ -214,13 +257,19 @@ def _fit(
     if key is not None:
         draws = jax.random.uniform(jax.random.fold_in(key, 0), labels.shape, logits.dtype)
     scores = in_row_blocks(score.at_labels, logits, labels, draws)
-    return Sets(
-        _quantiles(scores, labels * by_class, classes if by_class else 1, codes, alpha),
-        jnp.asarray(len(labels) if codes is None else codes.max() + 1, jnp.int32),
+    used, count = weights > 0, classes if by_class else 1
+    # Rows that are left out form a last stratum, which is then dropped.
+    thresholds, class_units = _quantiles(scores, jnp.where(used, labels * by_class, count), count + 1, codes, alpha)
+    units = used if codes is None else jax.ops.segment_max(used.astype(jnp.int32), codes, len(codes)) > 0
+    sets = Sets(
+        thresholds[:-1],
+        units.sum(dtype=jnp.int32),
         alpha,
         *score,
         keep_top_class=keep_top_class,
         randomised=key is not None,
         num_classes=classes,
         grouped=codes is not None,
+        class_units=class_units[:-1],
     )
+    return spoilt_unless(is_mask(weights), sets)

@@ -8,21 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import all_within, as_logits, as_row_scores, check_range
+from calib_jax._core.checks import all_within, as_logits, as_row_scores, at_hand, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import finite, rounding, top_log_odds
 from calib_jax._core.solvers.boundary import least_trials
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import SAME_SITE, described, percent, warn_about_decision
+from calib_jax._core.weights import THINNING, check_mask, is_mask
+from calib_jax._core.words import SAME_SITE, numbered, percent, threshold
+from calib_jax.base import Decision, Promise
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.referral._by_class import errors_by_class, sacrifice_warning
 from calib_jax.referral._search import Goal, search
 
 
 @register("certificate")
-class Certificate:
+class Certificate(Decision):
     """The outcome of `certify`. Printing it explains it in words.
 
     Attributes:
@@ -69,6 +71,17 @@ class Certificate:
             uncertainty = as_row_scores("uncertainty", uncertainty, logits.shape[:-1])
         return on_logits(_accepts, logits, uncertainty, self.log_odds, exact_rows=self.by_uncertainty)
 
+    def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
+        return [Promise("an error rate among accepted cases", self.max_risk, at_least=False)]
+
+    def misses(self, logits: Array, labels: Array, *, uncertainty: ArrayLike | None = None) -> tuple[Any, Any]:
+        uncertainty = None if uncertainty is None else as_row_scores("uncertainty", uncertainty).ravel()
+        accepted, wrong = at_hand(self.accepts(logits, uncertainty=uncertainty), logits.argmax(axis=-1) != labels)
+        return accepted[:, None], wrong[:, None]
+
+    def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        return {"decision": np.where(self.accepts(logits), "accept", "refer")}
+
     def _is_sound(self) -> bool:
         refers_all = np.asarray(self.log_odds) == np.inf
         return (
@@ -77,8 +90,11 @@ class Certificate:
             and np.asarray(self.class_accepted).shape == np.asarray(self.class_errors).shape
         )
 
-    def __str__(self) -> str:
-        return described(self, self.certified, 0 if self.class_errors is None else np.shape(self.class_errors)[-1])
+    def _is_one_at_hand(self) -> bool:
+        return is_concrete(self) and not np.ndim(self.certified)
+
+    def _named(self, class_names: Sequence[str]) -> Sequence[str]:
+        return tuple(class_names) or numbered(0 if self.class_errors is None else len(self.class_errors))
 
     def _in_words(self, names: Sequence[str]) -> str:
         if self.units < 0:
@@ -87,7 +103,8 @@ class Certificate:
         goal = f"at most {percent(self.max_risk)} errors with {percent(self.confidence)} confidence"
         if self.certified:
             measure = "uncertainty below" if self.by_uncertainty else "confidence above"
-            rule = f"cases with {measure} {self.threshold:.7g}" if self.log_odds > -np.inf else "every case"
+            level = threshold(float(self.threshold), up=not self.by_uncertainty)
+            rule = f"cases with {measure} {level}" if self.log_odds > -np.inf else "every case"
             per = (
                 "The promise is per patient (group): each one with an accepted case counts once, by their error rate."
                 if self.grouped
@@ -122,6 +139,7 @@ def certify(
     confidence: float = 0.95,
     groups: ArrayLike | None = None,
     uncertainty: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> Certificate:
     """The threshold with the most coverage for which the error among accepted cases is provably low.
 
@@ -141,6 +159,7 @@ def certify(
             over patients with an accepted case, of the error rate among their accepted cases.
         uncertainty: [N], a score of your own to use in place of confidence, such as
             `uncertainty.decompose(members).epistemic`. Cases with a high one are referred.
+        weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
 
     Examples:
         >>> print(cj.referral.certify([[3.0, 0.0]] * 40, [0] * 40, max_risk=0.05))
@@ -150,13 +169,16 @@ def certify(
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
     logits = as_logits(logits, ROWS)
     codes = None if groups is None else group_codes(groups, np.shape(labels))
+    check_mask(weights, THINNING)
+    if uncertainty is not None and weights is not None and is_concrete(uncertainty, weights):
+        uncertainty = np.where(np.asarray(weights) > 0, uncertainty, 0)
     own = None if uncertainty is None else as_row_scores("uncertainty", uncertainty, np.shape(labels))
     most_units = math.prod(logits.shape[:-1])
     if isinstance(codes, np.ndarray):  # a power of two, so that other groups need no other compilation
         most_units = min(most_units, max(4096, 1 << int(codes.max(initial=0)).bit_length()))
     options: dict[str, Any] = {"max_risk": float(max_risk), "confidence": float(confidence), "most_units": most_units}
-    found = on_labelled(_certify, logits, labels, None, codes, own, exact_rows=True, **options)
-    warn_about_decision(found, logits.shape[-1])
+    found = on_labelled(_certify, logits, labels, weights, codes, own, exact_rows=True, **options)
+    found._warn()
     return found
 
 
@@ -173,7 +195,7 @@ def _accepts(logits: Array, uncertainty: Array | None, cut: Array) -> Array:
 def _certify(
     logits: Array,
     labels: Array,
-    _: Array,
+    weights: Array,
     codes: Array | None,
     uncertainty: Array | None,
     *,
@@ -182,6 +204,8 @@ def _certify(
     most_units: int,
 ) -> Certificate:
     trust, wrong = jax.lax.stop_gradient((_trust(logits, uncertainty), 1 - row_correct(logits, labels)))
+    trust = jnp.where(weights > 0, trust, -jnp.inf)
+    wrong = jnp.where(weights > 0, wrong, 0)
     found = search(trust, wrong, codes, Goal(max_risk, 1 - confidence, most_units, least_scale=uncertainty is None))
     accepted, certified = trust > found.cut, found.cut < jnp.inf
     level = jnp.where(found.cut == -jnp.inf, 0, jnp.minimum(jax.nn.sigmoid(found.cut) + rounding(trust.dtype), 1))
@@ -189,7 +213,7 @@ def _certify(
     certificate = Certificate(
         certified=certified,
         threshold=jnp.where(certified, level, jnp.inf) if uncertainty is None else -found.cut,
-        coverage=accepted.astype(trust.dtype).mean(),
+        coverage=(accepted.sum() / (weights > 0).sum()).astype(trust.dtype),
         risk_bound=found.risk_bound,
         units=found.units,
         needed_units=found.needed_units,
@@ -202,4 +226,4 @@ def _certify(
         class_errors=by_class.add((accepted & (wrong > 0)).astype(jnp.int32)),
         by_uncertainty=uncertainty is not None,
     )
-    return spoilt_unless(~jnp.isnan(trust).any(), certificate)
+    return spoilt_unless(~jnp.isnan(trust).any() & is_mask(weights), certificate)

@@ -33,11 +33,8 @@ class Found(NamedTuple):
 def search(trust: Array, wrong: Array, codes: Array | None, goal: Goal) -> Found:
     """Units are rows or groups. They are ranked by their most trusted row, and count as wrong if any row is."""
     rows, least = len(trust), least_trials(goal.max_risk, goal.failure)
-    if codes is None:
-        units, best, any_wrong = jnp.int32(rows), trust, wrong
-    else:
-        units = codes.max().astype(jnp.int32) + 1
-        best, any_wrong = (jax.ops.segment_max(x, codes, rows) for x in (trust, wrong))
+    best, any_wrong = (x if codes is None else jax.ops.segment_max(x, codes, rows) for x in (trust, wrong))
+    units = (best > -jnp.inf).sum(dtype=jnp.int32)  # rows that are left out have no trust at all
     doubts, any_wrong = jax.lax.sort((-best, any_wrong > 0), num_keys=1)
     below = jnp.append(-doubts[1:], -jnp.inf)
     width = 2 * rounding(trust.dtype) * jnp.maximum(jnp.abs(below), goal.least_scale)

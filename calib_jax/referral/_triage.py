@@ -2,27 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_logits, check_count, check_fitted_on, check_range
+from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, on_labelled, on_logits
+from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import log_odds_of, tie_width
 from calib_jax._core.solvers.binomial import log_tail
 from calib_jax._core.solvers.boundary import least_trials
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import SAME_SITE, any_of, described, percent
+from calib_jax._core.weights import THINNING, check_mask, is_mask
+from calib_jax._core.words import SAME_SITE, any_of, percent, threshold
+from calib_jax.base import Decision, Promise
 
 OUTCOMES = ("rule out", "refer", "rule in")
 
 
 @register("triage")
-class Triage:
+class Triage(Decision):
     """The outcome of `certify_triage`. Printing it explains it in words.
 
     Attributes:
@@ -48,6 +51,7 @@ class Triage:
     min_specificity: float | None = static()
     confidence: float = static()
     grouped: bool = static()
+    _needs_order_alone: ClassVar[bool] = True
 
     @property
     def rule_out_below(self) -> Array:
@@ -71,6 +75,20 @@ class Triage:
         check_fitted_on(logits, self.num_classes, np.shape(self.certified))
         return on_logits(_decide, logits, self.low, self.high, positive=self.positive)
 
+    def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
+        target = any_of([self._named(class_names)[c] for c in self.positive])
+        goals = {f"a sensitivity for {target}": self.min_sensitivity, "a specificity": self.min_specificity}
+        return [Promise(name, level, any_miss=True) for name, level in goals.items() if level is not None]
+
+    def misses(self, logits: Array, labels: Array) -> tuple[Any, Any]:
+        decided, labels = at_hand(self.decide(logits), labels)
+        sides = 1 if self.min_specificity is None else 2
+        is_positive = (labels[:, None] == np.array([self.positive])).any(axis=1, keepdims=True)
+        return is_positive == np.array([[True, False][:sides]]), decided[:, None] == np.array([[0, 2][:sides]])
+
+    def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        return {"decision": np.array(OUTCOMES)[np.asarray(self.decide(logits))]}
+
     def _needed(self, target: float) -> int:
         return least_trials(1 - target, _failure(self.confidence, self.min_specificity))
 
@@ -80,11 +98,8 @@ class Triage:
         known = 0 < len(self.positive) < self.num_classes and set(self.positive) <= set(range(self.num_classes))
         return known and bool(((low <= high) & (refers_all != self.certified)).all())
 
-    def __str__(self) -> str:
-        return described(self, self.certified, self.num_classes)
-
-    def _warning(self, names: Sequence[str]) -> None:
-        return None
+    def _is_one_at_hand(self) -> bool:
+        return is_concrete(self) and not np.ndim(self.certified)
 
     def _in_words(self, names: Sequence[str]) -> str:
         if self.positives < 0:
@@ -101,10 +116,10 @@ class Triage:
         if not self.certified:
             lacking = (f"{need:,} {side} {unit} and there are {have:,}" for side, have, need in counts if have < need)
             return f"Not certified: showing {goal}, takes {', and '.join(lacking)}. Every case is referred."
-        rule = f"Rule out below a risk of {_risk(self.low)}"
-        effect = f"That rules out {self.ruled_out:.1%} of the negative validation cases"
+        rule = f"Rule out below a risk of {_risk(self.low, up=False)}"
+        effect = f"Among the cases that it was fitted on, that rules out {self.ruled_out:.1%} of the negative ones"
         if both:
-            rule += f", rule in above {_risk(self.high)},"
+            rule += f", rule in above {_risk(self.high, up=True)},"
             effect += f", and rules in {self.ruled_in:.1%} of the positive ones"
         if self.grouped:
             per = "The promise is per patient (group), who counts as missed if any positive case of theirs is ruled out"
@@ -113,8 +128,7 @@ class Triage:
             per = "The promise is per case, and takes cases as independent."
         counted = " and ".join(f"{have:,} {side}" for side, have, _ in counts)
         return (
-            f"Certified on {counted} {unit}: {goal}. {rule} and refer the rest, which count as no error. {effect}. "
-            f"{per} {SAME_SITE}"
+            f"Certified on {counted} {unit}: {goal}. {rule} and refer the rest to a person. {effect}. {per} {SAME_SITE}"
         )
 
 
@@ -127,6 +141,7 @@ def certify_triage(
     min_specificity: float | None = None,
     confidence: float = 0.95,
     groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> Triage:
     """Thresholds on the probability of the positive classes: rule out below one, rule in above the other.
 
@@ -144,6 +159,7 @@ def certify_triage(
         confidence: the probability with which both promises hold together.
         groups: [N] patient ids. The promise is then about patients: one is missed if any positive case of theirs is
             ruled out, and is a false alarm if any negative one is ruled in.
+        weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
@@ -159,11 +175,12 @@ def certify_triage(
         check_range("min_specificity", min_specificity, 1e-3, 1 - 1e-6)
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
     logits = as_logits(logits, ROWS)
+    check_mask(weights, THINNING)
     return on_labelled(
         _certify,
         logits,
         labels,
-        None,
+        weights,
         None if groups is None else group_codes(groups, np.shape(labels)),
         exact_rows=True,
         positive=_positive_classes(positive, logits.shape[-1]),
@@ -187,8 +204,8 @@ def _failure(confidence: float, min_specificity: float | None) -> float:
     return (1 - confidence) / (1 if min_specificity is None else 2)
 
 
-def _risk(log_odds: Array) -> str:
-    return f"{float(jax.nn.sigmoid(log_odds)):.6g}"
+def _risk(log_odds: Array, *, up: bool) -> str:
+    return threshold(math.exp(-np.logaddexp(0, -float(log_odds))), up=up)
 
 
 def _decide(logits: Array, low: Array, high: Array, *, positive: tuple[int, ...]) -> Array:
@@ -214,7 +231,7 @@ def _safe_cut(scores: Array, counted: Array, codes: Array | None, rate: float, f
 def _certify(
     logits: Array,
     labels: Array,
-    _: Array,
+    weights: Array,
     codes: Array | None,
     *,
     positive: tuple[int, ...],
@@ -223,9 +240,10 @@ def _certify(
     confidence: float,
 ) -> Triage:
     odds, is_positive = log_odds_of(jax.lax.stop_gradient(logits), positive), jnp.isin(labels, np.array(positive))
+    is_positive, is_negative = is_positive & (weights > 0), ~is_positive & (weights > 0)
     failure = _failure(confidence, min_specificity)
     low, positives = _safe_cut(odds, is_positive, codes, 1 - min_sensitivity, failure)
-    mirrored, negatives = _safe_cut(-odds, ~is_positive, codes, 1 - (min_specificity or 0.5), failure)
+    mirrored, negatives = _safe_cut(-odds, is_negative, codes, 1 - (min_specificity or 0.5), failure)
     certified = (low > -jnp.inf) & ((mirrored > -jnp.inf) | (min_specificity is None))
     low, high = jnp.where(certified, low, -jnp.inf), jnp.where(certified & bool(min_specificity), -mirrored, jnp.inf)
     # Where the classes lie far apart the cuts cross, and any point between them keeps both promises.
@@ -234,11 +252,11 @@ def _certify(
     def share(decided: Array, among: Array) -> Array:
         return ((decided & among).sum() / jnp.maximum(among.sum(), 1)).astype(odds.dtype)
 
-    return Triage(
+    triage = Triage(
         certified=certified,
         low=low,
         high=high,
-        ruled_out=share(odds < low, ~is_positive),
+        ruled_out=share(odds < low, is_negative),
         ruled_in=share(odds > high, is_positive),
         positives=positives,
         negatives=negatives,
@@ -249,3 +267,4 @@ def _certify(
         confidence=confidence,
         grouped=codes is not None,
     )
+    return spoilt_unless(is_mask(weights), triage)

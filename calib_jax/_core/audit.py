@@ -1,0 +1,188 @@
+"""Whether labelled cases bear out a promise. docs/audits.md has the method."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calib_jax._core.rates import Rate, rate_among
+from calib_jax._core.solvers.boundary import least_trials
+from calib_jax._core.words import percent, rounded_up
+
+VERDICTS = ("broken", "not shown", "met")  # the worst first
+_OUT_OF_REACH = 1e7  # cases
+
+
+class Promise(NamedTuple):
+    """One thing that a `Decision` promises: that it misses no more than a share of the cases that it is about.
+
+    Attributes:
+        name: of the promised figure, such as "sensitivity".
+        level: the promised figure, as a fraction.
+        at_least: True if the figure is the share that is not missed, and False if it is the share that is.
+        any_miss: a patient counts as missed if any of their cases is. Otherwise they count by the share that is.
+        slack: how much more may be missed before the promise counts as broken, if it holds on average over fits only.
+
+    Examples:
+        >>> round(cj.Promise("sensitivity", 0.95).allowed, 2)
+        0.05
+    """
+
+    name: str
+    level: float
+    at_least: bool = True
+    any_miss: bool = False
+    slack: float = 0.0
+
+    @property
+    def allowed(self) -> float:
+        """The share that may be missed."""
+        return 1 - self.level if self.at_least else self.level
+
+    def __str__(self) -> str:
+        return f"{self.name} of at {'least' if self.at_least else 'most'} {percent(self.level)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    """What `Decision.audit` returns. Printing it gives a sentence for each promise.
+
+    A decision can make several promises. The fields are then those of the one that fared worst.
+
+    Attributes:
+        verdict: "met" if the whole interval keeps the promise, "broken" if none of it does, and otherwise "not shown".
+        estimate: the promised figure on these cases, such as the sensitivity. It is NaN if no case bears on it.
+        interval: its lower and upper end.
+        promised: the figure that was promised.
+        name: of that figure.
+        counted: the cases or patients that the promise is about, without weights.
+        missed: those among them with a miss.
+        unit: "case" or "patient".
+        needed: with "not shown", about how many more such cases or patients would settle it if they fared like these.
+            It is infinite if no number would, and 0 once settled.
+        parts: an `Audit` for each promise.
+    """
+
+    verdict: str
+    estimate: float
+    interval: tuple[float, float]
+    promised: float
+    name: str
+    counted: int
+    missed: int
+    unit: str
+    needed: float
+    parts: tuple["Audit", ...] = dataclasses.field(default=(), repr=False)
+    _sentence: str = dataclasses.field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return "\n".join(part._sentence for part in self.parts or [self])
+
+    def _as_json(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self).items() if name not in ("parts", "_sentence")}
+        finite = {name: None for name in ("estimate", "needed") if not math.isfinite(values[name])}
+        return values | finite | {"interval": list(self.interval), "text": self._sentence}
+
+
+class Units(NamedTuple):
+    """Who the rows are."""
+
+    codes: np.ndarray  # of their groups
+    weights: np.ndarray
+    per_patient: bool  # whether the promise is
+
+
+def audit_promises(
+    promises: Sequence[Promise], counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float
+) -> Audit:
+    """`counted` and `missed` are [N, promises]. The intervals hold together with probability `confidence`."""
+    each = 1 - (1 - confidence) / len(promises)
+    used = counted & (units.weights > 0)[:, None]
+    parts = [_audit(promise, used[:, i], missed[:, i], units, each) for i, promise in enumerate(promises)]
+    order = sorted(range(len(parts)), key=lambda i: (VERDICTS.index(parts[i].verdict), -_excess(parts[i], promises[i])))
+    return dataclasses.replace(parts[order[0]], parts=tuple(parts))
+
+
+def without_a_promise(unit: str) -> Audit:
+    sentence = "Not shown: this decision was not certified, so it refers every case and promises nothing."
+    return Audit("not shown", math.nan, (0.0, 1.0), math.nan, "", 0, 0, unit, math.inf, (), sentence)
+
+
+def _excess(audit: Audit, promise: Promise) -> float:
+    return float(np.nan_to_num((audit.promised - audit.estimate) * (1 if promise.at_least else -1)))
+
+
+def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float) -> Audit:
+    if units.per_patient:
+        rate = _rate_of_patients(promise, counted, missed, units)
+        count, misses = (len(np.unique(units.codes[rows])) for rows in (counted, counted & missed))
+    else:
+        rate = rate_among(counted, missed, units.codes, units.weights)
+        count, misses = int(counted.sum()), int((counted & missed).sum())
+    low, high = rate.interval(confidence)
+    verdict = _verdict(promise, low, high)
+    audit = Audit(
+        verdict=verdict,
+        estimate=1 - rate.estimate if promise.at_least else rate.estimate,
+        interval=(1 - high, 1 - low) if promise.at_least else (low, high),
+        promised=promise.level,
+        name=promise.name,
+        counted=count,
+        missed=misses,
+        unit="patient" if units.per_patient else "case",
+        needed=_needed(promise, rate, count, confidence) if verdict == "not shown" else 0,
+    )
+    is_weighted = len(np.unique(units.weights[units.weights > 0])) > 1
+    return dataclasses.replace(audit, _sentence=_in_words(audit, promise, is_weighted, low > promise.allowed))
+
+
+def _rate_of_patients(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units) -> Rate:
+    """A patient weighs as much as the heaviest of their rows that count."""
+    sizes, misses = (np.bincount(units.codes, units.weights * rows) for rows in (counted, counted & missed))
+    weights = np.zeros(len(sizes))
+    np.maximum.at(weights, units.codes[counted], units.weights[counted])
+    present = sizes > 0
+    shares = 1.0 * (misses[present] > 0) if promise.any_miss else misses[present] / sizes[present]
+    return Rate.of(shares, weights[present], units.weights.max(initial=0))
+
+
+def _verdict(promise: Promise, low: float, high: float) -> str:
+    if low > promise.allowed + promise.slack:
+        return "broken"
+    return "met" if high <= promise.allowed else "not shown"
+
+
+def _needed(promise: Promise, rate: Rate, count: int, confidence: float) -> float:
+    if not count:
+        return least_trials(promise.allowed, (1 - confidence) / 2)
+
+    def settles(total: float) -> bool:
+        return _verdict(promise, *rate.repeated(total / count).interval(confidence)) != "not shown"
+
+    too_few, enough = count, int(max(_OUT_OF_REACH, 10 * count))
+    if not settles(enough):
+        return math.inf
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if settles(middle) else (middle, enough)
+    return enough - count
+
+
+def _in_words(audit: Audit, promise: Promise, is_weighted: bool, clearly_short: bool) -> str:
+    opening, units = f"{audit.verdict.capitalize()}: {promise}.", f"{audit.unit}s"
+    if not audit.counted:
+        return f"{opening} No {audit.unit} here bears on it. It takes {audit.needed:,} that do, at the least."
+    low, high = audit.interval
+    text = (
+        f"{opening} Here it is {audit.estimate:.1%}{' with the weights' * is_weighted} (interval {low:.1%} to "
+        f"{high:.1%}), and the rule failed {audit.missed:,} of the {audit.counted:,} {units} that it is about."
+    )
+    if audit.verdict != "not shown":
+        return text
+    if clearly_short:
+        text += " That falls short, but chance in the cases that it was fitted on could explain it."
+    if math.isinf(audit.needed):
+        return f"{text} It lies so near the promise that more {units} are unlikely to settle it."
+    return f"{text} About {rounded_up(audit.needed):,} more such {units} would settle it."
