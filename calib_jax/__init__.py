@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from calib_jax._core.checks import CalibrationWarning
     from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
     from calib_jax._io.saved import load, save
+    from calib_jax._monitoring.monitor import Monitor
     from calib_jax.base import (
         Audit,
         Augment,
@@ -54,6 +55,7 @@ __all__ = [
     "Comparison",
     "Decision",
     "Fit",
+    "Monitor",
     "Pipeline",
     "Pool",
     "Promise",
@@ -94,6 +96,7 @@ _DEFINED_IN = {
     "_core.checks": ("CalibrationWarning",),
     "_core.scores": ("from_binary_logits", "from_binary_probs", "from_probs"),
     "_io.saved": ("load", "save"),
+    "_monitoring.monitor": ("Monitor",),
     "base": (
         *("Audit", "Augment", "Calibrator", "Decision", "Fit", "Pool", "Promise", "Status"),
         *("guarded", "register", "static"),

@@ -20,7 +20,7 @@ from calib_jax._core.checks import (
     raise_for_values,
     warn,
 )
-from calib_jax._core.frozen import frozen
+from calib_jax._core.frozen import frozen, register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
 from calib_jax._core.status import Status, status_of, unsound_part
@@ -28,8 +28,17 @@ from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import numbered
 
 __all__ = [
-    *("Audit", "Augment", "Calibrator", "Decision", "Fit", "Pool", "Promise", "Status"),
-    *("guarded", "register", "static"),
+    "Audit",
+    "Augment",
+    "Calibrator",
+    "Decision",
+    "Fit",
+    "Pool",
+    "Promise",
+    "Status",
+    "guarded",
+    "register",
+    "static",
 ]
 
 Result = TypeVar("Result")
@@ -177,9 +186,10 @@ class Decision:
         return self._audited(np.asarray(counted), np.asarray(missed), units, confidence)
 
     def __str__(self) -> str:
-        if not self._is_one_at_hand():
-            return repr(self)
-        return "\n".join(filter(None, [self.describe(), self._warning(self._named(()))]))
+        return self._explained(()) if self._is_one_at_hand() else repr(self)
+
+    def _explained(self, class_names: Sequence[str]) -> str:
+        return "\n".join(filter(None, [self.describe(class_names), self._warning(self._named(class_names))]))
 
     @property
     def _is_per_patient(self) -> bool:
@@ -197,7 +207,7 @@ class Decision:
         return tuple(class_names) or numbered(getattr(self, "num_classes", 0))
 
     def _in_words(self, names: Sequence[str]) -> str:
-        return f"{type(self).__name__} promises {' and '.join(map(str, self.promises(names)))}."
+        return f"{type(self).__name__} promises: {'; '.join(map(str, self.promises(names)))}."
 
     def _warning(self, names: Sequence[str]) -> str | None:
         return None

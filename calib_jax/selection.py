@@ -13,7 +13,7 @@ from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_
 from calib_jax._core.groups import assign_folds, group_codes, standard_error
 from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS
 from calib_jax._core.types import ArrayLike
-from calib_jax._core.weights import effective_size, sampling_weights, weights_as_evidence
+from calib_jax._core.weights import effective_size, weights_as_evidence
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.base import Fit
 
@@ -127,14 +127,14 @@ def select_calibrator(
     raise_for_values(logits, labels, as_weights(weights, labels.shape))
     codes = group_codes(groups, labels.shape)
     logits, labels = logits.reshape(*logits.shape[:members], -1, logits.shape[-1]), labels.ravel()
-    weights = np.ones(len(labels)) if weights is None else sampling_weights(np.ravel(weights), len(labels))
+    weights = np.ones(len(labels)) if weights is None else np.asarray(as_numbers("weights", weights), float).ravel()
     if not (used := weights > 0).all():
         logits, labels, weights = logits[..., used, :], labels[used], weights[used]
         codes = group_codes(codes[used], len(labels))
     weights = weights_as_evidence(weights)
     if method in _WITH_A_MATRIX and logits.shape[-1] > _MOST_CLASSES_OF_A_MATRIX:
         raise ValueError(
-            f"The method {method!r} would fit {logits.shape[-1] ** 2:,} numbers for these {logits.shape[-1]:,} classes, "
+            f"The method {method!r} would fit {logits.shape[-1] ** 2:,} numbers for {logits.shape[-1]:,} classes, "
             "which takes too much memory. Use 'bayesian', 'vector' or 'temperature'."
         )
     plan = _Plan("temperature" if method == "auto" else method, "mean" if members else None)

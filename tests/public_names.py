@@ -9,7 +9,10 @@ import calib_jax as cj
 
 # Users receive these rather than build them, so their constructors are no part of the interface.
 _NOT_CONSTRUCTED = (
+    cj.Audit,
     cj.Augment,
+    cj.Decision,
+    cj.Monitor,
     cj.Comparison,
     cj.Fit,
     cj.Pool,
@@ -40,7 +43,9 @@ def _with_members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     for member in value.__all__ if inspect.ismodule(value) else ():
         yield from _with_members(f"{name}.{member}", getattr(value, member))
     for method in vars(value) if inspect.isclass(value) else ():
-        inherited = method == "apply" and value is not cj.Calibrator
+        inherited = value not in (cj.Calibrator, cj.Decision) and any(
+            hasattr(base, method) and issubclass(value, base) for base in (cj.Calibrator, cj.Decision)
+        )
         if not (method.startswith("_") or inherited) and inspect.isroutine(getattr(value, method)):
             yield f"{name}.{method}", getattr(value, method)
 

@@ -97,17 +97,20 @@ def test_fit_evaluate_apply(files, capsys, tmp_path):
         assert nll(again.logits, again.labels) == approx(summary["after"]["nll"])
 
 
-def test_the_threshold_is_certified_on_rows_that_the_calibrator_never_saw(files, monkeypatch):
-    from calib_jax.predictions import _fit
+def test_the_threshold_is_certified_on_rows_that_the_calibrator_never_saw(files):
+    seen = {}
 
-    seen, predictions = {}, cj.predictions.read("val.csv")
-    for name in ("select_calibrator", "certify"):
-        real = getattr(_fit, name)
-        monkeypatch.setattr(
-            _fit, name, lambda *a, name=name, real=real, **k: seen.update({name: set(k["groups"])}) or real(*a, **k)
-        )
-    cj.predictions.fit(predictions, method="temperature", max_risk=0.15, group="patient")
-    assert not seen["certify"] & seen["select_calibrator"] and len(seen["certify"] | seen["select_calibrator"]) == 1500
+    def fit(logits, labels, weights):
+        seen["calibrator"] = set(logits[:, 0].tolist())
+        return cj.calibrators.fit_identity(logits, labels)
+
+    def decide(log_probs, labels, groups):
+        seen["decision"] = set(groups.tolist())
+
+    predictions = cj.predictions.read("val.csv")
+    cj.predictions.fit(predictions, method="own", fits={"own": fit}, decision=decide, group="patient")
+    patients = set(predictions.columns["patient"][np.isin(predictions.logits[:, 0], list(seen["calibrator"]))].tolist())
+    assert not patients & seen["decision"] and len(patients | seen["decision"]) == 1500
 
 
 def test_an_uncertified_model_refers_everything(files, capsys):
@@ -202,7 +205,7 @@ def test_a_triage_shares_rows_only_with_a_calibrator_that_keeps_their_order(file
         assert triage.positives + triage.negatives == rows
 
 
-@pytest.mark.parametrize("command", ["demo", "check", "fit", "evaluate", "apply", "update"])
+@pytest.mark.parametrize("command", ["demo", "check", "fit", "evaluate", "compare", "monitor", "apply", "update"])
 def test_help_has_an_example_that_parses(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

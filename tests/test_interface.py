@@ -16,8 +16,12 @@ def test_the_tables_list_every_method_and_metric():
     assert set(cj.metrics.__all__) - set(cj.metrics.METRICS) == {
         "METRICS",
         "Totals",
+        "calibration_intercept",
         "calibration_penalty",
+        "calibration_slope",
         "calibration_test",
+        "net_benefit",
+        "observed_to_expected",
         "reliability",
         "retention",
         "risk_coverage",

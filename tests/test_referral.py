@@ -82,6 +82,7 @@ def test_a_run_at_the_limit_crosses_the_boundary_as_rarely_as_promised(rate, row
     assert 0.035 < 1 - chances.sum() <= 0.05
 
 
+@pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
 def test_images_with_a_few_wrong_pixels_each_are_certified():
     labels = np.tile(np.arange(120) < 2, (200, 1))
     images = np.indices(labels.shape)[0]
@@ -99,6 +100,7 @@ def test_a_sacrificed_class_is_counted_and_named():
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1.0])
+@pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
 def test_a_score_of_ones_own_replaces_confidence(scale):
     logits, labels = np.float32([[3, 0]] * 1200), np.arange(1200) >= 900
     doubt = np.float32(scale * np.arange(1200))

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax import ensembles
-from calib_jax._core.frozen import KINDS, is_builtin, parts
+from calib_jax._core.frozen import parts
 from support import FITS, ROOT, members, succeeds
 
 MEMBERS, LABELS = members()
@@ -42,7 +42,7 @@ def test_a_new_process_gives_the_same_output(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_samples_cover_every_kind_and_open_whole(version):
+def test_released_samples_open_whole(version):
     """Never regenerate these samples: they stand for what users have stored."""
     folder = SAMPLES.with_name(f"fitted_v{version}")
     expected, seen = np.load(folder / "expected.npz"), set()
@@ -55,7 +55,7 @@ def test_samples_cover_every_kind_and_open_whole(version):
         logits = expected["logits"] if name in ON_MEMBERS else expected["logits"][0]
         result = loaded.compute()["nll"] if name == "totals" else getattr(loaded, "decide", loaded)(logits)
         assert_allclose(result, expected[name], atol=1e-5)
-    assert len(seen) == 14 if version == 1 else seen == set(filter(is_builtin, KINDS.values()))
+    assert len(seen) == {1: 14, 2: 33}[version]
     model = cj.load(folder / "model.npz")
     assert model.class_names == ("a", "b", "c", "d") and model.certificate.certified
 

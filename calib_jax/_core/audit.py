@@ -57,9 +57,11 @@ class Audit:
         interval: its lower and upper end.
         promised: the figure that was promised.
         name: of that figure.
+        at_least: whether it was promised as a lower limit.
         counted: the cases or patients that the promise is about, without weights.
         missed: those among them with a miss.
         unit: "case" or "patient".
+        counted_cases: `counted` in cases, whatever the unit. Likewise `missed_cases`.
         needed: with "not shown", about how many more such cases or patients would settle it if they fared like these.
             It is infinite if no number would, and 0 once settled.
         parts: an `Audit` for each promise.
@@ -74,6 +76,9 @@ class Audit:
     missed: int
     unit: str
     needed: float
+    at_least: bool = True
+    counted_cases: int = 0
+    missed_cases: int = 0
     parts: tuple["Audit", ...] = dataclasses.field(default=(), repr=False)
     _sentence: str = dataclasses.field(default="", repr=False)
 
@@ -82,7 +87,7 @@ class Audit:
 
     def _as_json(self) -> dict[str, Any]:
         values = {name: value for name, value in vars(self).items() if name not in ("parts", "_sentence")}
-        finite = {name: None for name in ("estimate", "needed") if not math.isfinite(values[name])}
+        finite = {name: None for name in ("estimate", "promised", "needed") if not math.isfinite(values[name])}
         return values | finite | {"interval": list(self.interval), "text": self._sentence}
 
 
@@ -107,7 +112,7 @@ def audit_promises(
 
 def without_a_promise(unit: str) -> Audit:
     sentence = "Not shown: this decision was not certified, so it refers every case and promises nothing."
-    return Audit("not shown", math.nan, (0.0, 1.0), math.nan, "", 0, 0, unit, math.inf, (), sentence)
+    return Audit("not shown", math.nan, (0.0, 1.0), math.nan, "", 0, 0, unit, math.inf, _sentence=sentence)
 
 
 def _excess(audit: Audit, promise: Promise) -> float:
@@ -115,12 +120,12 @@ def _excess(audit: Audit, promise: Promise) -> float:
 
 
 def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float) -> Audit:
+    count, misses = cases, missed_cases = int(counted.sum()), int((counted & missed).sum())
     if units.per_patient:
         rate = _rate_of_patients(promise, counted, missed, units)
         count, misses = (len(np.unique(units.codes[rows])) for rows in (counted, counted & missed))
     else:
         rate = rate_among(counted, missed, units.codes, units.weights)
-        count, misses = int(counted.sum()), int((counted & missed).sum())
     low, high = rate.interval(confidence)
     verdict = _verdict(promise, low, high)
     audit = Audit(
@@ -129,6 +134,9 @@ def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Uni
         interval=(1 - high, 1 - low) if promise.at_least else (low, high),
         promised=promise.level,
         name=promise.name,
+        at_least=promise.at_least,
+        counted_cases=cases,
+        missed_cases=missed_cases,
         counted=count,
         missed=misses,
         unit="patient" if units.per_patient else "case",
@@ -171,7 +179,7 @@ def _needed(promise: Promise, rate: Rate, count: int, confidence: float) -> floa
 
 
 def _in_words(audit: Audit, promise: Promise, is_weighted: bool, clearly_short: bool) -> str:
-    opening, units = f"{audit.verdict.capitalize()}: {promise}.", f"{audit.unit}s"
+    opening, units = f"{audit.verdict.capitalize()}: the promised {promise}.", f"{audit.unit}s"
     if not audit.counted:
         return f"{opening} No {audit.unit} here bears on it. It takes {audit.needed:,} that do, at the least."
     low, high = audit.interval

@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +119,15 @@ def as_labels(labels: ArrayLike, rows: int | tuple[int, ...]) -> Any:
     if jnp.issubdtype(labels.dtype, jnp.floating):
         raise TypeError(f"labels must be integers, got dtype {labels.dtype}. Convert with .astype(int).")
     return labels
+
+
+def as_positive_classes(positive: int | Sequence[int], classes: int) -> tuple[int, ...]:
+    chosen = np.ravel(sorted(positive) if isinstance(positive, set | frozenset) else positive).tolist()
+    for each in chosen:
+        check_count("Each class in positive", each, least=0)
+    if not 0 < len(set(chosen)) < classes or max(chosen) >= classes:
+        raise ValueError(f"positive must name some of the classes 0..{classes - 1}, and not all, got {positive!r}.")
+    return tuple(sorted(set(chosen)))
 
 
 def as_weights(weights: ArrayLike | None, shape: tuple[int, ...]) -> Any:

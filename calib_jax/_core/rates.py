@@ -1,8 +1,8 @@
 """An interval for a rate: exact for cases that count alike, and conservative for patients and for weights.
 
-Misses and hits are two weighted sums. Each gets the gamma bounds of Fay and Feuer (1997), whose upper end allows for one
-more case of the largest weight, seen or not. The bounds of their ratio follow a beta distribution (as in Fay, Proschan and
-Brittain, 2015), which with equal weights is that of Clopper and Pearson.
+Misses and hits are two weighted sums. Each gets the gamma bounds of Fay and Feuer (1997), whose upper end allows for
+one more case of the largest weight, seen or not. The bounds of their ratio follow from a beta distribution. With equal
+weights they are those of Clopper and Pearson.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Rate(NamedTuple):
 
     @classmethod
     def of(cls, missed: np.ndarray, weights: np.ndarray, heaviest: float = 0.0) -> "Rate":
-        """From independent units, each with the share of it that was `missed`. A share is as noisy as all or nothing."""
+        """From independent units, with the share of each that was `missed`, taken to be as noisy as all or nothing."""
         misses, hits = (_Sum(float(share @ weights), float(share @ weights**2)) for share in (missed, 1 - missed))
         return cls(misses, hits, max(heaviest, weights.max(initial=0)))
 

@@ -5,7 +5,9 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
-SAME_SITE = "This holds for cases like those that it was fitted on, not for a site that differs."
+SAME_SITE = (
+    "This holds for cases like those that it was fitted on, not for a shifted site, where patients or equipment differ."
+)
 ISOLATE, END_OF_ISOLATE = "\u2068", "\u2069"
 _DIRECTION_MARKS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
@@ -47,3 +49,12 @@ def any_of(names: Sequence[str]) -> str:
 def numbered(classes: int) -> tuple[str, ...]:
     """The names of classes that have none."""
     return tuple(map(str, range(classes)))
+
+
+def in_columns(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """A table as text. The columns after the first `text_columns` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (
+        [x.ljust(widths[i]) if i < text_columns else x.rjust(widths[i]) for i, x in enumerate(row)] for row in rows
+    )
+    return "\n".join("  ".join(row).rstrip() for row in cells)

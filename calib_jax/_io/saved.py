@@ -12,7 +12,7 @@ from calib_jax._io.atomic import PathLike, atomic_write
 from calib_jax._io.npz import array_bytes, read_npz
 from calib_jax._io.upgrades import from_version_1
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAX_BYTES = 8 * 1024**3
 
 

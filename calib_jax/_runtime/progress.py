@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 
-def progress_bar(description: str, total: int, enabled: bool = True) -> Any:
+def progress_bar(description: str, total: int | None, enabled: bool = True) -> Any:
     """A bar that appears only once work has taken two seconds, and writes sparingly to log files."""
     from tqdm import tqdm  # not tqdm.auto, which warns in a notebook that lacks ipywidgets
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from calib_jax._core.checks import warn
+from calib_jax._fitting.doubts import luck_of_a_step
 from calib_jax._io.tables import flag, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import LabelReading, distinct_labels, indices_by_name
@@ -155,7 +156,7 @@ def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarra
         is_doubtful, is_unlikely = expected_errors > 4, expected_errors > 8
     elif logits.shape[1] == 2:
         odds = logits[:, 1] - logits[:, 0]
-        luck = min(_luck_of_a_step(odds, labels == 1), _luck_of_a_step(-odds, labels == 1))
+        luck = min(luck_of_a_step(odds, labels == 1), luck_of_a_step(-odds, labels == 1))
         problem = f"{subject} are a step function of the score: one cut-off gives them all"
         is_doubtful, is_unlikely = luck < 0.05, luck < 1e-4
     else:
@@ -164,15 +165,6 @@ def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarra
         raise own_predictions(source, problem, rival)
     if is_unlikely:
         warn(f"{problem}. Check that they are the true labels, and not the model's own predictions.")
-
-
-def _luck_of_a_step(odds: np.ndarray, hits: np.ndarray) -> float:
-    """If no hit scores below a miss, the chance that true labels would fall so; otherwise 1."""
-    if hits.all() or not hits.any() or (top_miss := odds[~hits].max()) > (lowest_hit := odds[hits].min()):
-        return 1.0
-    cut = (top_miss + lowest_hit) / 2  # rounding can put both labels on it, and such rows say nothing
-    below, above = (min(int(np.sum((gap > 0) & (gap < _CLOSE_CALL))), 100) for gap in (cut - odds, odds - cut))
-    return 1 / math.comb(below + above, above)
 
 
 def rival_labels(source: Source) -> str | None:

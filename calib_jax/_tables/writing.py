@@ -37,9 +37,16 @@ def write_table(file: BinaryIO, columns: dict[str, np.ndarray], delimiter: str) 
     stream = io.TextIOWrapper(file, encoding, newline="")
     stream.write(delimiter.join(_as_cells(list(columns), delimiter)) + "\r\n")
     # One format for a whole row is twice as fast as the csv module on formatted numbers.
+    columns = {name: _blank_where_unknown(cells) for name, cells in columns.items()}
     row = delimiter.join("%.8g" if cells.dtype.kind == "f" else "%s" for cells in columns.values()) + "\r\n"
     for start in range(0, max(map(len, columns.values())), _ROWS_AT_ONCE):
         chunk = (cells[start : start + _ROWS_AT_ONCE] for cells in columns.values())
-        parts = [part.tolist() if part.dtype.kind in "fi" else _as_cells(part.tolist(), delimiter) for part in chunk]
+        parts = [part.tolist() if part.dtype.kind in "biuf" else _as_cells(part.tolist(), delimiter) for part in chunk]
         stream.write("".join(map(row.__mod__, zip(*parts, strict=True))))
     stream.detach()
+
+
+def _blank_where_unknown(cells: np.ndarray) -> np.ndarray:
+    if cells.dtype.kind != "f" or not np.isnan(cells).any():
+        return cells
+    return np.where(np.isnan(cells), "", np.strings.mod("%.8g", cells))

@@ -1,6 +1,7 @@
 """The `calib-jax` command."""
 
 import contextlib
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 0, or 1 after a message about the input.
+    """Run a command, and return its exit status: 0, 1 after a message about the input, or 3 for a monitor's alarm.
 
     Without `argv` the process is taken to be the command's own, and gets a compilation cache.
     """
@@ -22,14 +23,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             from calib_jax.cli import _commands  # only now, so that help and usage errors come at once
 
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            getattr(_commands, flags.command)(flags)
+            return getattr(_commands, flags.command)(flags) or 0
     except KeyboardInterrupt:
         return 130
-    except MemoryError:
-        print("error: out of memory. Split the file into parts.", file=sys.stderr)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+            raise
+        print("error: out of memory. Split the file into parts, or use a simpler --method.", file=sys.stderr)
         return 1
     except (ValueError, TypeError, OSError, FloatingPointError) as error:
         message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         print(f"error: {message}", file=sys.stderr)
         return 1
-    return 0

@@ -9,19 +9,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import calib_jax as cj
+from calib_jax._core.words import in_columns
 from calib_jax._io.atomic import check_output
+from calib_jax._io.tables import find_name
+from calib_jax.base import Decision
+from calib_jax.cli._parser import ALARM
+from calib_jax.predictions._cutoffs import raw_cutoffs
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._risks.words import verdict_on
-from calib_jax.predictions._types import classes_named, find_name
+from calib_jax.predictions._types import classes_named
 
 # The flags that are keywords of `predictions.read`.
 _READING = (
     *("scores", "score_column", "classes", "positive", "label_column", "labels", "labels_from", "id_column"),
-    *("case", "member_column", "drop_missing", "sheet", "uncalibrated"),
+    *("case", "member_column", "drop_missing", "drop_label", "sheet", "uncalibrated"),
 )
 
 
@@ -36,7 +39,7 @@ def demo(flags: argparse.Namespace) -> None:
     outcome = _demo.run(setup, flags.out, flags.members, flags.epochs, flags.seed)
     print(f"\n1. Fit, on {len(setup.validation)} clean images.\n{outcome.pipeline}\n\n2. Predict.")
     cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in outcome.rows]
-    _print_table([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2)
+    print(in_columns([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2))
     print(f"Single model: the mean over members. Shifted: {', '.join(_demo.SHIFTS)} at severity {_demo.SEVERITY}.")
     print("\n3. Adapt, without labels.")
     for name, adapted in outcome.adapted.items():
@@ -58,7 +61,7 @@ def check(flags: argparse.Namespace) -> None:
 
 def fit(flags: argparse.Namespace) -> None:
     check_output(flags.output, filter(None, [*flags.files, flags.labels]))
-    predictions = _read(flags, None, flags.group)
+    predictions = _read(flags, None, flags.group, flags.weight_column)
     model, selection = cj.predictions.fit(
         predictions,
         method=flags.method,
@@ -70,24 +73,32 @@ def fit(flags: argparse.Namespace) -> None:
         min_specificity=flags.min_specificity,
         coverage=flags.coverage,
         coverage_by_class=flags.coverage_by_class,
+        weight_column=flags.weight_column,
     )
     cj.save(flags.output, model)
     print(selection)
-    if model.decisions and model.decision_share < 1:
+    if model.decisions and model.fitted_on and model.fitted_on.is_weighted:
+        print(
+            f"A guarantee needs cases that all had the same chance of being labelled. The file was thinned to such "
+            f"cases at random, and {model.decision_share:.1%} of it fitted the decision."
+        )
+    elif model.decisions and model.decision_share < 1:
         print(f"A random {model.decision_share:.0%} of the file fitted the decision, and the rest the calibrator.")
-    for decision in jax.device_get(model.decisions):
-        print(decision._in_words(model.class_names))
-        if not getattr(decision, "certified", True) and model.decision_share < 1:
+    for decision in model.decisions:
+        print(decision.describe(model.class_names))
+        if not decision._is_certified and model.decision_share < 1:
             print(f"That counts this part alone: the whole file needs {1 / model.decision_share:.2f} times as many.")
-    print(f"Wrote {flags.output}")
+    for sentence in raw_cutoffs(model):
+        print(sentence)
+    print(f"Wrote {flags.output}, whose fingerprint is {model._fingerprint()}.")
 
 
 def evaluate(flags: argparse.Namespace) -> None:
-    if flags.html:
-        check_output(flags.html, filter(None, [*flags.files, flags.labels, flags.model]))
+    _check_page(flags, *flags.files, flags.model)
     model = None if flags.model is None else _load(flags.model)
     lists = {text: text.split(",") for text in flags.subgroup}
-    predictions = _read(flags, model, flags.group, *lists, *itertools.chain(*lists.values()), *dict(flags.bands))
+    named = flags.group, flags.weight_column, flags.site, *lists, *itertools.chain(*lists.values()), *dict(flags.bands)
+    predictions = _read(flags, model, *named)
     # A column's own name may hold a comma.
     subgroups = [
         names if find_name(text, list(predictions.columns)) is None else [text] for text, names in lists.items()
@@ -101,33 +112,54 @@ def evaluate(flags: argparse.Namespace) -> None:
         seed=flags.seed,
         thresholds=flags.thresholds,
         bands=dict(flags.bands),
+        weight_column=flags.weight_column,
+        site=flags.site,
     )
+    _report(flags, evaluation, f"Calibration report: {flags.files[0].name}")
+
+
+def compare(flags: argparse.Namespace) -> None:
+    _check_page(flags, flags.old, flags.new)
+    old, new = (_read(flags, None, flags.group, flags.weight_column, files=[path]) for path in (flags.old, flags.new))
+    options = {name: getattr(flags, name) for name in ("id_column", "group", "weight_column", "thresholds", "seed")}
+    _report(flags, cj.predictions.compare(old, new, **options), f"{flags.new.name} against {flags.old.name}")
+
+
+def monitor(flags: argparse.Namespace) -> int:
+    _check_page(flags, *flags.files, flags.model)
+    model = _load(flags.model)
+    predictions = _read(flags, model, flags.group, flags.date, allow_unlabelled=True)
+    options = {name: getattr(flags, name) for name in ("date", "group", "label_delay", "confidence", "seed")}
+    replay = cj.predictions.monitor(predictions, model, **options)
+    _report(flags, replay, f"Monitoring report: {flags.files[0].name}")
+    return ALARM if replay.summary["alarm"] else 0
+
+
+def _check_page(flags: argparse.Namespace, *inputs: Path | None) -> None:
     if flags.html:
-        cj.report.write_html(flags.html, evaluation, title=f"Calibration report: {flags.files[0].name}")
-        print(f"Wrote {flags.html}", file=sys.stderr if flags.json else sys.stdout)
-    if flags.json:
-        print(json.dumps(evaluation.summary, indent=2, allow_nan=False))
-        return
-    if "positive" in evaluation.summary:
-        verdict = verdict_on(evaluation.summary)
-        print("", verdict.headline, " ".join(verdict.direction), " ".join(verdict.consequences), "", sep="\n")
-        _print_table(evaluation._risk_table())
-        print()
-    _print_table(evaluation.table())
-    print("\n".join(evaluation.findings()))
+        check_output(flags.html, filter(None, [*inputs, flags.labels]))
+
+
+def _report(flags: argparse.Namespace, result: Any, title: str) -> None:
+    if flags.html:
+        cj.report.write_html(flags.html, result, title=title)
+        print(f"Wrote {flags.html}", file=sys.stderr)
+    print(json.dumps(result.summary, indent=2, allow_nan=False) if flags.json else f"\n{result}")
 
 
 def apply(flags: argparse.Namespace) -> None:
     check_output(flags.output, [*flags.files, flags.model])
     model = _load(flags.model)
-    added = cj.predictions.write_calibrated(flags.output, _read(flags, model, with_labels=False), model)
+    flags.drop_missing |= flags.refer_missing
+    predictions = _read(flags, model, with_labels=False)
+    added = cj.predictions.write_calibrated(flags.output, predictions, model, refer_missing=flags.refer_missing)
     for column in (name for name in ("decision", "referral") if name in added):
         counts = ", ".join(f"{name} {count:,}" for name, count in zip(*np.unique_counts(added[column]), strict=True))
         print(
             f"{np.sum(added[column] == 'refer'):,} of {len(added[column]):,} cases are referred ({column}: {counts})."
         )
-    for decision in jax.device_get(model.decisions):
-        print("\n".join(filter(None, [decision._in_words(model.class_names), decision._warning(model.class_names)])))
+    for decision in (each for each in model.decisions if isinstance(each, Decision)):
+        print(decision._explained(model.class_names))
     print(f"Wrote {flags.output}")
 
 
@@ -136,22 +168,31 @@ def update(flags: argparse.Namespace) -> None:
     old, prevalence = _load(flags.model), flags.prevalence
     if flags.positive:
         old = dataclasses.replace(old, positive=classes_named(old, flags.positive))
-    with_labels = prevalence is None and not flags.no_labels
-    if flags.labels and not with_labels:
-        raise ValueError("An update uses --labels or else --prevalence or --no-labels. Leave one out.")
-    predictions = _read(flags, old, flags.group, with_labels=with_labels) if flags.files else None
-    model = cj.predictions.update(old, predictions, prevalence=prevalence, group=flags.group, seed=flags.seed)
+    if flags.labels and flags.no_labels:
+        raise ValueError("An update uses --labels or else --no-labels. Leave one out.")
+    predictions = None
+    if flags.files:
+        how: dict[str, Any] = {
+            "with_labels": not flags.no_labels,
+            "allow_unlabelled": prevalence is not None and not flags.drop_missing,
+        }
+        predictions = _read(flags, old, flags.group, flags.weight_column, **how)
+    if predictions is not None and predictions.labels is not None and prevalence is not None:
+        classes = np.unique(predictions.labels)
+        if classes[0] < 0 or len(classes) < len(old.class_names):
+            print("The labels are not used, because some row lacks one or some class has none.")
+            predictions = dataclasses.replace(predictions, labels=None)
+    options = {name: getattr(flags, name) for name in ("prevalence", "group", "seed", "weight_column")}
+    model = cj.predictions.update(old, predictions, **options)
     cj.save(flags.output, model)
     if old.adaptation is not None:
         print("This replaces the model's earlier update.")
     print(model.adaptation)
     for c in (old.positive or range(len(old.class_names)))[:10] if old.mean_probs is not None else ():
         was, now = (np.asarray(each.mean_probs)[c] for each in (old, model))
-        print(f"The mean probability of {old.class_names[c]} is {now:.1%} here, and was {was:.1%} at the old site.")
-    if prevalence is None and predictions is not None and predictions.labels is None:
-        print("Without labels a change of prevalence is not corrected. State it with --prevalence, or label 50 cases.")
-    elif prevalence is None:
-        print("This takes the labelled cases for a random sample of the site's, and learns its prevalence from them.")
+        here = f"is {now:.1%} here" if predictions else "is not known here without the site's predictions"
+        print(f"The mean probability of {old.class_names[c]} {here}, and was {was:.1%} at the old site.")
+    print(_what_an_update_assumes(predictions, prevalence is not None, flags.weight_column is not None))
     print(
         (
             "The old certificate no longer holds, so this model makes no decisions."
@@ -163,28 +204,38 @@ def update(flags: argparse.Namespace) -> None:
     print(f"Wrote {flags.output}")
 
 
+def _what_an_update_assumes(predictions: "cj.predictions.Predictions | None", stated: bool, weighted: bool) -> str:
+    if predictions is None:
+        return "This takes the site to differ in its prevalence alone."
+    if predictions.labels is None:
+        if stated:
+            return "This takes the file's cases for a random sample of the site's."
+        return "Without labels a change of prevalence is not corrected. State it with --prevalence, or label 50 cases."
+    if stated:
+        return "The labelled cases were weighted to the stated prevalence, so they may have been picked by outcome."
+    sample = "weighted" if weighted else "random"
+    return f"This takes the labelled cases for a {sample} sample of the site's, and learns its prevalence from them."
+
+
 def _load(path: Path) -> Model:
     model = cj.load(path)
     if not isinstance(model, Model):
         raise ValueError(
-            f"{path} holds a calibrator without class names. "
+            f"{path} holds a {type(model).__name__}, not a model for files with their class names. "
             "Use calib_jax.load on it, or make a model with calib-jax fit."
         )
     return model
 
 
 def _read(
-    flags: argparse.Namespace, model: Model | None, *other_columns: str | None, **options: Any
+    flags: argparse.Namespace,
+    model: Model | None,
+    *other_columns: str | None,
+    files: Sequence[Path] = (),
+    **options: Any,
 ) -> "cj.predictions.Predictions":
     stated = {name: value for name in _READING if (value := getattr(flags, name, None)) is not None}
     ignore = [*flags.ignore, *filter(None, other_columns)]
-    predictions = cj.predictions.read(*flags.files, model=model, ignore=ignore, **stated, **options)
+    predictions = cj.predictions.read(*(files or flags.files), model=model, ignore=ignore, **stated, **options)
     print("\n".join(predictions.notes), file=sys.stderr if getattr(flags, "json", False) else sys.stdout, flush=True)
     return predictions
-
-
-def _print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        print("  ".join(cells).rstrip())

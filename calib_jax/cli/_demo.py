@@ -85,14 +85,14 @@ def run(setup: Setup, out: Path, members: int, epochs: int, seed: int) -> Outcom
     for ax, name in zip(axes[0], ("clean", "shifted"), strict=True):
         logits = view_logits(setup.test.images if name == "clean" else shifted(shift_key, setup.test.images))
         outcome.adapted[name] = dataclasses.replace(pipeline, decision=None, dropped_decision=True).adapt(None, logits)
-        calibrated = np.asarray(pipeline(None, logits))
+        calibrated = np.asarray(pipeline(None, logits, check_drift=False))
         # Each method is one or more sets of predictions, whose scores are averaged.
         methods: dict[str, Any] = {
             "single model": logits[0],
             "pooled": [ensembles.mean_pool(logits[0])],
             "pool-then-calibrate": [without_views(logits[0])],
             "pool-then-calibrate + TTA": [calibrated],
-            "pool-then-calibrate + TTA + adapt": [outcome.adapted[name](None, logits)],
+            "pool-then-calibrate + TTA + adapt": [outcome.adapted[name](None, logits, check_drift=False)],
         }
         for method, sets in methods.items():
             scores = {key: float(np.mean([metric(z, labels) for z in sets])) for key, metric in _METRICS.items()}

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 from pathlib import Path
 
 from calib_jax import __version__
@@ -12,12 +13,15 @@ METHODS = (
     *("structured-matrix", "dirichlet", "matrix", "histogram", "venn-abers", "isotonic", "temperature+isotonic"),
 )
 KINDS = ("logits", "probs", "percent", "confidence")
+ALARM = 3  # an exit status: 1 is for bad input, and 2 for bad usage
 _FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY, up to 2 GiB each; several files are members of an ensemble"
 _EXAMPLES = {
     "demo": ["--members 3 --out results"],
     "check": ["val.csv", "submission.csv --labels truth.csv --score-column target"],
     "fit": ["val.csv -o model.npz", "val.csv -o model.npz --positive melanoma --min-sensitivity 0.95 --group patient"],
     "evaluate": ["test.csv --model model.npz --positive melanoma --subgroup site --bands age=40,60 --html report.html"],
+    "compare": ["old.csv new.csv --positive melanoma --group patient --html comparison.html"],
+    "monitor": ["log.csv --model model.npz --date seen_on --html monitor.html"],
     "apply": ["model.npz new.csv -o calibrated.csv"],
     "update": ["model.npz new.csv -o site.npz", "model.npz -o site.npz --prevalence melanoma=0.05"],
 }
@@ -40,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # abbreviations would turn every new flag into a break for someone
         )
         sub.set_defaults(command=name)
+        sub._negative_number_matcher = re.compile(r"-\.?\d")  # so that a list such as -1,9 is a value, not a flag
         return sub
 
     demo = command("demo", "Train a small mixup ensemble, then fit a pipeline, predict, adapt, decide and save.")
@@ -69,14 +74,12 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "Score labelled predictions, before and after a model.")
     evaluate.add_argument("files", type=Path, nargs="+", help=_FILES)
     evaluate.add_argument("--model", type=Path, metavar="MODEL.npz")
-    evaluate.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    evaluate.add_argument("--html", type=Path, metavar="REPORT.html", help="also write a report")
     evaluate.add_argument(
         "--subgroup",
         action="append",
         default=[],
         metavar="A,B,...",
-        help="columns to break the report and the JSON down by",
+        help="columns to break the results and audits down by",
     )
     evaluate.add_argument(
         "--bands",
@@ -87,30 +90,55 @@ def build_parser() -> argparse.ArgumentParser:
         help="likewise for a number (default: quartiles)",
     )
     evaluate.add_argument(
-        "--thresholds", type=_numbers, metavar="T,T,...", help="risks at which to treat (default: 0.05,0.1,0.2,0.5)"
+        "--site", metavar="COLUMN", help="compare the sites, and give the range to expect at a new one"
     )
     evaluate.add_argument("--bins", type=int, default=15, help="for ECE (default: %(default)s)")
+
+    compare = command("compare", "Compare two models' predictions for the same cases.")
+    compare.add_argument("old", type=Path, help="one model's predictions")
+    compare.add_argument("new", type=Path, help="the other's, joined by id")
+
+    monitor = command("monitor", f"Replay a log of cases in time order. The exit status is {ALARM} after an alarm.")
+    monitor.add_argument("files", type=Path, nargs="+", help=_FILES)
+    monitor.add_argument("--model", type=Path, required=True, metavar="MODEL.npz")
+    monitor.add_argument("--date", required=True, metavar="COLUMN", help="when each case was seen, as in 2026-01-31")
+    monitor.add_argument(
+        "--label-delay", type=float, metavar="DAYS", help="within which labels arrive (default: judged from the log)"
+    )
+    monitor.add_argument(
+        "--confidence", type=float, default=0.95, help="of never raising a false alarm (default: %(default)s)"
+    )
 
     apply = command("apply", "Calibrate new predictions with a model.")
     apply.add_argument("model", type=Path)
     apply.add_argument("files", type=Path, nargs="+", help=_FILES)
     apply.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".csv, .tsv or .npz")
+    apply.add_argument("--refer-missing", action="store_true", help="keep the rows that lack a score, as referred")
 
     update = command("update", "Move a model to a new site, from its prevalence, its predictions or a few labels.")
     update.add_argument("model", type=Path)
     update.add_argument("files", type=Path, nargs="*", help="the site's predictions; their labels are used, if any")
     update.add_argument("-o", "--output", type=Path, required=True, metavar="MODEL.npz")
     update.add_argument(
-        "--prevalence", type=_prevalence, metavar="[CLASS=]SHARE,...", help="at the site; used in place of labels"
+        "--prevalence", type=_prevalence, metavar="[CLASS=]SHARE,...", help="at the site; labels are weighted to it"
     )
     update.add_argument("--no-labels", action="store_true", help="leave the files' labels unread")
 
-    for sub in (demo, fit, evaluate, update):
+    for sub in (evaluate, compare, monitor):
+        sub.add_argument("--json", action="store_true", help="print JSON instead of text")
+        sub.add_argument("--html", type=Path, metavar="REPORT.html", help="also write a report")
+    for sub in (evaluate, compare):
+        sub.add_argument(
+            "--thresholds", type=_numbers, metavar="T,T,...", help="risks at which to treat (default: 0.05,0.1,0.2,0.5)"
+        )
+    for sub in (demo, fit, evaluate, compare, monitor, update):
         sub.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    for sub in (fit, evaluate, update):
+    for sub in (fit, evaluate, compare, monitor, update):
         sub.add_argument("--group", metavar="COLUMN", help="names each row's patient, who is then the unit")
-    for sub in (check, fit, evaluate, apply, update):
-        _add_reading(sub, labelled=sub is not apply, with_model=sub is not fit)
+    for sub in (fit, evaluate, compare, update):
+        sub.add_argument("--weight-column", metavar="COLUMN", help="holds 1 / each case's chance of being in the file")
+    for sub in (check, fit, evaluate, compare, monitor, apply, update):
+        _add_reading(sub, labelled=sub is not apply, with_model=sub not in (fit, compare))
     return parser
 
 
@@ -125,6 +153,13 @@ def _add_reading(command: argparse.ArgumentParser, *, labelled: bool, with_model
     if labelled:
         add("--labels", type=Path, metavar="FILE", help="labels, or a one-hot table, to join by id")
         add("--labels-from", type=int, choices=(0, 1), help="the number of the first class")
+        add(
+            "--drop-label",
+            type=_names,
+            action="extend",
+            metavar="A,B,...",
+            help="leave out and count the rows with these labels, such as -1 or pending",
+        )
     add("--id-column", metavar="COLUMN", help="matches the rows of several files")
     add("--case", metavar="COLUMN", help="with one row for each member: names the case")
     add("--member-column", metavar="COLUMN", help="and names the member")

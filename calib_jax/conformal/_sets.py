@@ -227,7 +227,7 @@ def _shares_of_group(strata: Array, codes: Array, dtype: jnp.dtype) -> tuple[Arr
 
 
 def _quantiles(scores: Array, strata: Array, count: int, codes: Array | None, alpha: float) -> tuple[Array, Array]:
-    """For each stratum, the lowest score that at most alpha of its units and a new, worst one lie above, and its units."""
+    """For each stratum: the lowest score with at most alpha of its units and a new, worst one above; its units."""
     if codes is None:
         shares, first = jnp.ones_like(scores), jnp.ones_like(scores, bool)
     else:

@@ -14,6 +14,7 @@ from calib_jax.metrics._binned import (
     reliability,
 )
 from calib_jax.metrics._ranking import aurc, auroc, retention, risk_coverage
+from calib_jax.metrics._risks import calibration_intercept, calibration_slope, net_benefit, observed_to_expected
 from calib_jax.metrics._scoring import (
     accuracy,
     balanced_accuracy,
@@ -36,7 +37,9 @@ __all__ = [
     "auroc",
     "balanced_accuracy",
     "brier",
+    "calibration_intercept",
     "calibration_penalty",
+    "calibration_slope",
     "calibration_test",
     "classwise_ece",
     "debiased_ece",
@@ -45,7 +48,9 @@ __all__ = [
     "entropy",
     "equal_mass_ece",
     "mce",
+    "net_benefit",
     "nll",
+    "observed_to_expected",
     "reliability",
     "retention",
     "risk_coverage",

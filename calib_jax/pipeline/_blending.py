@@ -1,16 +1,19 @@
-"""From the logits of views and members to one prediction an image, and how much each view should count."""
+"""From the logits of views and members to one prediction a case, and how much each view should count."""
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import CalibrationWarning
+from calib_jax._core.groups import standard_error
 from calib_jax._core.guard import on_logits
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.base import Fit, Pool
+from calib_jax._core.weights import weights_as_evidence
+from calib_jax._fitting.cases import Cases
+from calib_jax.base import Pool
 from calib_jax.calibrators import fit_temperature
 from calib_jax.ensembles._pools import weighted_logit_mean
 
@@ -18,27 +21,42 @@ _STRENGTHS = (1, 2 / 3, 1 / 3)  # of an equal weight. A free weight for each vie
 _WORTHWHILE = 1e-3  # of the NLL
 
 
-def pooled(logits: ArrayLike, view_weights: Sequence[float], pool: Pool) -> Array:
-    """[V, K, N, C] to [N, C]: each member's weighted mean of logits over the views, then the members' pool."""
-    members = on_logits(weighted_logit_mean, logits, np.array(view_weights, np.float32), members=True)
-    return _only_member(members) if len(members) == 1 else pool(members)
+def blended(logits: ArrayLike, view_weights: Sequence[float]) -> Array:
+    """[V, K, N, C] to [K, N, C]: each member's weighted mean of logits over the views."""
+    return on_logits(weighted_logit_mean, logits, np.array(view_weights, np.float32), members=True)
 
 
-_only_member = jax.jit(lambda members: jnp.squeeze(members, 0))
+def pooled(members: Any, pool: Pool) -> Array:
+    """[K, N, C] to [N, C]."""
+    return pool(members) if len(members) > 1 else first(members)
 
 
-def choose_view_weights(logits: ArrayLike, labels: np.ndarray, codes: np.ndarray, pool: Pool, fit: Fit) -> np.ndarray:
-    """Views that do harm get 0. The others share a weight that is chosen by the validation NLL of `fit`."""
+def first(stack: Any) -> Any:
+    return stack[0] if isinstance(stack, np.ndarray) else _first(stack)
+
+
+_first = jax.jit(lambda stack: stack[0])  # eager indexing would send its index to the device
+
+
+def choose_view_weights(cases: Cases, pool: Pool) -> np.ndarray:
+    """Views that do harm get 0. The others share a weight that is chosen by the NLL after temperature scaling.
+
+    A more flexible calibrator would be a noisier judge, because its NLL on its own rows jumps as it adapts to them.
+    """
+    logits, labels, weights = cases.logits, cases.labels, weights_as_evidence(cases.weights)
     one_view = np.eye(len(logits))
 
-    def losses(view_weights: np.ndarray, fit: Fit = fit_temperature) -> np.ndarray:
-        log_probs = pooled(logits, view_weights.tolist(), pool)
+    def losses(view_weights: np.ndarray) -> np.ndarray:
+        log_probs = pooled(blended(logits, view_weights.tolist()), pool)
         with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
-            calibrated = np.asarray(fit(log_probs, labels, weights=np.ones(len(labels), np.float32))(log_probs))
+            calibrated = np.asarray(fit_temperature(log_probs, labels, weights=weights)(log_probs))
         return np.minimum(-calibrated[np.arange(len(labels)), labels], 100)
 
+    def mean(values: np.ndarray) -> float:
+        return float(np.average(values, weights=weights))
+
     def standard_errors(harm: np.ndarray) -> float:
-        return harm.sum() / (np.sqrt(np.sum(np.bincount(codes, harm - harm.mean()) ** 2)) + 1e-6)
+        return mean(harm) / (standard_error(harm, cases.codes, weights) + 1e-9)
 
     if len(logits) == 1:
         return one_view[0]
@@ -47,16 +65,16 @@ def choose_view_weights(logits: ArrayLike, labels: np.ndarray, codes: np.ndarray
     kept = [
         view
         for view in one_view[1:]
-        if standard_errors(losses((one_view[0] + view) / 2) - plain) < 0.5 and losses(view).mean() < 1.5 * plain.mean()
+        if standard_errors(losses((one_view[0] + view) / 2) - plain) < 0.5 and mean(losses(view)) < 1.5 * mean(plain)
     ]
     if not kept:
         return one_view[0]
     shares = np.array(_STRENGTHS) / (len(kept) + 1)
     choices = [(1 - share * len(kept)) * one_view[0] + share * np.sum(kept, axis=0) for share in shares]
-    results, without = [losses(choice, fit) for choice in choices], losses(one_view[0], fit).mean()
-    best = min(results, key=np.mean)
+    results = [losses(choice) for choice in choices]
+    best = min(results, key=mean)
     # Sound views deserve an equal weight, so a smaller one must be better by a standard error.
     for choice, result in zip(choices, results, strict=True):
-        if result.mean() < (1 - _WORTHWHILE) * without and standard_errors(result - best) < 1:
+        if mean(result) < (1 - _WORTHWHILE) * mean(plain) and standard_errors(result - best) < 1:
             return choice
     return one_view[0]

@@ -1,69 +1,77 @@
 """Fitting a pipeline."""
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from calib_jax._core.checks import as_labels, raise_for_values
-from calib_jax._core.groups import group_codes, rows_for_a_decision
 from calib_jax._core.types import ArrayLike
-from calib_jax._runtime.batches import in_batches
-from calib_jax._runtime.images import Images, check_images
+from calib_jax._core.weights import weights_as_evidence
+from calib_jax._fitting.cases import Cases, as_class_names, label_positions
+from calib_jax._fitting.job import Decide, as_deciders, fit_job
+from calib_jax._runtime.images import check_images
 from calib_jax.augment import flips_and_shifts
 from calib_jax.base import Augment, Fit, Pool
-from calib_jax.calibrators import fit_bayesian, fit_temperature
+from calib_jax.calibrators import fit_bayesian
 from calib_jax.ensembles._pools import by_value, mean_pool
-from calib_jax.pipeline._blending import choose_view_weights, pooled
-from calib_jax.pipeline._inputs import cached_logits, fit_decision, views_of_each_image
+from calib_jax.pipeline._blending import choose_view_weights, first, pooled
+from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up
 from calib_jax.pipeline._pipeline import Pipeline
-from calib_jax.shift import fit_reference
-from calib_jax.tta._views import Predict, ViewRunner, as_views
+from calib_jax.selection import select_calibrator
+from calib_jax.tta._views import Predict, as_views
 
 _DRAWS_OF_A_POLICY = 4
 
 
 def fit_pipeline(
     predict: Predict | None,
-    images: Images | ArrayLike,
-    labels: ArrayLike,
+    images: Any,
+    labels: ArrayLike | None = None,
     *,
     views: Sequence[Augment] | Augment | None = None,
     fit: Fit = fit_bayesian,
-    decision: Callable[..., Any] | None = None,
+    decision: Decide | Sequence[Decide] | None = None,
     groups: ArrayLike | None = None,
     seed: int = 0,
     pool: Pool = mean_pool,
     batch_size: int = 128,
     mesh: Mesh | None = None,
     progress: bool = True,
+    method: str | None = None,
+    weights: ArrayLike | None = None,
+    classes: Sequence[Any] | None = None,
 ) -> Pipeline:
-    """From a model and validation images to a `Pipeline`: views, a pool, a calibrator and a decision.
+    """From a model and labelled inputs to a `Pipeline`: views, a pool, a calibrator and a decision.
 
-    Each member's logits are (1 - a) original + a mean(views). Views that do harm are dropped, and a is chosen
-    together with the calibrator, by validation NLL. Members are then pooled, and the pool is calibrated. Use 200
-    images or more. Not for use under `jit`, though its result is.
+    Each member's logits are (1 - a) original + a mean(views). Views that do harm are dropped, and a is chosen by the
+    NLL after temperature scaling. Members are then pooled, and the pool is calibrated. Use 200 cases or more, that the
+    model was not trained on. Not for use under `jit`, though its result is.
 
     Args:
-        predict: `predict(images) -> [B, C]`, or [K, B, C] for an ensemble, as in `tta.view_logits`. With None,
-            `images` is what `tta.view_logits(..., views=views)` gave, or logits [N, C] without views.
-        images: [N, H, W, channels], uint8 or floats in [0, 1], or a data set's streamed `images`.
-        labels: [N].
-        views: besides the original. The default is `augment.flips_and_shifts()`, and `()` is none. A single
-            random policy makes four views, which are the same draws for every image.
+        predict: `predict(batch) -> [B, C]`, or [K, B, C] for an ensemble, or a `torch.nn.Module`. Its output may be a
+            tensor, or have the logits as a field `logits`. With None, `images` is what
+            `tta.view_logits(..., views=views)` gave, or logits [N, C] without views.
+        images: the inputs, which need not be images. Arrays of four axes are taken for images [N, H, W, channels],
+            uint8 or in [0, 1], and `predict` gets them as floats. Anything else it gets in batches of the same kind:
+            an array, a tensor, a DataFrame, a list, a dict or tuple of those, or what a DataLoader yields.
+        labels: [N], as positions or as names from `classes`. A loader whose batches are (inputs, labels) needs none.
+        views: besides the original. The default is `augment.flips_and_shifts()` for images and none for other inputs;
+            `()` is none. A single random policy makes four views, which are the same draws for every image.
         fit: the calibrator's.
-        decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`. The views'
-            weights and the calibrator then get a random fifth of the images (200 at least, half at most), and it gets
-            the rest.
+        decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`, or a list of those.
+            The views' weights and the calibrator then get a random fifth of the cases (200 at least, half at most),
+            and it gets the rest. A triage alone on one binary score needs no split.
         groups: [N] patient ids, never split between the two, and passed on to `decision`.
         seed: fixes that split and any random views.
         pool: for an ensemble's members.
-        batch_size: images in each call of `predict`.
-        mesh: spreads each batch over devices.
+        batch_size: cases in each call of `predict`. A loader keeps its own.
+        mesh: spreads each batch of images over devices.
         progress: show a bar on long runs.
+        method: in place of `fit` and `pool`, "auto" or another name that `selection.select_calibrator` takes.
+        weights: [N], one over each case's chance of having been labelled, as in `predictions.fit`.
+        classes: the classes' names, in the order of the logits.
 
     Examples:
         >>> images = np.random.default_rng(0).random((200, 8, 8, 3), np.float32)
@@ -72,47 +80,65 @@ def fit_pipeline(
         >>> pipeline.num_passes, pipeline(predict, images).shape
         (1, (200, 3))
     """
-    pool = by_value(pool)
+    if method is not None and (fit, pool) != (fit_bayesian, mean_pool):
+        raise TypeError("method chooses the calibrator and the pool, so pass either method, or fit and pool.")
+    pool, deciders = by_value(pool), as_deciders(decision)
     offered = None if views is None else (views,) * _DRAWS_OF_A_POLICY if callable(views) else as_views(views)
-    if predict is None:
-        cached = np.asarray(cached_logits(images))
-        count = cached.shape[-2]
+    inputs = None
+    if predict is not None:
+        as_given = _are_not_images(predict, images, offered)
+        inputs = Inputs(predict, images, as_given=as_given, batch_size=batch_size, mesh=mesh, progress=progress)
+    check_lined_up(inputs, labels, groups=groups, weights=weights)
+    labels = None if labels is None else label_positions(labels, classes)
+    if inputs is None:
+        logits = cached_logits(images)
+        offered = _views_behind(logits, offered)
     else:
-        check_images(images)
-        count = images.shape[0]
-    # Before the forward passes, which may take long.
-    labels, codes = np.asarray(as_labels(labels, count)).astype(np.int64), group_codes(groups, count)
-    if decision is not None and codes.max() < 1:
-        raise ValueError("A decision is fitted on other images than the calibrator, so one image or group is too few.")
-    if predict is None:
-        logits, named = cached, _views_behind(cached, offered)
-    else:
-        named = flips_and_shifts() if offered is None else offered
-        runner = ViewRunner(predict, jax.random.key(seed), dict(enumerate(named, 1)))
-        options: dict[str, Any] = {"batch_size": batch_size, "mesh": mesh, "progress": progress}
-        on_batch = functools.partial(views_of_each_image, runner)
-        logits = np.asarray(in_batches(on_batch, images, axis=-2, traced=False, **options))
-    raise_for_values(logits, labels)
-    held_out = np.zeros(count, bool) if decision is None else rows_for_a_decision(codes, seed)
-    seen, seen_labels = logits[..., ~held_out, :], labels[~held_out]
-    judge = fit_temperature if fit is fit_bayesian else fit  # its NLL on its own rows jumps as members take over
-    view_weights = choose_view_weights(seen, seen_labels, codes[~held_out], pool, judge).tolist()
-    calibrator = fit(pooled(seen, view_weights, pool), seen_labels, weights=np.ones(len(seen_labels), np.float32))
-    log_probs = np.asarray(calibrator(pooled(logits, view_weights, pool)))
-    held_out_groups = None if groups is None else np.asarray(groups)[held_out]
-    return Pipeline(
-        calibrator=calibrator,
-        decision=decision and fit_decision(decision, log_probs[held_out], labels[held_out], held_out_groups),
-        reference=fit_reference(log_probs, labels, groups=codes, seed=seed),
-        adaptation=None,
-        views=named,
-        view_weights=tuple(view_weights),
-        pool=pool,
-        num_members=logits.shape[1],
-        num_classes=logits.shape[-1],
-        num_images=len(seen_labels),
-        seed=int(seed),
-    )
+        offered = offered if offered is not None else flips_and_shifts() if inputs.look_like_images else ()
+        logits = inputs.logits(dict(enumerate(offered, 1)), seed)
+        labels = label_positions(inputs.labels, classes) if labels is None else labels
+    names = as_class_names(classes, logits.shape[-1])
+
+    def calibrate(cases: Cases) -> Pipeline:
+        view_weights = choose_view_weights(cases, pool)
+        bare = Pipeline(
+            calibrator=None,
+            decision=None,
+            reference=None,
+            adaptation=None,
+            views=offered,
+            view_weights=tuple(view_weights.tolist()),
+            pool=pool,
+            num_members=logits.shape[1],
+            num_classes=logits.shape[-1],
+            num_images=len(cases.labels),
+            seed=int(seed),
+            class_names=names,
+            inputs_as_given=inputs is not None and inputs.images is None,
+            normalises=bool(view_weights[1:].any()),
+        )
+        members = bare._members(cases.logits)
+        if method is None:
+            calibrator = fit(pooled(members, pool), cases.labels, weights=weights_as_evidence(cases.weights))
+            return dataclasses.replace(bare, calibrator=calibrator, method=type(calibrator).__name__)
+        options: dict[str, Any] = {"method": method, "groups": cases.codes, "weights": cases.weights, "seed": seed}
+        selection = select_calibrator(members if len(members) > 1 else first(members), cases.labels, **options)
+        return dataclasses.replace(bare, calibrator=selection.fitted, method=selection.name)
+
+    return fit_job(calibrate, Cases.of(logits, labels, groups, weights), deciders, seed)
+
+
+def _are_not_images(predict: Predict, inputs: Any, views: tuple[Augment, ...] | None) -> bool:
+    """An array of four axes that is no stack of images goes to the model as it is, if no views are wanted."""
+    if not are_our_images(predict, inputs):
+        return True
+    try:
+        check_images(inputs)
+    except (TypeError, ValueError) as error:
+        if views != ():
+            raise type(error)(f"{error} To give the model these inputs as they are, pass views=().") from None
+        return True
+    return False
 
 
 def _views_behind(logits: np.ndarray, views: tuple[Augment, ...] | None) -> tuple[Any, ...]:

@@ -1,8 +1,8 @@
 """The fitted pipeline."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,117 +13,185 @@ from calib_jax._core.checks import all_within, is_concrete, warn
 from calib_jax._core.frozen import register, static
 from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._runtime.batches import in_batches
-from calib_jax._runtime.images import Images
+from calib_jax._fitting.calibrated import Calibrated, in_blocks
+from calib_jax._fitting.cases import Cases, label_positions
+from calib_jax._fitting.job import Decide, as_deciders, with_new_decisions
+from calib_jax._fitting.record import FittedOn
+from calib_jax._fitting.site import adapted, signs_of_drift, warn_of_drift
 from calib_jax.augment import FixedView
-from calib_jax.base import Augment, Pool
-from calib_jax.pipeline._blending import pooled
-from calib_jax.pipeline._inputs import cached_logits, fit_decision, views_of_each_image
+from calib_jax.base import Augment, Decision, Pool
+from calib_jax.pipeline._blending import blended, first, pooled
+from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up
 from calib_jax.shift import Adaptation, Reference
-from calib_jax.tta._views import Predict, ViewRunner
+from calib_jax.tta._views import Predict
+
+if TYPE_CHECKING:
+    from calib_jax.predictions import Evaluation
 
 _DROPPED = "The decision was dropped, because its guarantee was for the old site. Fit another with with_decision."
+_FEWEST_TO_WATCH = 100  # cases in a call; a server's small batches would raise a false alarm every few calls
+_MOST_AT_ONCE = 2**22  # cached scores
 
 
 @register("pipeline")
-class Pipeline:
+class Pipeline(Calibrated):
     """What `fit_pipeline` returns: a pytree that `save` takes. Printing it shows what was chosen.
 
-    Call it as `pipeline(predict, images)` for calibrated log-probabilities [N, C], or as `pipeline(None, logits)`
+    Call it as `pipeline(predict, inputs)` for calibrated log-probabilities [N, C], or as `pipeline(None, logits)`
     on cached logits. The model is not part of it, so give it the one that it was fitted on. The call and the
-    methods that take images also take `batch_size`, `mesh` and `progress`, as `fit_pipeline` does.
+    methods that take inputs also take `batch_size`, `mesh` and `progress`, as `fit_pipeline` does. A shuffled
+    DataLoader is read in its data set's order.
+
+    Outside `jit`, a call on 100 cases or more warns if their predictions have drifted from those that it was fitted
+    on. `check_drift=False` switches that off.
 
     Attributes:
         calibrator: fitted on the pooled views and members.
-        decision: what `decision` fitted, to use on the pipeline's output; otherwise None.
-        reference: the validation set as a `shift.Reference`, whose `test` takes the output before adapting.
+        decision: what `decision` fitted, to use on the pipeline's output; a tuple if there are several; or None.
+        decisions: the same, always as a list.
+        reference: the fitted cases as a `shift.Reference`, whose `test` takes the output before adapting. It is None
+            beyond 4,096 classes.
         adaptation: the `shift.Adaptation` to a new site, or None.
         views: those that were offered.
         view_weights: of the original and of each of `views`. A view of weight 0 is never computed.
-        num_passes: calls of `predict` for each image.
+        num_passes: calls of `predict` for each case.
+        class_names: as given, or empty.
+        fitted_on: a record of the cases, to print; None if an earlier release saved the pipeline.
     """
 
     calibrator: Any
     decision: Any
-    reference: Reference
+    reference: Reference | None
     adaptation: Adaptation | None
     views: tuple[Augment | None, ...] = static()
     view_weights: tuple[float, ...] = static()
     pool: Pool = static()
     num_members: int = static()
     num_classes: int = static()
-    num_images: int = static()
+    num_images: int = static()  # the cases that the calibrator saw
     seed: int = static()
     dropped_decision: bool = static(default=False)
+    class_names: tuple[str, ...] = static(default=())
+    method: str = static(default="")
+    inputs_as_given: bool = static(default=False)  # even if they are an array of four axes
+    normalises: bool = static(default=True)  # False hands the original's logits on as they are, where no view counts
+    decision_share: float = static(default=1.0)
+    site_reference: Reference | None = None
+    mean_probs: ArrayLike | None = None
+    baseline_units: int = static(default=0)
+    fitted_on: FittedOn | None = None
 
     @property
     def num_passes(self) -> int:
         return len(self._used())
 
+    @property
+    def decisions(self) -> list[Any]:
+        return [] if self.decision is None else list(self.decision) if type(self.decision) is tuple else [self.decision]
+
     def __call__(
         self,
         predict: Predict | None,
-        images: Images | ArrayLike,
+        images: Any,
         *,
         batch_size: int = 128,
         mesh: Mesh | None = None,
         progress: bool = True,
+        check_drift: bool = True,
     ) -> Array:
-        if predict is None:
-            return self._from_cache(cached_logits(images))
-        views: dict[int, Any] = {number: self.views[number - 1] for number in self._used()[1:]}
-        if None in views.values():
-            raise ValueError(
-                "This pipeline was fitted on cached logits of unknown views. Fit it with views= to run it."
-            )
-        runner = ViewRunner(predict, jax.random.key(self.seed), views)
-
-        def on_batch(batch: Any, rows: Any) -> list[Array]:
-            logits = views_of_each_image(runner, batch, rows)
-            self._check(logits[0].shape)
-            try:
-                return [self._calibrated(_stacked(logits), [self.view_weights[number] for number in self._used()])]
-            except ValueError as error:
-                where = f" from image {rows[0]}" if is_concrete(rows) else ""
-                raise ValueError(f"In predict's output for the batch{where}: {error}") from error
-
-        options: dict[str, Any] = {"batch_size": batch_size, "mesh": mesh, "progress": progress}
-        return in_batches(on_batch, images, axis=-2, traced=not is_concrete(self), **options)[0]
+        inputs = self._inputs(predict, images, batch_size=batch_size, mesh=mesh, progress=progress)
+        if inputs is not None and not inputs.is_in_order:
+            warn("This loader draws its rows in an order of its own, and the output follows that order.")
+        calibrated = self._run(inputs, images)
+        output = self._adapted(calibrated)
+        at_hand = is_concrete(output) and jax.sharding.get_abstract_mesh().empty and output.is_fully_addressable
+        if check_drift and at_hand and len(output) >= _FEWEST_TO_WATCH:
+            signs = signs_of_drift(self, np.asarray(calibrated), np.asarray(output))
+            warn_of_drift(self, signs, "use the pipeline's adapt")
+        return output
 
     def adapt(
         self,
         predict: Predict | None,
-        images: Images | ArrayLike,
+        images: Any,
         *,
         shares: ArrayLike | Literal["estimate"] | None = None,
-        labels: ArrayLike | None = None,
+        labels: ArrayLike | bool | None = None,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
         **options: Any,
     ) -> "Pipeline":
-        """A pipeline for the site that `images` come from. `shares` and `labels` are those of `shift.Reference.adapt`.
+        """A pipeline for the site that the inputs come from, by `shift.Reference.adapt`.
 
-        It starts from the validation set's calibration, also if this one is adapted already. Any decision is
-        dropped, with a warning: even a mere change of class shares voids its guarantee.
+        It starts from the calibration as fitted, also if this one is adapted already. Any decision is dropped, with a
+        warning: even a mere change of class shares voids its guarantee.
+
+        Args:
+            predict: the model, or None for cached logits.
+            images: the site's inputs. With stated shares they may be None.
+            shares: the site's class shares [C], or "estimate".
+            labels: [N], or True for those in a loader's batches. With stated shares they are weighted to those.
+            groups: [N] patient ids, so that each patient counts once.
+            weights: [N], one over each case's chance of being among the inputs.
         """
-        log_probs = dataclasses.replace(self, adaptation=None)(predict, images, **options)
-        adaptation = self.reference.adapt(log_probs, shares=shares, labels=labels)
-        if self.decision is not None:
+        calibrated = None
+        if images is not None or shares is None or isinstance(shares, str):
+            inputs = self._inputs(predict, images, **options)
+            given = None if labels is True else labels
+            check_lined_up(inputs, given, needs_labels=labels is True, groups=groups, weights=weights)
+            calibrated = np.asarray(self._run(inputs, images))
+            labels = inputs.labels if inputs and labels is True else labels
+        labels = None if labels is None else label_positions(labels, self.class_names or None)
+        result = adapted(self, calibrated, shares=shares, labels=labels, groups=groups, weights=weights, seed=self.seed)
+        if self.decisions:
             warn(_DROPPED)
-        dropped = self.dropped_decision or self.decision is not None
-        return dataclasses.replace(self, adaptation=adaptation, decision=None, dropped_decision=dropped)
+        return dataclasses.replace(result, dropped_decision=self.dropped_decision or bool(self.decisions))
 
     def with_decision(
         self,
-        decision: Callable[..., Any],
+        decision: Decide | Sequence[Decide],
         predict: Predict | None,
-        images: Images | ArrayLike,
-        labels: ArrayLike,
+        images: Any,
+        labels: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
         **options: Any,
     ) -> "Pipeline":
-        """The pipeline with `decision` fitted on labelled images, which it must not have been fitted or adapted on."""
-        fitted = fit_decision(decision, self(predict, images, **options), labels, groups)
-        return dataclasses.replace(self, decision=fitted, dropped_decision=False)
+        """The pipeline with `decision` fitted on labelled cases, which it must not have been fitted or adapted on."""
+        deciders = as_deciders(decision)
+        logits, labels = self._labelled(predict, images, labels, options, groups=groups, weights=weights)
+        result = with_new_decisions(self, deciders, Cases.of(logits, labels, groups, weights), self.seed)
+        return dataclasses.replace(result, dropped_decision=False)
+
+    def evaluate(
+        self,
+        predict: Predict | None,
+        images: Any,
+        labels: ArrayLike | None = None,
+        *,
+        columns: Mapping[str, ArrayLike] | None = None,
+        **options: Any,
+    ) -> "Evaluation":
+        """How it does on labelled cases that it has not seen, beside the model alone, for `report.write_html`.
+
+        Args:
+            predict: the model, or None for cached logits.
+            images: the inputs.
+            labels: [N], unless they come with a loader's batches.
+            columns: further values [N] by name, such as patients and sites.
+            options: those of `predictions.evaluate`, such as `group` and `subgroup`, which name columns.
+        """
+        from calib_jax import predictions
+
+        running: dict[str, Any] = {
+            name: options.pop(name) for name in ("batch_size", "mesh", "progress") if name in options
+        }
+        logits, labels = self._labelled(predict, images, labels, running, columns=columns)
+        names = self._names(self.num_classes)
+        cases = predictions.from_arrays(logits[0], columns=columns, classes=names)
+        labels = Cases.of(logits, labels, None, None).labels
+        return predictions.evaluate(dataclasses.replace(cases, labels=labels, _views=logits), self, **options)
 
     def export(
         self,
@@ -133,17 +201,18 @@ class Pipeline:
         dtype: Any = jnp.float32,
         platforms: Sequence[str] | None = None,
     ) -> jax.export.Exported:
-        """One program, the model's weights included, from any number of images to log-probabilities.
+        """One program, the model's weights included, from any number of inputs to log-probabilities.
 
-        Store its `.serialize()`, and run `jax.export.deserialize(data).call(images)` where only JAX is installed.
+        Store its `.serialize()`, and run `jax.export.deserialize(data).call(images)` where JAX and flatbuffers are
+        installed. That JAX may be from three weeks older to six months newer than this one.
 
         Args:
             predict: a JAX function that does not need to know its batch size.
-            image_shape: (H, W, channels).
+            image_shape: of one input, such as (H, W, channels).
             dtype: of the images: float32 in [0, 1], or uint8. An image out of range gets NaN.
             platforms: such as ("cpu", "cuda"). The default is the present one.
         """
-        if len(image_shape) != 3:
+        if len(image_shape) != 3 and not self.inputs_as_given:
             raise ValueError(f"image_shape must be one image's (H, W, channels), got {tuple(image_shape)}.")
         images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *image_shape), dtype)
         return jax.export.export(jax.jit(lambda images: self(predict, images)), platforms=platforms)(images)
@@ -152,17 +221,24 @@ class Pipeline:
         if not is_concrete(self):
             return repr(self)
         members = f", each pooling {self.num_members} members" if self.num_members > 1 else ""
-        lines = [f"Pipeline for {self.num_classes} classes. Passes an image: {self.num_passes}{members}."]
-        names = ["original", *(_name(view, number) for number, view in enumerate(self.views, 1))]
-        lines += [
-            "Views and their weights:",
-            *(f"  {w:.2f}  {name}" for w, name in zip(self.view_weights, names, strict=True)),
-        ]
+        lines = [f"Pipeline for {self.num_classes} classes. Passes a case: {self.num_passes}{members}."]
+        if self.views:
+            names = ["original", *(_name(view, number) for number, view in enumerate(self.views, 1))]
+            lines.append("Views and their weights:")
+            lines += [f"  {weight:.2f}  {name}" for weight, name in zip(self.view_weights, names, strict=True)]
         temperature = f", T = {self.calibrator.temperature:.3g}" if hasattr(self.calibrator, "temperature") else ""
-        lines.append(f"Calibrator: {type(self.calibrator).__name__}{temperature}, from {self.num_images:,} images.")
+        lines.append(f"Calibrator: {type(self.calibrator).__name__}{temperature}, from {self.num_images:,} cases.")
         lines += [] if self.adaptation is None else [f"Adapted to a new site. {self.adaptation}"]
-        lines += [] if self.decision is None else [f"Decision: {self.decision}"]
+        for decision in self.decisions:
+            lines.append(
+                f"Decision: {decision._explained(self.class_names) if isinstance(decision, Decision) else decision}"
+            )
         return "\n".join(lines + [_DROPPED] * self.dropped_decision)
+
+    def _with_decisions(self, decisions: Sequence[Any]) -> Self:
+        return dataclasses.replace(
+            self, decision=tuple(decisions) if len(decisions) > 1 else next(iter(decisions), None)
+        )
 
     def _used(self) -> list[int]:
         return [number for number, weight in enumerate(self.view_weights) if weight > 0]
@@ -174,20 +250,62 @@ class Pipeline:
                 f"model has {shape[-1]} classes and {shape[-3]} members. Give it the model that it was fitted on."
             )
 
-    def _from_cache(self, logits: Any) -> Array:
-        self._check(logits.shape)
-        if len(logits) == len(self.view_weights):
-            return self._calibrated(logits, self.view_weights)
-        if len(logits) == self.num_passes:
-            return self._calibrated(logits, [self.view_weights[number] for number in self._used()])
-        raise ValueError(
-            f"Cached logits must have as their first axis the original and all {len(self.views)} views, or the "
-            f"{self.num_passes} with weight, got {len(logits)}."
-        )
+    def _inputs(self, predict: Predict | None, images: Any, **options: Any) -> Inputs | None:
+        return None if predict is None else Inputs(predict, images, as_given=self.inputs_as_given, **options)
 
-    def _calibrated(self, logits: Any, view_weights: Sequence[float]) -> Array:
-        log_probs = self.calibrator(pooled(logits, view_weights, self.pool))
-        return log_probs if self.adaptation is None else self.adaptation(log_probs)
+    def _views_to_run(self) -> dict[int, Any]:
+        views = {number: self.views[number - 1] for number in self._used()[1:]}
+        if None in views.values():
+            raise ValueError(
+                "This pipeline was fitted on cached logits of unknown views. Fit it with views= to run it."
+            )
+        return views
+
+    def _run(self, inputs: Inputs | None, cached: Any) -> Array:
+        """The calibrator's output."""
+        if inputs is None:
+            logits = cached_logits(cached)
+            is_large = isinstance(logits, np.ndarray) and logits.size > _MOST_AT_ONCE and is_concrete(self)
+            return jnp.asarray(in_blocks(self._calibrated, logits)) if is_large else self._calibrated(logits)
+
+        def tail(logits: list[Any], first_row: Any) -> list[Array]:
+            self._check(logits[0].shape)
+            try:
+                return [self._calibrated(np.stack(logits) if isinstance(logits[0], np.ndarray) else _stacked(logits))]
+            except ValueError as error:
+                kind = "case" if inputs.images is None else "image"
+                where = f" from {kind} {first_row}" if is_concrete(first_row) else ""
+                raise ValueError(f"In predict's output for the batch{where}: {error}") from error
+
+        return inputs.logits(self._views_to_run(), self.seed, tail, traced=not is_concrete(self))[0]
+
+    def _labelled(
+        self, predict: Predict | None, images: Any, labels: ArrayLike | None, options: dict[str, Any], **by_row: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The logits [V, K, N, C], and the labels as positions."""
+        inputs = self._inputs(predict, images, **options)
+        check_lined_up(inputs, labels, **by_row)
+        logits = cached_logits(images) if inputs is None else inputs.logits(self._views_to_run(), self.seed)
+        labels = inputs.labels if inputs and labels is None else labels
+        return np.asarray(logits), label_positions(labels, self.class_names or None)
+
+    def _members(self, logits: Any) -> Any:
+        """[V, K, N, C] to [K, N, C]. With fewer axes, the logits are the original's alone, as a table has them."""
+        logits = logits[(None,) * (4 - logits.ndim)] if logits.ndim < 4 else logits
+        self._check(logits.shape)
+        if len(logits) not in (len(self.view_weights), self.num_passes):
+            raise ValueError(
+                f"Cached logits must have as their first axis the original and all {len(self.views)} views, or the "
+                f"{self.num_passes} with weight, got {len(logits)}. To evaluate it with its views, use its evaluate."
+            )
+        if not self.normalises:
+            return first(logits)
+        return blended(logits, [x for x in self.view_weights if x > 0 or len(logits) > self.num_passes])
+
+    def _calibrated(self, logits: Any) -> Array:
+        members = self._members(logits)
+        takes_members = getattr(self.calibrator, "_takes_members", False)
+        return self.calibrator(members if takes_members else pooled(members, self.pool))
 
     def _is_sound(self) -> bool:
         weights = np.array(self.view_weights)

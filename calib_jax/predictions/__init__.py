@@ -1,12 +1,27 @@
-"""From a file of scores to a calibrated model and an evaluation: what the command line does, as functions."""
+"""From a file or array of scores to a calibrated model and an evaluation: what the command line does, as functions."""
 
+from calib_jax._evaluation.result import Evaluation
+from calib_jax.predictions._arrays import from_arrays
+from calib_jax.predictions._compare import compare
 from calib_jax.predictions._evaluate import evaluate
-from calib_jax.predictions._evaluation import Evaluation
 from calib_jax.predictions._fit import fit
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._monitor import monitor
 from calib_jax.predictions._read import read
-from calib_jax.predictions._site import update
 from calib_jax.predictions._types import Predictions
+from calib_jax.predictions._update import update
 from calib_jax.predictions._write import write_calibrated
 
-__all__ = ["Evaluation", "Model", "Predictions", "evaluate", "fit", "read", "update", "write_calibrated"]
+__all__ = [
+    "Evaluation",
+    "Model",
+    "Predictions",
+    "compare",
+    "evaluate",
+    "fit",
+    "from_arrays",
+    "monitor",
+    "read",
+    "update",
+    "write_calibrated",
+]

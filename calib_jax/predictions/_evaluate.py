@@ -1,33 +1,42 @@
-"""Did calibration help?"""
+"""Did calibration help, and were the promises kept?"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from calib_jax._core.checks import check_count
-from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import on_logits
-from calib_jax._core.numerics import log_odds_of
-from calib_jax._core.resamples import FEWEST_UNITS
-from calib_jax._runtime.progress import progress_bar
+from calib_jax._core.checks import check_count, warn
+from calib_jax._core.weights import effective_size
+from calib_jax._evaluation.evaluate import Question, figures_of
+from calib_jax._evaluation.resampling import Sample
+from calib_jax._evaluation.result import Evaluation, Summary
+from calib_jax._evaluation.verdict import verdict_of
+from calib_jax._fitting.calibrated import Calibrated
+from calib_jax._fitting.cases import Cases
+from calib_jax._fitting.doubts import labels_are_predictions, labels_missing_by_score, rows_were_fitted_on
+from calib_jax._fitting.site import signs_of_drift, warn_of_drift
 from calib_jax.ensembles import mean_pool
-from calib_jax.predictions._decisions import Outcomes
-from calib_jax.predictions._evaluation import Evaluation, Summary
-from calib_jax.predictions._intervals import Resampled, resample, resamples_for
-from calib_jax.predictions._model import Model
-from calib_jax.predictions._row_scores import RowScores
-from calib_jax.predictions._subgroups import Division, by_band, by_value
-from calib_jax.predictions._types import Predictions, classes_named, groups_of, required_labels
-from calib_jax.uncertainty import ece_floor
+from calib_jax.predictions._about import about_the_model, rules_in_words
+from calib_jax.predictions._subgroups import by_band, by_value
+from calib_jax.predictions._types import (
+    Predictions,
+    carried_over,
+    check_read_for,
+    classes_named,
+    groups_of,
+    remedy_for_drift,
+    repeated_patients,
+    required_labels,
+    weights_in,
+)
+from calib_jax.referral import Triage
 
 THRESHOLDS = (0.05, 0.1, 0.2, 0.5)
-_CERTAIN = 1e4  # log-odds that stand for a risk of exactly 1
 
 
 def evaluate(
     predictions: Predictions,
-    model: Model | None = None,
+    model: Calibrated | None = None,
     *,
     group: str | None = None,
     subgroup: str | Sequence[str] | None = None,
@@ -36,70 +45,81 @@ def evaluate(
     positive: str | Sequence[str] | None = None,
     thresholds: Sequence[float] | None = None,
     bands: Mapping[str, Sequence[float] | None] | None = None,
+    weight_column: str | None = None,
+    site: str | None = None,
 ) -> Evaluation:
-    """Metrics before and after `model`, with paired bootstrap intervals.
+    """Metrics before and after `model`, with paired bootstrap intervals, and an audit of each of its promises.
 
     Args:
-        predictions: labelled test predictions, from `read`. Members count as their mean pool "before".
-        model: without one, only "before" is given.
-        group: the column that names each row's patient, to resample whole patients.
-        subgroup: a column to break the results down by, or several.
+        predictions: labelled test predictions, from `read` or `from_arrays`. Members count as their mean pool "before".
+        model: a `Model`, or a `Pipeline` without views. Without one, only "before" is given.
+        group: the column that names each row's patient, to resample whole patients. The default is the one that the
+            model was fitted with.
+        subgroup: a column to break the results down by, or several. Promises are audited in each subgroup too.
         num_bins: for ECE.
         seed: fixes the resamples: 1,000 of them, or 200 beyond 100,000 rows.
         positive: also judge the risk of this class, or of several together. The default is `read`'s or the model's.
         thresholds: the risks at or above which a case would be treated. The default is 5%, 10%, 20% and 50%.
         bands: columns of numbers to break the results down by, each with its edges, or None for the quartiles.
+        weight_column: the column that holds one over each case's chance of having been labelled. The default is the
+            one that the model was fitted with, if these rows have it.
+        site: the column that names each row's site, to compare the sites and give the range to expect at a new one.
 
     Returns:
         An object whose `.summary` is what `calib-jax evaluate --json` prints. `report.write_html` takes it.
     """
     check_count("num_bins", num_bins)
-    labels = required_labels(predictions)
-    codes = group_codes(groups_of(predictions, group), len(labels))
-    protected = classes_named(predictions, positive) or predictions.positive or (model.positive if model else ())
-    cutoffs = _checked_thresholds(thresholds, protected)
+    if model is not None:
+        check_read_for(model, predictions)
+    group = group or carried_over(model, predictions, "group_column")
+    weight_column = weight_column or carried_over(model, predictions, "weight_column")
+    weights = weights_in(predictions, weight_column)
+    inputs = predictions.logits if predictions._views is None else predictions._views
+    cases = Cases.of(inputs, required_labels(predictions), groups_of(predictions, group), weights)
+    kept = slice(None) if weights is None else weights > 0
+    protected = classes_named(predictions, positive) or predictions.positive or positive_of(model)
     columns = [] if subgroup is None else np.ravel(subgroup).tolist()
-    divisions = {name: by_value(predictions, name) for name in columns}
+    divisions = {name: by_value(predictions, name) for name in [*filter(None, [site]), *columns]}
     divisions |= {name: by_band(predictions, name, edges) for name, edges in (bands or {}).items()}
-    logits = {
-        "before": np.asarray(mean_pool(predictions.logits) if predictions.num_members > 1 else predictions.logits)
-    }
+    question = Question(
+        class_names=predictions.class_names,
+        positive=protected,
+        thresholds=checked_thresholds(thresholds, protected),
+        decisions=model.decisions if model else (),
+        divisions={name: division._replace(codes=division.codes[kept]) for name, division in divisions.items()},
+        site=site,
+        num_bins=num_bins,
+        top_only=predictions.top_only,
+    )
+    logits = {"before": pooled_logits(predictions)[kept]}
+    summary: dict[str, Any] = about_the_cases(predictions, cases, group, weight_column) | {"num_bins": num_bins}
+    summary["doubts"] = doubts_about(predictions, model, cases, logits["before"], weight_column)
     if model is not None:
-        logits["after"] = np.asarray(model(predictions.logits))
-    sides = {side: RowScores.of(values, labels, num_bins, predictions.top_only) for side, values in logits.items()}
-    summary: dict[str, Any] = {
-        "rows": len(labels),
-        "units": int(codes.max()) + 1,
-        "members": predictions.num_members,
-        "scores": predictions.scores,
-        "group": group,
-        "num_bins": num_bins,
-    }
-    for side, rows in sides.items():
-        floor = ece_floor(logits[side], num_bins=num_bins, seed=seed)
-        summary[side] = {"nll": None, "brier": None} if predictions.top_only else {}
-        summary[side] |= rows.measure(np.ones(len(labels)))[0] | {"ece_floor": floor}
-    outcomes = None
-    if model is not None:
-        summary["change"] = {name: summary["after"][name] - summary["before"][name] for name in sides["after"].names}
-        summary["method"] = model.method + ("" if model.adaptation is None else ", updated for a new site")
-        outcomes = Outcomes(model, logits["after"], labels, sides["after"].correct)
-        summary |= outcomes.summary()
-    summary |= _intervals(sides, codes, num_bins, seed)
-    summary["by_class"] = _breakdown(sides, outcomes, Division(predictions.class_names, labels))
+        calibrated, logits["after"] = model._outputs(cases.logits)
+        summary |= about_the_model(model) | {"drift": signs_of_drift(model, calibrated, logits["after"], cases)}
+        warn_of_drift(model, summary["drift"], remedy_for_drift(predictions))
+    summary["cautions"] = cautions_about(predictions, model, group)
+    figures, curves = figures_of(logits, cases.labels, Sample.of(cases.codes, cases.weights, seed), question)
+    summary |= figures
     if divisions:
-        summary["subgroups"] = {name: _breakdown(sides, outcomes, division) for name, division in divisions.items()}
         last = (columns or list(divisions))[-1]
         summary |= {"subgroup": last, "by_subgroup": summary["subgroups"][last]}
-    curves = {}
-    if protected:
-        odds = {side: np.asarray(on_logits(log_odds_of, x, classes=protected), float) for side, x in logits.items()}
-        curves = _add_risks(summary, odds, np.isin(labels, protected), codes, divisions, cutoffs, seed)
-        summary["positive"]["classes"] = [predictions.class_names[c] for c in protected]
-    return Evaluation(cast(Summary, summary), logits, labels, predictions.notes, curves)
+    summary["verdict"] = verdict_of(summary)
+    rules = rules_in_words(model) if model else ()
+    return Evaluation(cast(Summary, summary), logits, cases.labels, predictions.notes, curves, cases.weights, rules)
 
 
-def _checked_thresholds(thresholds: Sequence[float] | None, positive: tuple[int, ...]) -> np.ndarray:
+def pooled_logits(predictions: Predictions) -> np.ndarray:
+    return np.asarray(mean_pool(predictions.logits) if predictions.num_members > 1 else predictions.logits)
+
+
+def positive_of(model: Calibrated | None) -> tuple[int, ...]:
+    if model is None:
+        return ()
+    return model.positive or next((each.positive for each in model.decisions if isinstance(each, Triage)), ())
+
+
+def checked_thresholds(thresholds: Sequence[float] | None, positive: tuple[int, ...]) -> np.ndarray:
     if thresholds is not None and not positive:
         raise ValueError("--thresholds are risks of a class: name it with --positive.")
     values = np.unique(np.asarray(THRESHOLDS if thresholds is None else thresholds, float))
@@ -108,46 +128,44 @@ def _checked_thresholds(thresholds: Sequence[float] | None, positive: tuple[int,
     return values
 
 
-def _add_risks(
-    summary: dict[str, Any],
-    odds: dict[str, np.ndarray],
-    positive: np.ndarray,
-    codes: np.ndarray,
-    divisions: dict[str, Division],
-    thresholds: np.ndarray,
-    seed: int,
-) -> dict[Any, dict[str, Any]]:
-    """Give the summary and each subgroup a key "positive", and return their curves."""
-    from calib_jax.predictions._risks.measure import measure_risks
-
-    parts: dict[Any, tuple[dict[str, Any], Any]] = {None: (summary, slice(None))}
-    for column, division in divisions.items():
-        for part, (name, rows) in zip(summary["subgroups"][column], division.parts(), strict=True):
-            parts[column, name] = part, rows
-    curves: dict[Any, dict[str, Any]] = {key: {} for key in parts}
-    with progress_bar("Judging the risks", len(parts) * len(odds)) as bar:
-        for key, (part, rows) in parts.items():
-            for side, values in odds.items():
-                cases = values[rows].clip(-_CERTAIN, _CERTAIN), positive[rows], codes[rows]
-                figures, curves[key][side] = measure_risks(*cases, thresholds, resamples_for(len(codes)), seed)
-                part.setdefault("positive", {})[side] = figures
-                bar.update()
-    return curves
+def about_the_cases(
+    predictions: Predictions, cases: Cases, group: str | None, weight_column: str | None
+) -> dict[str, Any]:
+    weightless = predictions.logits.shape[-2] - len(cases.labels)
+    return {
+        "files": [path.name for path in predictions.paths],
+        "rows": len(cases.labels),
+        "units": cases.units,
+        "members": predictions.num_members,
+        "scores": predictions.scores,
+        "group": group,
+        "weight_column": weight_column,
+        "effective_rows": round(float(effective_size(cases.weights)), 6),
+        "left_out": predictions.left_out | ({"with a weight of 0": weightless} if weightless else {}),
+    }
 
 
-def _intervals(sides: dict[str, RowScores], codes: np.ndarray, num_bins: int, seed: int) -> dict[str, Any]:
-    if codes.max() + 1 >= FEWEST_UNITS:
-        found = resample(sides, codes, num_bins, seed)
-    else:
-        unknown: dict[str, Any] = {name: [None, None] for name in sides["before"].names}
-        found = Resampled(dict.fromkeys([*sides, "change"] if "after" in sides else sides, unknown), 0, 0)
-    return {"intervals": found.intervals, "resamples": found.total, "resamples_without_a_class": found.without_a_class}
+def doubts_about(
+    predictions: Predictions, model: Calibrated | None, cases: Cases, logits: np.ndarray, weight_column: str | None
+) -> list[str]:
+    """Why these cases cannot show that all is well."""
+    doubts = [
+        rows_were_fitted_on(model.fitted_on if model else None, cases),
+        None if weight_column else labels_missing_by_score(predictions.logits, predictions.unlabelled_logits),
+        labels_are_predictions(logits, cases.labels),
+    ]
+    return list(filter(None, doubts))
 
 
-def _breakdown(sides: dict[str, RowScores], outcomes: Outcomes | None, division: Division) -> list[dict[str, Any]]:
-    parts = []
-    for name, rows in division.parts():
-        part = {"name": name, "rows": len(rows)}
-        part |= {side: scores.take(rows).measure(np.ones(len(rows)))[0] for side, scores in sides.items()}
-        parts.append(part if outcomes is None else part | outcomes.among(rows))
-    return parts
+def cautions_about(predictions: Predictions, model: Calibrated | None, group: str | None) -> list[str]:
+    """What a reader must know about how the figures were made."""
+    cautions = [None if group else repeated_patients(predictions)]
+    if model and not group and any(getattr(decision, "grouped", False) for decision in model.decisions):
+        cautions.append("The promise is per patient, but no patients were named, so each row counts as another one.")
+        warn(f"{cautions[-1]} Name their column with --group.")
+    if predictions.num_members > 1:
+        cautions.append(
+            f"The scores of {predictions.num_members} models were averaged as the members of one ensemble, so no "
+            "figure here is any one model's. To compare two models, use calib-jax compare."
+        )
+    return list(filter(None, cautions))

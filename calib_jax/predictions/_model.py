@@ -1,17 +1,29 @@
 """What `calib-jax fit` saves: a calibrator, and what it needs to read later files the same way."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
 
 from calib_jax._core.checks import as_logits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._fitting.calibrated import Calibrated
+from calib_jax._fitting.cases import Cases, label_positions
+from calib_jax._fitting.job import Decide, as_deciders, with_new_decisions
+from calib_jax._fitting.record import FittedOn
+from calib_jax._fitting.top_label import wrong_and_right
 from calib_jax.conformal import Sets
 from calib_jax.referral import Certificate, Triage
 from calib_jax.shift import Adaptation, Reference
 
+_OWN_FIELDS = {Triage: "triage", Certificate: "certificate", Sets: "sets"}
+
 
 @register("model")
-class Model:
+class Model(Calibrated):
     """Call it on logits, [N, C] or for several members [K, N, C], to get calibrated log-probabilities.
 
     Attributes:
@@ -19,6 +31,8 @@ class Model:
         certificate: the referral threshold, if one was asked for.
         triage: likewise. It and the other decisions take the model's output.
         sets: the conformal sets, likewise.
+        decisions: a list of those three where it has them, and of any others.
+        fitted_on: a record of the cases, to print; None if an earlier release saved the model.
         positive: the positions of the classes that must not be missed, if any were named.
         adaptation: what `update` added after the calibrator, if anything.
         method: the calibrator's name.
@@ -42,14 +56,17 @@ class Model:
     layout: str = static(default="")  # of its validation file: see Source
     percent: bool = static(default=False)
     adaptation: Adaptation | None = None
-    reference: Reference | None = None  # of the calibrator's output on the validation set
-    site_reference: Reference | None = None  # the same at the site of the adaptation
-    mean_probs: ArrayLike | None = None  # of the model's output, at the later of the two
-    baseline_units: int = static(default=0)  # the rows or groups behind that mean; 0 if it was stated
+    reference: Reference | None = None
+    site_reference: Reference | None = None
+    mean_probs: ArrayLike | None = None
+    baseline_units: int = static(default=0)
+    other_decisions: tuple[Any, ...] = ()
+    fitted_on: FittedOn | None = None
 
     @property
     def decisions(self) -> list[Any]:
-        return [decision for decision in (self.triage, self.certificate, self.sets) if decision is not None]
+        ours = (getattr(self, name) for name in _OWN_FIELDS.values())
+        return [*(decision for decision in ours if decision is not None), *self.other_decisions]
 
     @property
     def top_only(self) -> bool:
@@ -58,11 +75,48 @@ class Model:
     def __call__(self, logits: ArrayLike) -> Array:
         return self._adapted(self._calibrated(logits))
 
+    def with_decision(
+        self,
+        decision: Decide | Sequence[Decide],
+        logits: ArrayLike,
+        labels: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        seed: int = 0,
+    ) -> "Model":
+        """The model with `decision` in place of its own, as `Pipeline.with_decision` does it.
+
+        The cases must be others than those that it was fitted or updated on.
+        """
+        cases = Cases.of(as_logits(logits, "..., N, C"), label_positions(labels, self.class_names), groups, weights)
+        return with_new_decisions(self, as_deciders(decision), cases, seed)
+
+    def export(self, *, platforms: Sequence[str] | None = None) -> jax.export.Exported:
+        """One JAX program from any number of rows of float32 logits to log-probabilities. See `Pipeline.export`."""
+        members = (self.num_members,) if self.num_members > 1 else ()
+        logits = jax.ShapeDtypeStruct((*members, *jax.export.symbolic_shape("batch"), len(self.class_names)), "float32")
+        return jax.export.export(jax.jit(lambda logits: self(logits)), platforms=platforms)(logits)
+
+    def _with_decisions(self, decisions: Sequence[Any]) -> Self:
+        fields: dict[str, Any] = dict.fromkeys(_OWN_FIELDS.values())
+        others = []
+        for decision in decisions:
+            name = _OWN_FIELDS.get(type(decision))
+            if name is not None and fields[name] is None:
+                fields[name] = decision
+            else:
+                others.append(decision)
+        return dataclasses.replace(self, other_decisions=tuple(others), **fields)
+
     def _calibrated(self, logits: ArrayLike) -> Array:
         logits = as_logits(logits)
         if self.num_members > 1 and (logits.ndim < 3 or len(logits) != self.num_members):
             raise ValueError(f"logits must have shape [{self.num_members}, N, C], as when fitted, got {logits.shape}.")
         return self.calibrator(logits)
 
-    def _adapted(self, calibrated: Array) -> Array:
-        return calibrated if self.adaptation is None else self.adaptation(calibrated)
+    def _watched(self, log_probs: np.ndarray) -> np.ndarray:
+        return np.asarray(wrong_and_right(log_probs)) if self.top_only else log_probs
+
+    def _share_called(self, position: int) -> str:
+        return "confidence" if self.top_only else super()._share_called(position)

@@ -162,7 +162,7 @@ def _without_rows_left_out(
     if len(out.unscored):
         columns = sources[0].take(out.unscored).columns
         predictions = dataclasses.replace(predictions, unscored_rows=out.unscored, unscored=columns)
-    return dataclasses.replace(predictions, left_out=out.counts)
+    return dataclasses.replace(predictions, left_out=out.counts, rows=out.kept if out.counts else None)
 
 
 def _logits_alike(others: Sequence[Source], kept: Sequence[Source], predictions: Predictions) -> np.ndarray | None:

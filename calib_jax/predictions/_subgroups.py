@@ -2,28 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from calib_jax._evaluation.evaluate import Division
 from calib_jax._tables.cells import is_missing, numbers
-from calib_jax.predictions._types import Predictions, column_text
+from calib_jax.predictions._types import Predictions, column_text, place
 
 _MOST_SUBGROUPS = 200
 
 
-class Division(NamedTuple):
-    names: Sequence[str]
-    codes: np.ndarray
-
-    def parts(self) -> list[tuple[str, np.ndarray]]:
-        """The name and the rows of each that has any."""
-        rows = np.split(np.argsort(self.codes, kind="stable"), np.cumsum(np.bincount(self.codes))[:-1])
-        return [(name, part) for name, part in zip(self.names, rows, strict=False) if len(part)]
-
-
 def by_value(predictions: Predictions, column: str) -> Division:
-    names, codes = np.unique(column_text(predictions, column), return_inverse=True)
+    """Values that differ only in letter case are one, under their commonest spelling."""
+    spellings, spelling, counts = np.unique(column_text(predictions, column), return_inverse=True, return_counts=True)
+    commonest = {spellings[i].casefold(): i for i in np.argsort(counts, kind="stable")}
+    kept, codes = np.unique([commonest[name.casefold()] for name in spellings], return_inverse=True)
+    names, codes = spellings[kept], codes[spelling]
     if len(names) > _MOST_SUBGROUPS:
         raise ValueError(
             f"Column {column!r} has {len(names):,} values. A subgroup column may have {_MOST_SUBGROUPS} at most. "
@@ -38,7 +32,7 @@ def by_band(predictions: Predictions, column: str, edges: Sequence[float] | None
     values = numbers(cells)
     if (bad := np.isnan(values) & ~is_missing(cells)).any() or np.isnan(values).all():
         raise ValueError(
-            f"{predictions.paths[0]}, data row {bad.argmax() + 1}, column {column!r} holds {cells[bad.argmax()]!r}, "
+            f"{place(predictions, column, int(bad.argmax()))} holds {cells[bad.argmax()]!r}, "
             "but --bands needs numbers. Correct it, or use --subgroup."
         )
     if edges is None or not len(edges):

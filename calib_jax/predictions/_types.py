@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._io.tables import find_name, listed
+from calib_jax._fitting.calibrated import Calibrated
+from calib_jax._io.tables import find_name, flag, listed
+from calib_jax._tables.cells import place_of, weights_of
+from calib_jax._tables.members import repeated_cases
 from calib_jax.predictions._model import Model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Predictions:
-    """What `read` returns.
+    """What `read` and `from_arrays` return.
 
     Attributes:
         logits: [N, C], or [K, N, C] for several members, whatever kind of score the files held.
@@ -28,6 +31,7 @@ class Predictions:
         unscored_rows: where the rows that were dropped for lack of a score stood among the file's data rows,
             counted from 0, or None if there are none.
         unscored: the other columns of those rows, as text.
+        rows: where each row stood among the file's data rows, counted from 0, or None if none was left out.
     """
 
     logits: np.ndarray
@@ -46,6 +50,8 @@ class Predictions:
     unlabelled_logits: np.ndarray | None = None
     unscored_rows: np.ndarray | None = None
     unscored: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    rows: np.ndarray | None = None
+    _views: np.ndarray | None = None  # what a pipeline takes in place of the logits
 
     @property
     def top_only(self) -> bool:
@@ -55,13 +61,18 @@ class Predictions:
     def num_members(self) -> int:
         return len(self.logits) if self.logits.ndim == 3 else 1
 
+    @property
+    def _origin(self) -> Path:
+        return self.paths[0] if self.paths else Path("The input")
+
 
 def required_labels(predictions: Predictions) -> np.ndarray:
     if predictions.labels is None:
-        raise ValueError(
-            f"{predictions.paths[0]} has no labels. Add a column 'label' (in .npz, an array 'labels'), "
-            "name another with --label-column, or give a file of them with --labels."
+        advice = (
+            "Add a column 'label' (in .npz, an array 'labels'), name another with --label-column, or give a file of "
+            "them with --labels."
         )
+        raise ValueError(f"{predictions._origin} has no labels. {advice if predictions.paths else 'Pass labels=.'}")
     return predictions.labels
 
 
@@ -84,7 +95,7 @@ def classes_named(predictions: Predictions | Model, names: str | Sequence[str] |
 def column_text(predictions: Predictions, name: str) -> np.ndarray:
     names = list(predictions.columns)
     if (position := find_name(name, names)) is None:
-        raise ValueError(f"{predictions.paths[0]} has no column {name!r}. Besides the scores it has: {listed(names)}.")
+        raise ValueError(f"{predictions._origin} has no column {name!r}. Besides the scores it has: {listed(names)}.")
     return np.strings.strip(predictions.columns[names[position]])
 
 
@@ -93,7 +104,48 @@ def groups_of(predictions: Predictions, name: str | None) -> np.ndarray | None:
         return None
     groups = column_text(predictions, name)
     if (missing := (groups == "") | (groups == "NA") | (groups == "nan")).any():
-        raise ValueError(
-            f"{predictions.paths[0]}, data row {missing.argmax() + 1}, column {name!r} names no group. Fill it in."
-        )
+        raise ValueError(f"{place(predictions, name, int(missing.argmax()))} names no group. Fill it in.")
     return groups
+
+
+def weights_in(predictions: Predictions, name: str | None) -> np.ndarray | None:
+    if name is None:
+        return None
+    return weights_of(predictions._origin, name, column_text(predictions, name), predictions.rows)
+
+
+def place(predictions: Predictions, column: str, row: int) -> str:
+    return place_of(predictions._origin, column, row, predictions.rows)
+
+
+def repeated_patients(predictions: Predictions) -> str | None:
+    """A doubt, for where no group was named."""
+    if (found := repeated_cases(predictions.columns)) is None:
+        return None
+    name, count = found
+    return (
+        f"The {predictions.logits.shape[-2]:,} rows have only {count:,} values of {name!r}, but each row counts as an "
+        "independent case, which claims more certainty than there is. "
+        f"If those are patients, pass {flag('--group', name)}."
+    )
+
+
+def check_read_for(model: Calibrated, predictions: Predictions) -> None:
+    if model.class_names and not predictions.top_only and predictions.class_names != model.class_names:
+        how = "Read them with model=model" if predictions.paths else "Pass classes=model.class_names"
+        raise ValueError(
+            f"The predictions have the classes {listed(predictions.class_names)}, but the model has "
+            f"{listed(model.class_names)}. {how}, so that their classes are in its order."
+        )
+
+
+def carried_over(model: Calibrated | None, predictions: Predictions, setting: str) -> str | None:
+    """The column that the model was fitted with as its "group_column" or "weight_column", if these rows have it too."""
+    name = getattr(model and model.fitted_on, setting, None)
+    return name if name is not None and find_name(name, list(predictions.columns)) is not None else None
+
+
+def remedy_for_drift(predictions: Predictions) -> str:
+    if predictions.top_only:
+        return "label some cases and fit again"
+    return "run calib-jax update" if predictions.paths else "use predictions.update, or a pipeline's adapt"

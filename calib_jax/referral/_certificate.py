@@ -72,7 +72,7 @@ class Certificate(Decision):
         return on_logits(_accepts, logits, uncertainty, self.log_odds, exact_rows=self.by_uncertainty)
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
-        return [Promise("an error rate among accepted cases", self.max_risk, at_least=False)]
+        return [Promise("error rate among accepted cases", self.max_risk, at_least=False)]
 
     def misses(self, logits: Array, labels: Array, *, uncertainty: ArrayLike | None = None) -> tuple[Any, Any]:
         uncertainty = None if uncertainty is None else as_row_scores("uncertainty", uncertainty).ravel()

@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
+from calib_jax._core.checks import (
+    as_logits,
+    as_positive_classes,
+    at_hand,
+    check_fitted_on,
+    check_range,
+    is_concrete,
+)
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
@@ -77,7 +84,7 @@ class Triage(Decision):
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
         target = any_of([self._named(class_names)[c] for c in self.positive])
-        goals = {f"a sensitivity for {target}": self.min_sensitivity, "a specificity": self.min_specificity}
+        goals = {f"sensitivity for {target}": self.min_sensitivity, "specificity": self.min_specificity}
         return [Promise(name, level, any_miss=True) for name, level in goals.items() if level is not None]
 
     def misses(self, logits: Array, labels: Array) -> tuple[Any, Any]:
@@ -183,20 +190,11 @@ def certify_triage(
         weights,
         None if groups is None else group_codes(groups, np.shape(labels)),
         exact_rows=True,
-        positive=_positive_classes(positive, logits.shape[-1]),
+        positive=as_positive_classes(positive, logits.shape[-1]),
         min_sensitivity=float(min_sensitivity),
         min_specificity=None if min_specificity is None else float(min_specificity),
         confidence=float(confidence),
     )
-
-
-def _positive_classes(positive: int | Sequence[int], classes: int) -> tuple[int, ...]:
-    chosen = np.ravel(sorted(positive) if isinstance(positive, set | frozenset) else positive).tolist()
-    for each in chosen:
-        check_count("Each class in positive", each, least=0)
-    if not 0 < len(set(chosen)) < classes or max(chosen) >= classes:
-        raise ValueError(f"positive must name some of the classes 0..{classes - 1}, and not all, got {positive!r}.")
-    return tuple(sorted(set(chosen)))
 
 
 def _failure(confidence: float, min_specificity: float | None) -> float:

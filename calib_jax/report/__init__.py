@@ -1,4 +1,4 @@
-"""An evaluation as one HTML file that works offline."""
+"""An evaluation, a comparison or a monitor's replay as one HTML file that works offline."""
 
 from calib_jax.report._page import write_html
 

@@ -1,43 +1,53 @@
-"""The report's page. Its sections are the files in templates/."""
+"""The pages. Their sections are the files in templates/."""
 
+import datetime
 import importlib.metadata
 from typing import Any
 
 import jinja2
 
-from calib_jax._core.words import percent
+from calib_jax._core.words import isolated, percent, threshold
+from calib_jax._evaluation import risk_words
+from calib_jax._evaluation.decision_words import decisions_in_words
+from calib_jax._evaluation.paired import Differences
+from calib_jax._evaluation.result import LABELS, Evaluation
 from calib_jax._io.atomic import PathLike, write_text
-from calib_jax.predictions._decisions import decisions_in_words
-from calib_jax.predictions._evaluation import LABELS, Evaluation
-from calib_jax.predictions._risks.words import verdict_on, with_interval
-from calib_jax.report import _pictures
+from calib_jax._monitoring.replay import Replay
+from calib_jax.report import _over_time, _pictures
 
 
-def write_html(path: PathLike, evaluation: Evaluation, *, title: str = "Calibration report") -> None:
-    """Write the result of `predictions.evaluate` as one file, for the screen and for A4.
+def write_html(
+    path: PathLike, evaluation: Evaluation | Differences | Replay, *, title: str = "Calibration report"
+) -> None:
+    """Write the result of `predictions.evaluate`, `compare` or `monitor` as one file, for the screen and for A4.
 
-    With a positive class it opens with a verdict on that class's risks, and shows their calibration curve, ROC curve,
-    thresholds and decision curve, also by subgroup. It always has the metrics of the top class, and tables by class.
+    An evaluation opens with its worst finding, and says what the model is and who the cases were. Then come the audit
+    of each promise, the risks of any positive class, any sites and subgroups, and the metrics of the top class.
     """
-    summary = evaluation.summary
+    if isinstance(evaluation, Evaluation):
+        template, values = "report.html", _of_an_evaluation(evaluation)
+    elif isinstance(evaluation, Differences | Replay):
+        template, values = "compare.html" if isinstance(evaluation, Differences) else "monitor.html", {}
+    else:
+        raise TypeError(f"Pass what predictions.evaluate, compare or monitor gave, got {type(evaluation).__name__}.")
+    values |= {"title": title, "result": evaluation, "summary": evaluation.summary, "pictures": _pictures}
+    values |= {"over_time": _over_time}
+    values |= {"version": importlib.metadata.version("calib_jax"), "today": datetime.date.today().isoformat()}
+    write_text(path, _templates().get_template(template).render(values))
+
+
+def _of_an_evaluation(evaluation: Evaluation) -> dict[str, Any]:
     *findings, method = evaluation.findings()
-    decisions = decisions_in_words(summary)
-    page = _templates().get_template("report.html")
-    text = page.render(
-        title=title,
-        summary=summary,
-        evaluation=evaluation,
-        sides=list(evaluation.logits),
-        side=list(evaluation.logits)[-1],
-        verdict=verdict_on(summary) if "positive" in summary else None,
-        findings=[line for line in findings if line not in decisions],
-        decisions=decisions,
-        method=method,
-        labels=LABELS,
-        pictures=_pictures,
-        version=importlib.metadata.version("calib_jax"),
-    )
-    write_text(path, text)
+    decisions = decisions_in_words(evaluation.summary)
+    return {
+        "sides": list(evaluation.logits),
+        "side": list(evaluation.logits)[-1],
+        "risk_words": risk_words,
+        "findings": [line for line in findings if line not in decisions],
+        "decisions": decisions,
+        "method": method,
+        "labels": LABELS,
+    }
 
 
 def _templates() -> jinja2.Environment:
@@ -48,7 +58,8 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"shown": _shown, "percent": percent, "with_interval": with_interval}
+    templates.filters |= {"shown": _shown, "percent": percent, "with_interval": risk_words.with_interval}
+    templates.filters |= {"isolated": isolated, "threshold": threshold}
     return templates
 
 

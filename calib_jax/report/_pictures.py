@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from calib_jax import plots
+from calib_jax._evaluation.curves import DECISION_THRESHOLDS, Curves
+from calib_jax._evaluation.paired import LOWER_IS_BETTER, Differences
+from calib_jax._evaluation.result import Evaluation
+from calib_jax._evaluation.sites import MEASURES
 from calib_jax.plots._figures import panels
-from calib_jax.predictions._evaluation import Evaluation
-from calib_jax.predictions._risks.curves import DECISION_THRESHOLDS, Curves
 
 Line = tuple[Curves, dict[str, Any]]  # with its style
 
@@ -20,7 +22,7 @@ _SIDES: dict[str, dict[str, Any]] = {
     "before": {"color": "#c05621", "linestyle": "--"},
     "after": {"color": "#2b6cb0", "linestyle": "-"},
 }
-_COLOURS = (
+COLOURS = (
     "#0072b2",
     "#d55e00",
     "#009e73",
@@ -28,11 +30,11 @@ _COLOURS = (
     "#e69f00",
     "#444444",
 )  # Okabe and Ito's, for colour-blind readers
-_DASHES = ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)), (0, (6, 1)), (0, (2, 1)))
-_GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1}
+DASHES = ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)), (0, (6, 1)), (0, (2, 1)))
+GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1}
 
 
-def _address(figure: Figure) -> str:
+def address(figure: Figure) -> str:
     figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
@@ -42,17 +44,18 @@ def top_class(evaluation: Evaluation) -> list[str]:
     made = [panels(1, 1, width=3.2, height=2.9) for _ in range(3)]
     reliability, histogram, risk = (axes[0, 0] for _, axes in made)
     labels, num_bins = evaluation.labels, evaluation.summary["num_bins"]
+    weights = None if evaluation._weights is None else np.float32(evaluation._weights / evaluation._weights.mean())
     for side, logits in evaluation.logits.items():
-        plots.reliability(reliability, logits, labels, num_bins=num_bins, label=side, **_SIDES[side])
-        plots.confidence_histogram(histogram, logits, num_bins=num_bins, label=side, **_SIDES[side])
-        plots.risk_coverage(risk, logits, labels, label=side, **_SIDES[side])
+        plots.reliability(reliability, logits, labels, num_bins=num_bins, weights=weights, label=side, **_SIDES[side])
+        plots.confidence_histogram(histogram, logits, num_bins=num_bins, weights=weights, label=side, **_SIDES[side])
+        plots.risk_coverage(risk, logits, labels, weights=weights, label=side, **_SIDES[side])
     if referral := evaluation.summary.get("referral"):
-        risk.axhline(referral["max_risk"], linestyle=":", label="risk limit", **_GUIDE)
+        risk.axhline(referral["max_risk"], linestyle=":", label="risk limit", **GUIDE)
         if referral["risk"] is not None:
             risk.plot(referral["coverage"], referral["risk"], "ko", label="threshold")
     for ax in (reliability, histogram, risk):
         ax.legend(frameon=False, loc="upper left")
-    return [_address(figure) for figure, _ in made]
+    return [address(figure) for figure, _ in made]
 
 
 def _sides(evaluation: Evaluation) -> list[Line]:
@@ -78,7 +81,7 @@ def calibration(evaluation: Evaluation) -> str:
             bottom.stairs(sign * counts / max(counts.max(), 1), curves.histogram_edges, fill=True, color=colour)
         bottom.set(xlabel="Predicted risk", yticks=[-0.5, 0.5], yticklabels=["negative", "positive"], xlim=(0, reach))
         bottom.grid(visible=False, axis="y")
-    return _address(figure)
+    return address(figure)
 
 
 def ranking(evaluation: Evaluation) -> str:
@@ -90,30 +93,82 @@ def ranking(evaluation: Evaluation) -> str:
     for (specificity, sensitivity), threshold in marked.items() if figures["auroc"] is not None else ():
         roc.plot(1 - specificity, sensitivity, "ko", markersize=4)
         roc.annotate(f"{100 * threshold:g}%", (1 - specificity, sensitivity), (5, -11), textcoords="offset points")
-    prevalence = figures["positives"] / figures["rows"]
+    prevalence = figures["prevalence"]
     of_all = (prevalence - DECISION_THRESHOLDS) / (1 - DECISION_THRESHOLDS)
-    benefit.plot(DECISION_THRESHOLDS, of_all, linestyle=":", label="treat all", **_GUIDE)
+    benefit.plot(DECISION_THRESHOLDS, of_all, linestyle=":", label="treat all", **GUIDE)
     _decision_curves(benefit, lines, figures)
     benefit.legend(frameon=False, fontsize="small")
-    return _address(figure)
+    return address(figure)
 
 
 def by_subgroup(evaluation: Evaluation, column: str) -> str:
     """The three curves of the largest subgroups, for the last side."""
     side, parts = list(evaluation.logits)[-1], evaluation.summary["subgroups"][column]
-    largest = sorted(parts, key=lambda part: -part["rows"])[: len(_COLOURS)]
+    largest = sorted(parts, key=lambda part: -part["rows"])[: len(COLOURS)]
     names = [part["name"] for part in parts if part in largest]
-    styles = ({"color": colour, "linestyle": dashes} for colour, dashes in zip(_COLOURS, _DASHES, strict=True))
+    styles = ({"color": colour, "linestyle": dashes} for colour, dashes in zip(COLOURS, DASHES, strict=True))
     lines = [(evaluation._curves[column, name][side], style) for name, style in zip(names, styles, strict=False)]
     figure, ((curve, roc, benefit),) = panels(1, 3, width=3.1, height=3.2)
     _calibration_curves(curve, lines)
     _roc_curves(roc, lines)
     handles = _decision_curves(benefit, lines, evaluation.summary["positive"][side])
-    texts = [(name if len(name) < 30 else f"{name[:27]}...") or "(blank)" for name in names]
-    legend = figure.legend(handles, texts, loc="outside upper center", ncols=3 if len(names) > 4 else 4, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return _address(figure)
+    texts = list(map(_short, names))
+    figure.legend(handles, texts, loc="outside upper center", ncols=3 if len(names) > 4 else 4, frameon=False)
+    return address(figure)
+
+
+def forest(sites: dict[str, Any]) -> str:
+    """A panel for each figure, with a line for each site, for their average and for a new site."""
+    rows, count = sites["sites"], len(sites["sites"])
+    figure, (axes,) = panels(1, len(sites["pooled"]), width=3.0, height=1.3 + 0.27 * count, sharey=True)
+    for ax, (name, pooled) in zip(axes, sites["pooled"].items(), strict=True):
+        values, lows, highs = np.array([[row[name], *row["intervals"][name]] for row in rows], float).T
+        ax.hlines(np.arange(count), lows, highs, color=COLOURS[0])
+        ax.plot(values, np.arange(count), "s", color=COLOURS[0], markersize=4)
+        if (ideal := MEASURES[name].ideal) is not None:
+            ax.axvline(ideal, linestyle=":", **GUIDE)
+        ax.margins(x=0.3)
+        reach = ax.get_xlim()  # the sites set it, because with few of them a new one's range is all but endless
+        if pooled["mean"] is not None:
+            for height, key, colour in ((count, "interval", "k"), (count + 1, "new_site", "#c53030")):
+                span = np.nan_to_num(np.array(pooled[key], float), nan=np.inf)
+                ax.hlines(height, *span.clip(*reach), color=colour, linewidth=2)
+                for end, marker, is_beyond in zip(reach, "<>", (span[0] < reach[0], span[1] > reach[1]), strict=True):
+                    ax.plot([end] * bool(is_beyond), [height] * bool(is_beyond), marker, color=colour, clip_on=False)
+            ax.plot(pooled["mean"], count, "kD", markersize=5)
+        ax.set(xlabel=MEASURES[name].label, xlim=reach, ylim=(count + 1.6, -0.6))
+    axes[0].set_yticks(np.arange(count + 2), [*(_short(row["name"]) for row in rows), "Average site", "A new site"])
+    return address(figure)
+
+
+def differences(result: Differences) -> str:
+    rows, curves = result.summary["figures"], result._net_benefits
+    figure, (axes,) = panels(1, 2 if curves else 1, width=4.5 if curves else 9, height=3.3 if curves else 2)
+    signs = np.array([-1 if row["name"] in LOWER_IS_BETTER else 1 for row in rows])
+    gains, lows, highs = signs * np.array([[row["difference"], *row["interval"]] for row in rows], float).T
+    axes[0].hlines(np.arange(len(rows)), lows, highs, color=COLOURS[0])
+    axes[0].plot(gains, np.arange(len(rows)), "s", color=COLOURS[0], markersize=4)
+    axes[0].axvline(0, **GUIDE)
+    axes[0].set(xlabel="Gain of the new model", ylim=(len(rows) - 0.5, -0.5))
+    axes[0].set_yticks(np.arange(len(rows)), [row["label"] for row in rows])
+    axes[0].locator_params(axis="x", nbins=5)
+    if curves:
+        styles = {"old": _SIDES["before"], "new": _SIDES["after"], "treat all": GUIDE | {"linestyle": ":"}}
+        for name, curve in curves.items():
+            axes[1].plot(DECISION_THRESHOLDS, curve, label=name, **styles[name])
+        axes[1].axhline(0, label="treat none", **GUIDE)
+        top = max(curves["treat all"][0], 1 / result.summary["rows"])
+        reach = np.clip(max(3 * top, rows[-1]["threshold"]), 0.05, 1)
+        axes[1].set(xlabel="Threshold", ylabel="Net benefit", xlim=(0, reach), ylim=(-0.35 * top, 1.08 * top))
+        axes[1].xaxis.set_major_formatter(PercentFormatter(1))
+        axes[1].legend(frameon=False, fontsize="small")
+    return address(figure)
+
+
+def _short(name: str) -> str:
+    """A user's name for something, as plain text that fits."""
+    name = "".join(filter(str.isprintable, name))
+    return ((name if len(name) < 30 else f"{name[:27]}...") or "(blank)").replace("$", r"\$")
 
 
 def _in_percent(ax: Any) -> None:
@@ -123,7 +178,7 @@ def _in_percent(ax: Any) -> None:
 
 def _calibration_curves(ax: Any, lines: list[Line]) -> float:
     """Returns how far the axis of risk reaches."""
-    ax.plot([0, 1], [0, 1], linestyle=":", **_GUIDE)
+    ax.plot([0, 1], [0, 1], linestyle=":", **GUIDE)
     for curves, style in lines:
         if smooth := curves.smooth:
             ax.plot(smooth.risk, smooth.observed, **style)
@@ -137,7 +192,7 @@ def _calibration_curves(ax: Any, lines: list[Line]) -> float:
 
 
 def _roc_curves(ax: Any, lines: list[Line]) -> None:
-    ax.plot([0, 1], [0, 1], linestyle=":", **_GUIDE)
+    ax.plot([0, 1], [0, 1], linestyle=":", **GUIDE)
     for curves, style in lines:
         if curves.roc is not None:
             ax.plot(*curves.roc, **style)
@@ -146,10 +201,10 @@ def _roc_curves(ax: Any, lines: list[Line]) -> None:
 
 
 def _decision_curves(ax: Any, lines: list[Line], figures: dict[str, Any]) -> list[Any]:
-    ax.axhline(0, label="treat none", **_GUIDE)
+    ax.axhline(0, label="treat none", **GUIDE)
     handles = [ax.plot(DECISION_THRESHOLDS, curves.net_benefit, **style)[0] for curves, style in lines]
     top = max(max(curves.net_benefit.max() for curves, _ in lines), 1 / figures["rows"])
-    reach = np.clip(max(3 * figures["positives"] / figures["rows"], figures["thresholds"][-1]["threshold"]), 0.05, 1)
+    reach = np.clip(max(3 * figures["prevalence"], figures["thresholds"][-1]["threshold"]), 0.05, 1)
     ax.set(xlabel="Threshold", ylabel="Net benefit", xlim=(0, reach), ylim=(-0.35 * top, 1.08 * top))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     return handles

@@ -84,7 +84,7 @@ class Reference:
         if shares not in (None, "estimate"):
             raise ValueError(f"shares must be one number a class, 'estimate' or None, got {shares!r}.")
         if labels is not None:
-            return on_labelled(_from_labels, self._checked(new_log_probs), labels, weights)
+            return from_labels(self._checked(new_log_probs), labels, weights)
         adapted = on_unlabelled(_unaided, self._checked(new_log_probs), weights, self, estimate=shares is not None)
         if shares is not None and is_concrete(adapted.shifted) and adapted.shifted:
             warn("The site has shifted, so its class shares cannot be estimated. Only confidence was adapted.")
@@ -136,6 +136,11 @@ def fit_reference(
     """
     codes = group_codes(groups, np.shape(labels))
     return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, seed, exact_rows=True)
+
+
+def from_labels(log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> Adaptation:
+    """The adaptation that needs no reference."""
+    return on_labelled(_from_labels, log_probs, labels, weights)
 
 
 def _fit(logits: Array, labels: Array, weights: Array, groups: Array, seed: Array) -> Reference:

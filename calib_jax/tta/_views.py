@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from calib_jax._core.checks import as_float, check_count, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.sharding import with_automatic_axes
+from calib_jax._core.tensors import without_tensor
 from calib_jax._runtime.batches import in_batches
 from calib_jax._runtime.images import Images, as_float_images
 from calib_jax.augment import HeklerPolicy
@@ -81,11 +82,18 @@ def as_views(views: Sequence[Augment]) -> tuple[Augment, ...]:
     return tuple(views)
 
 
+def logits_in(output: Any) -> Any:
+    """What a model returned, as an array: that may be a tensor, or hold one as `logits`."""
+    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    return without_tensor(output)
+
+
 class ViewRunner:
     """From a batch of images and their indices to the logits of the originals and of the views, which have numbers."""
 
     def __init__(self, predict: Predict, key: jax.Array, views: Mapping[int, Augment], dense: bool = False) -> None:
-        self.predict, self.key, self.views, self.dense = predict, key, views, dense
+        self.predict = lambda images: logits_in(predict(images))
+        self.key, self.views, self.dense = key, views, dense
         self.checked = False
 
     def __call__(self, batch: Any, indices: Any) -> list[Any]:
@@ -96,7 +104,7 @@ class ViewRunner:
             self.checked = True
         for number, augment in self.views.items():
             draws = (self.key, indices, number)
-            logits.append(self.predict(compiled(_augmented, draws, images, augment=augment)))
+            logits.append(self.predict(compiled(augmented, draws, images, augment=augment)))
             if self.dense:
                 logits[-1] = compiled(_restored, draws, logits[-1], logits[0], augment=augment, size=images.shape[1:3])
         return logits
@@ -123,7 +131,7 @@ def _keys(key: jax.Array, indices: jax.Array, number: int) -> jax.Array:
     return jax.vmap(lambda index: jax.random.fold_in(jax.random.fold_in(key, index), number))(indices)
 
 
-def _augmented(draws: tuple, images: jax.Array, *, augment: Augment) -> jax.Array:
+def augmented(draws: tuple, images: jax.Array, *, augment: Augment) -> jax.Array:
     def each(draws: tuple, images: jax.Array) -> jax.Array:
         return jax.vmap(augment)(_keys(*draws), images)
 

@@ -18,7 +18,7 @@ from calib_jax._core.programs import snapshot
 from calib_jax._core.resamples import FEWEST_UNITS, percentile_ends, resampled_weights
 from calib_jax._core.types import ArrayLike
 from calib_jax._runtime.progress import progress_bar
-from calib_jax.metrics import METRICS, smooth_ece
+from calib_jax.metrics import METRICS, auroc, balanced_accuracy, smooth_ece
 
 _SCORES_AT_ONCE = 8_000_000
 
@@ -77,6 +77,11 @@ def bootstrap(
         return Interval(estimate, unknown, unknown)
     if function is smooth_ece or any(metric.binned and metric.function is function for metric in METRICS.values()):
         warn("Noise inflates this metric, so its interval lies too high and can miss the truth. See ece_floor.")
+    if labels is not None and (rare := _rare_class(function, labels.ravel(), codes)) is not None:
+        warn(
+            f"Class {rare} has under {FEWEST_UNITS} rows or groups. Resamples cannot show how much so few vary, "
+            "so the interval is too narrow for any statistic that rests on that class."
+        )
     resamples = (weights.reshape(shape) for weights, _ in resampled_weights(codes, labels, seed))
     samples = _resampled(statistic, arrays, resamples, num_resamples)
     undefined = max(np.isnan(x).sum(axis=0).max() for x in jax.tree.leaves(samples))
@@ -85,6 +90,13 @@ def bootstrap(
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's word for the same
         low, high = (jax.tree.map(lambda x, end=end: percentile_ends(x, confidence)[end], samples) for end in (0, 1))
     return Interval(estimate, low, high)
+
+
+def _rare_class(function: Callable[..., Any], labels: np.ndarray, codes: np.ndarray) -> int | None:
+    """Among many classes a rare one matters only to a statistic that gives each the same weight."""
+    classes, units = np.unique(np.unique(np.stack([labels, codes]), axis=1)[0], return_counts=True)
+    matters = len(classes) == 2 or function in (auroc, balanced_accuracy)
+    return int(classes[units.argmin()]) if matters and units.min() < FEWEST_UNITS else None
 
 
 def _labels_among(arrays: tuple) -> np.ndarray | None:

@@ -45,6 +45,7 @@ def test_rows_left_out_are_counted_and_kept_aside(saved, scale):
     }
     assert_array_equal(found.labels, np.delete(TRUTH, [3, 4, 7, 8, 9, 20]))
     assert_allclose(probs(found.unlabelled_logits), P[[3, 7, 8, 9]], atol=1e-6)
+    assert_array_equal(found.rows, np.delete(np.arange(60), [3, 4, 7, 8, 9, 20]))
     assert found.unscored_rows.tolist() == [20] and found.unscored["id"].tolist() == ["120"]
 
 

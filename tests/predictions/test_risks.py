@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from pytest import approx
 from scipy import optimize
 from scipy.special import expit
@@ -8,8 +9,9 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 import calib_jax as cj
-from calib_jax.predictions._risks.measure import measure_risks
-from calib_jax.predictions._risks.words import verdict_on
+from calib_jax._evaluation.resampling import Sample
+from calib_jax._evaluation.risk_words import findings
+from calib_jax._evaluation.risks import measure_risks
 
 
 def cases(rows=1000, seed=0):
@@ -18,13 +20,14 @@ def cases(rows=1000, seed=0):
     return odds, rng.random(rows) < expit(odds)
 
 
-def measured(odds, sick, codes=None):
+def measured(odds, sick, codes=None, weights=None):
     codes = np.arange(len(odds)) if codes is None else codes
-    return measure_risks(odds, sick, codes, np.array([0.2]), 400, 0)[0]
+    sample = Sample.of(codes, np.ones(len(odds)) if weights is None else weights, 0)._replace(resamples=400)
+    return measure_risks(odds, sick, sample, np.array([0.2]))[0]
 
 
 def verdict(odds, sick):
-    return verdict_on({"positive": {"classes": ["mel"], "before": measured(odds, sick)}})
+    return findings({"positive": {"classes": ["mel"], "before": measured(odds, sick)}})[0]
 
 
 def test_figures_are_those_of_scikit_learn():
@@ -70,19 +73,19 @@ def test_intervals_cover_the_truth_and_resample_patients():
         (lambda x: x + 1, "no", "too high"),
         (lambda x: x - 1, "no", "too low"),
         (lambda x: 2 * x, "no", "too extreme"),
-        (lambda x: x / 2, "no", "too moderate"),
+        (lambda x: x / 2, "no", "too close to the average"),
         (lambda x: -x, "no", "wrong order"),
     ],
 )
 def test_the_verdict_names_the_direction(distort, answer, words):
     odds, sick = cases(5000)
     found = verdict(distort(odds), sick)
-    assert found.answer == answer and words in found.headline
+    assert found[0] == answer and words in found[1]
 
 
 @pytest.mark.parametrize("positives", [0, 1, 3, 30])
 def test_few_cases_earn_no_trust(positives):
-    assert verdict(np.linspace(-3, -2, 30), np.arange(30) >= 30 - positives).answer != "yes"
+    assert verdict(np.linspace(-3, -2, 30), np.arange(30) >= 30 - positives)[0] != "yes"
 
 
 def test_subgroups_and_bands_are_the_figures_of_their_rows(saved):
@@ -111,3 +114,70 @@ def test_published_figures_of_real_tables(shared, name, positive, expected):
     figures = measured(odds, np.isin(found.labels, found.positive))
     values = [figures[key] for key in ("positives", "auroc", "observed_to_expected", "intercept", "slope")]
     assert [*values, figures["thresholds"][0]["net_benefit"]] == approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_public_metrics_are_those_of_statsmodels_and_of_the_report(weighted):
+    odds, sick = cases(120)
+    odds, weights = 1.4 * odds + 0.5, np.float32(1 + weighted * (np.arange(120) % 3))
+    arguments, binomial = (cj.from_binary_logits(odds), 1 * sick), {"family": sm.families.Binomial()}
+    expected = {
+        "observed_to_expected": weights @ sick / (weights @ expit(odds)),
+        "intercept": sm.GLM(sick, np.ones(120), offset=odds, var_weights=weights, **binomial).fit().params[0],
+        "slope": sm.GLM(sick, sm.add_constant(odds), var_weights=weights, **binomial).fit().params[1],
+    }
+    functions = cj.metrics.observed_to_expected, cj.metrics.calibration_intercept, cj.metrics.calibration_slope
+    found = measured(odds, sick, weights=np.float64(weights))
+    for function, (name, value) in zip(functions, expected.items(), strict=True):
+        assert [function(*arguments, weights=weights), found[name]] == approx([value] * 2, abs=1e-4)
+    benefit = np.average((expit(odds) >= 0.2) * np.where(sick, 1, -0.25), weights=weights)
+    assert cj.metrics.net_benefit(*arguments, 0.2, weights=weights) == approx(benefit, abs=1e-6)
+    assert found["thresholds"][0]["net_benefit"] == approx(benefit)
+    assert found["brier"] == approx(metrics.brier_score_loss(sick, expit(odds), sample_weight=weights))
+
+
+def test_the_public_metrics_give_no_number_where_there_is_none():
+    apart = cj.from_binary_logits(np.linspace(-2, 2, 120)), 1 * (np.arange(120) >= 60)
+    assert np.isnan(cj.metrics.calibration_slope(*apart))
+    assert np.isnan(cj.metrics.calibration_intercept(apart[0], 0 * apart[1]))
+    with pytest.raises(ValueError, match="positive=2"):
+        cj.metrics.observed_to_expected(np.zeros((4, 3)), [0, 1, 2, 0])
+
+
+def test_an_interval_holds_its_estimate_despite_a_far_logit_and_a_rare_outcome():
+    rng = np.random.default_rng(0)
+    odds = rng.normal(-8, 2, 40_000)
+    sick = rng.random(40_000) < expit(odds)
+    odds[sick.argmin()] = -700
+    found = measured(odds, sick)
+    low, high = found["intervals"]["slope"]
+    assert low < found["slope"] < high and (low + high) / 2 == approx(found["slope"], abs=0.02)
+
+
+def test_a_floor_that_decides_the_slope_is_named(saved):
+    odds, sick = cases()
+    risks = np.where(odds < -2, 0, expit(odds).round(2))
+    found = cj.predictions.read(saved(pd.DataFrame({"risk": risks, "label": 1 * sick})), positive="1")
+    assert "depends on the floor" in str(cj.predictions.evaluate(found))
+    assert measured(odds, sick)["slope_with_milder_extremes"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["outcome", "score"])
+def test_weighted_intervals_cover_the_truth(by):
+    def figures(found):
+        (at,) = found["thresholds"]
+        return [(found, name) for name in ("observed_to_expected", "slope", "auroc")] + [
+            (at, name) for name in ("sensitivity", "npv", "net_benefit")
+        ]
+
+    truths, covered = [part[name] for part, name in figures(measured(*cases(200_000), np.zeros(200_000, int)))], []
+    for seed in range(1, 151):
+        odds, sick = cases(2500, seed)
+        chances = np.where(sick if by == "outcome" else odds > 0, 1, 0.1)
+        kept = np.random.default_rng([seed, 1]).random(2500) < chances
+        found = figures(measured(odds[kept], sick[kept], weights=1 / chances[kept]))
+        ends = [part["intervals"][name] for part, name in found]
+        covered.append([low <= truth <= high for (low, high), truth in zip(ends, truths, strict=True)])
+    print(np.mean(covered, axis=0))
+    assert (np.mean(covered, axis=0) >= 0.9).all()

@@ -1,23 +1,14 @@
 """95% intervals on the reported metrics, from one set of resamples, so that changes are paired."""
 
-import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from calib_jax._core.resamples import percentile_ends, resampled_weights
-from calib_jax._runtime.progress import progress_bar
-from calib_jax.predictions._row_scores import RowScores
+from calib_jax._core.resamples import percentile_ends
+from calib_jax._evaluation.resampling import CONFIDENCE, Sample
+from calib_jax._evaluation.row_scores import RowScores
 
-_CONFIDENCE = 0.95
-_MANY_ROWS = 100_000
 _CLEAR = 3  # standard errors from 0, beyond which a bin's gap has a known sign
-
-
-class Resampled(NamedTuple):
-    intervals: dict[str, dict[str, list[float]]]  # by side, then by metric
-    total: int
-    without_a_class: int
 
 
 class _Gaps(NamedTuple):
@@ -25,36 +16,27 @@ class _Gaps(NamedTuple):
     noise: np.ndarray  # [resamples, bins]
 
 
-def resamples_for(rows: int) -> int:
-    return 1000 if rows <= _MANY_ROWS else 200
+def metric_intervals(sides: dict[str, RowScores], sample: Sample, num_bins: int) -> dict[str, Any]:
+    def measure(weights: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        measured = {side: rows.measure(weights, num_bins) for side, rows in sides.items()}
+        return {side: (np.array(list(metrics.values())), bins) for side, (metrics, bins) in measured.items()}
 
-
-def resample(sides: dict[str, RowScores], codes: np.ndarray, num_bins: int, seed: int) -> Resampled:
-    count, labels = resamples_for(len(codes)), sides["before"].label
-    values: dict[str, list] = {side: [] for side in sides}
-    bins: dict[str, list] = {side: [] for side in sides}
-    without_a_class = 0
-    with progress_bar("Resampling", count) as bar:
-        for weights, lost_a_class in itertools.islice(resampled_weights(codes, labels, seed), count):
-            for side, rows in sides.items():
-                metrics, signed = rows.measure(weights, num_bins)
-                values[side].append(list(metrics.values()))
-                bins[side].append(signed)
-            without_a_class += lost_a_class
-            bar.update()
-    samples = {side: np.array(x) for side, x in values.items()}
-    observed = {side: rows.measure(np.ones(len(codes)), num_bins)[1] for side, rows in sides.items()}
-    gaps = {side: _Gaps(x, np.array(bins[side]) - x) for side, x in observed.items()}
+    names = sides["before"].names
+    resampled, without_a_class = sample.resampled(measure, sides["before"].label)
+    if resampled is None:
+        unknown = {side: {name: [None, None] for name in names} for side in [*sides, *["change"] * ("after" in sides)]}
+        return {"intervals": unknown, "resamples": 0, "resamples_without_a_class": 0}
+    samples = {side: resampled[side][0] for side in sides}
+    gaps = {side: _Gaps(bins, resampled[side][1] - bins) for side, (_, bins) in measure(sample.weights).items()}
     ece = {side: _ece_ends(x) for side, x in gaps.items()}
     if "after" in sides:
         samples["change"] = samples["after"] - samples["before"]
         ece["change"] = _ece_change_ends(gaps["before"], gaps["after"])
     intervals = {
-        side: dict(zip(sides["before"].names, np.transpose(percentile_ends(x, _CONFIDENCE)).tolist(), strict=True))
-        | {"ece": ece[side]}
+        side: dict(zip(names, np.transpose(percentile_ends(x, CONFIDENCE)).tolist(), strict=True)) | {"ece": ece[side]}
         for side, x in samples.items()
     }
-    return Resampled(intervals, count, without_a_class)
+    return {"intervals": intervals, "resamples": sample.resamples, "resamples_without_a_class": without_a_class}
 
 
 def _overshoot(gaps: _Gaps) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +51,7 @@ def _overshoot(gaps: _Gaps) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ends(estimate: float, least: np.ndarray, most: np.ndarray) -> np.ndarray:
-    return estimate - np.array([percentile_ends(most, _CONFIDENCE)[1], percentile_ends(least, _CONFIDENCE)[0]])
+    return estimate - np.array([percentile_ends(most, CONFIDENCE)[1], percentile_ends(least, CONFIDENCE)[0]])
 
 
 def _ece_ends(gaps: _Gaps) -> list[float]:
@@ -82,5 +64,5 @@ def _ece_change_ends(before: _Gaps, after: _Gaps) -> list[float]:
     ends = _ends(change, least_after - most_before, most_after - least_before)
     # Two ECEs differ by no more than their bins do, so a model that changes little gets a narrow interval.
     distances = np.abs(after.observed - before.observed).sum() + np.abs(after.noise - before.noise).sum(axis=1)
-    widest = percentile_ends(distances, _CONFIDENCE)[1]
+    widest = percentile_ends(distances, CONFIDENCE)[1]
     return ends.clip(-widest, widest).tolist()

@@ -32,14 +32,23 @@ class Tally(NamedTuple):
         return self.positives + self.negatives
 
     def overall(self) -> dict[str, np.ndarray]:
-        observed, expected = self.positives.sum(axis=1), self.cases @ expit(self.odds)
-        outranked = np.cumsum(self.negatives, axis=1) - self.negatives / 2
         return {
-            "auroc": quotient((self.positives * outranked).sum(axis=1), observed * self.negatives.sum(axis=1)),
-            "observed_to_expected": quotient(observed, expected),
+            "auroc": self.auroc(),
+            "observed_to_expected": quotient(self.positives.sum(axis=1), self.cases @ expit(self.odds)),
             "intercept": self._intercept(),
             "slope": self._slope(),
+            "brier": self.brier(),
         }
+
+    def auroc(self) -> np.ndarray:
+        outranked = np.cumsum(self.negatives, axis=1) - self.negatives / 2
+        pairs = self.positives.sum(axis=1) * self.negatives.sum(axis=1)
+        return quotient((self.positives * outranked).sum(axis=1), pairs)
+
+    def brier(self) -> np.ndarray:
+        """The mean squared error of the one risk, as clinicians compute it."""
+        errors = self.positives @ expit(-self.odds) ** 2 + self.negatives @ expit(self.odds) ** 2
+        return errors / self.cases.sum(axis=1)
 
     def confusion(self, thresholds: np.ndarray) -> dict[str, np.ndarray]:
         """[B, T] counts, when cases at or above a threshold are treated."""

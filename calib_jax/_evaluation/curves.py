@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from calib_jax._core.resamples import percentile_ends
-from calib_jax.predictions._risks.tally import Tally
+from calib_jax._evaluation.tally import Tally
 
 DECISION_THRESHOLDS = np.concatenate([np.arange(10) / 500, np.arange(2, 20) / 100, np.arange(10, 50) / 50])
 _POINTS = 200

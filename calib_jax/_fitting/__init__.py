@@ -1,0 +1,1 @@
+"""The main job, on logits: split, calibrate, decide, remember the site, and adapt. Models and pipelines share it."""

@@ -1,0 +1,1 @@
+"""Watching promises and calibration on a stream of labelled cases."""

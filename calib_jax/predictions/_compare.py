@@ -1,0 +1,125 @@
+"""Is the new model better than the old one?"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from calib_jax._evaluation.paired import Differences, paired_figures
+from calib_jax._evaluation.resampling import Sample
+from calib_jax._fitting.cases import Cases
+from calib_jax._io.tables import find_name, listed, name_key
+from calib_jax._tables import names
+from calib_jax.predictions._evaluate import about_the_cases, checked_thresholds, doubts_about, pooled_logits
+from calib_jax.predictions._types import (
+    Predictions,
+    classes_named,
+    column_text,
+    groups_of,
+    place,
+    repeated_patients,
+    required_labels,
+    weights_in,
+)
+
+
+def compare(
+    old: Predictions,
+    new: Predictions,
+    *,
+    id_column: str | None = None,
+    group: str | None = None,
+    weight_column: str | None = None,
+    positive: str | Sequence[str] | None = None,
+    thresholds: Sequence[float] | None = None,
+    seed: int = 0,
+) -> Differences:
+    """The new model's AUROC, NLL, Brier, accuracy and net benefit minus the old one's, with paired 95% intervals.
+
+    Args:
+        old: one model's predictions, from `read` or `from_arrays`.
+        new: another's for the same cases, in any order. One of the two must have labels.
+        id_column: names each case in both. The default is a column named like an id. Two sets of arrays that have
+            none are taken to be in one order.
+        group: the column that names each row's patient, to resample whole patients.
+        weight_column: the column that holds one over each case's chance of having been labelled.
+        positive: the class whose risk AUROC, Brier and net benefit are about. Of two classes, it is the second.
+        thresholds: the risks at or above which a case would be treated. The default is 5%, 10%, 20% and 50%.
+        seed: fixes the resamples.
+
+    Returns:
+        An object to print, whose `.summary` is what `calib-jax compare --json` prints. `report.write_html` takes it.
+
+    Examples:
+        >>> old, new = (cj.predictions.from_arrays([[z, 0.0]] * 400, [0, 0, 0, 1] * 100) for z in (4.0, 1.0))
+        >>> cj.predictions.compare(old, new).summary["headline"]
+        'The new model is better in NLL, Brier, net benefit at 5%, net benefit at 10%, net benefit at 20%.'
+    """
+    if old.top_only or new.top_only:
+        raise ValueError("A comparison needs every class's score, and a file has the predicted class's only.")
+    rows, classes = _row_order(old, new, id_column), _class_order(old, new)
+    labels = None if new.labels is None else np.argsort(classes)[new.labels[rows]]
+    if labels is not None and old.labels is not None and (differs := labels != old.labels).any():
+        row = int(differs.argmax())
+        raise ValueError(
+            f"{place(new, 'label', int(rows[row]))} says {old.class_names[labels[row]]!r}, but the same case is "
+            f"{old.class_names[old.labels[row]]!r} in {old._origin}. Correct the labels, or the ids."
+        )
+    columns = {name: cells[rows] for name, cells in new.columns.items() if find_name(name, list(old.columns)) is None}
+    both = dataclasses.replace(old, labels=old.labels if labels is None else labels, columns=old.columns | columns)
+    weights = weights_in(both, weight_column)
+    cases = Cases.of(pooled_logits(old), required_labels(both), groups_of(both, group), weights)
+    kept = slice(None) if weights is None else weights > 0
+    logits = {"old": cases.logits, "new": pooled_logits(new)[rows][:, classes][kept]}
+    protected = classes_named(old, positive) or old.positive or (1,) * (len(classes) == 2)
+    sample, cutoffs = Sample.of(cases.codes, cases.weights, seed), checked_thresholds(thresholds, protected)
+    figures, curves = paired_figures(logits, cases.labels, sample, protected, cutoffs)
+    doubts = [*doubts_about(both, None, cases, logits["old"], weight_column), not group and repeated_patients(both)]
+    summary = about_the_cases(both, cases, group, weight_column) | figures
+    summary |= {"files": [str(old._origin), str(new._origin)] if old.paths and new.paths else []}
+    summary |= {"positive": [old.class_names[c] for c in protected], "doubts": list(filter(None, doubts))}
+    return Differences(summary, (*old.notes, *new.notes), curves)
+
+
+def _class_order(old: Predictions, new: Predictions) -> list[int]:
+    order = [i for name in old.class_names if (i := find_name(name, new.class_names)) is not None]
+    if not len(set(order)) == len(old.class_names) == len(new.class_names):
+        raise ValueError(
+            f"{old._origin} has the classes {listed(old.class_names)}, but {new._origin} has "
+            f"{listed(new.class_names)}. Name them with --classes."
+        )
+    return order
+
+
+def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.ndarray:
+    """For each of the old model's rows, its position among the new one's."""
+    counts = [each.logits.shape[-2] for each in (old, new)]
+    if (name := id_column or _shared_id(old, new)) is None:
+        is_table = any(each.paths and each.score_columns for each in (old, new))
+        if is_table or counts[0] != counts[1]:
+            raise ValueError(
+                f"{old._origin} has {counts[0]:,} rows and {new._origin} has {counts[1]:,}, and no column that names "
+                "each case in both. Add one, and name it with --id-column."
+            )
+        return np.arange(counts[0])
+    ids = [column_text(each, name).tolist() for each in (old, new)]
+    positions = [{id_: row for row, id_ in enumerate(each)} for each in ids]
+    for own, other, predictions, rival in ((0, 1, old, new), (1, 0, new, old)):
+        for row, id_ in enumerate(ids[own]):
+            if positions[own][id_] != row or not id_:
+                raise ValueError(
+                    f"{place(predictions, name, row)} holds {id_!r}, which does not name one case alone. "
+                    "Name a column that does with --id-column."
+                )
+            if id_ not in positions[other]:
+                raise ValueError(
+                    f"{place(predictions, name, row)} holds {id_!r}, but {rival._origin} has no such case with a "
+                    "score and a label. Both models must be scored on the same cases."
+                )
+    return np.array([positions[1][id_] for id_ in ids[0]])
+
+
+def _shared_id(old: Predictions, new: Predictions) -> str | None:
+    shared = [name for name in old.columns if find_name(name, list(new.columns)) is not None]
+    ids = [name for name in shared if names.ID.fullmatch(name_key(name).removesuffix("s"))]
+    return max(ids, key=lambda name: len(set(old.columns[name].tolist())), default=None)

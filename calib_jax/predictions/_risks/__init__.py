@@ -1,1 +1,0 @@
-"""The risk of the positive classes, as a clinical committee judges it."""

@@ -1,0 +1,83 @@
+"""Updating a model for a new site."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from calib_jax._fitting.site import adapted, reference_of
+from calib_jax._io.tables import find_name, listed
+from calib_jax.predictions._model import Model
+from calib_jax.predictions._types import Predictions, carried_over, check_read_for, groups_of, weights_in
+
+
+def update(
+    model: Model,
+    predictions: Predictions | None = None,
+    *,
+    prevalence: float | Mapping[str, float] | None = None,
+    group: str | None = None,
+    seed: int = 0,
+    weight_column: str | None = None,
+) -> Model:
+    """The model for a new site, by `shift.Reference.adapt`. Its `.adaptation` says what was done.
+
+    It has no decisions, because their guarantee was for the old site. An earlier update is replaced, not added to.
+
+    Args:
+        model: from `fit`.
+        predictions: the site's, from `read(..., model=model)`. With labels, of which 50 suffice, those are used.
+            Without, confidence is lowered if the site has shifted.
+        prevalence: the share of the positive class at the site, or shares by class name. The classes left out divide
+            the rest as they did before. It needs no predictions. If they are labelled, the labels
+            are weighted to it, so they may have been picked by outcome.
+        group: the column that names each row's patient, who then counts once. The default is the model's.
+        seed: fixes the resamples of the site's own test for drift.
+        weight_column: the column that holds one over each case's chance of being among the predictions.
+    """
+    if model.top_only:
+        raise ValueError(
+            "This model knows the top class's confidence only. Label 50 of the site's cases, and fit again."
+        )
+    if predictions is None and prevalence is None:
+        raise ValueError("An update needs the new site's predictions, or its --prevalence.")
+    shares = None if prevalence is None else _shares(model, prevalence, predictions)
+    if predictions is None:
+        return adapted(model, None, shares=shares, labels=None, groups=None, weights=None, seed=seed)
+    check_read_for(model, predictions)
+    return adapted(
+        model,
+        model._outputs(predictions.logits)[0],
+        shares=shares,
+        labels=predictions.labels,
+        groups=groups_of(predictions, group or carried_over(model, predictions, "group_column")),
+        weights=weights_in(predictions, weight_column),
+        seed=seed,
+    )
+
+
+def _shares(model: Model, prevalence: float | Mapping[str, float], predictions: Predictions | None) -> np.ndarray:
+    names, old = model.class_names, np.asarray(reference_of(model).typical.shares, float)
+    stated: dict[tuple[int, ...], float]
+    if isinstance(prevalence, Mapping):
+        stated = {(c,): share for name, share in prevalence.items() if (c := find_name(str(name), names)) is not None}
+        if len(stated) < len(prevalence):
+            raise ValueError(f"--prevalence names {listed(prevalence)}, but the classes are {listed(names)}.")
+    elif positive := (predictions.positive if predictions else ()) or model.positive or _scored_class(model):
+        stated = {positive: prevalence}
+    else:
+        raise ValueError(f"Say whose prevalence that is, as in --prevalence {names[-1]}={prevalence}.")
+    shares, rest = np.zeros(len(names)), 1 - sum(stated.values())
+    for classes, share in stated.items():
+        shares[list(classes)] = share * old[list(classes)] / old[list(classes)].sum()
+    unstated = shares == 0
+    if not all(0 < share < 1 for share in stated.values()) or not (rest > 0 if unstated.any() else abs(rest) < 0.02):
+        raise ValueError(
+            f"--prevalence takes fractions above 0, such as 0.05, that sum to 1 over all classes. Got {prevalence}."
+        )
+    shares[unstated] = rest * old[unstated] / old[unstated].sum()
+    return (shares / shares.sum()).astype(np.float32)
+
+
+def _scored_class(model: Model) -> tuple[int, ...]:
+    """The class that a single score stands for."""
+    return (1,) if len(model.score_columns) == 1 and not model.layout else ()

@@ -1,0 +1,40 @@
+"""The samples of format version 3. Never regenerate them: they stand for what users have stored."""
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+import calib_jax as cj
+from calib_jax._core.frozen import KINDS, is_builtin, parts
+from support import ROOT
+
+SAMPLES = ROOT / "tests" / "samples"
+EXPECTED = dict(np.load(SAMPLES / "fitted_v3" / "expected.npz"))
+
+
+def loaded(name):
+    return cj.load(SAMPLES / "fitted_v3" / f"{name}.npz")
+
+
+def test_every_kind_has_a_sample():
+    files = [path for path in SAMPLES.glob("fitted_v*/*.npz") if path.stem != "expected"]
+    seen = {type(part) for path in files for part in parts(cj.load(path))}
+    assert seen == set(filter(is_builtin, KINDS.values()))
+
+
+def test_a_model_and_a_pipeline_keep_their_decisions_and_their_record():
+    model, pipeline, logits = loaded("model"), loaded("pipeline"), EXPECTED["logits"]
+    assert_allclose([model(logits), pipeline(None, logits)], [EXPECTED["log_probs"]] * 2, atol=1e-5)
+    for fitted in (model, pipeline):
+        triage, sets = fitted.decisions
+        assert_array_equal(triage.decide(EXPECTED["log_probs"]), EXPECTED["decided"])
+        assert sets.class_units.sum() == 60 and fitted.class_names == ("a", "b")
+        assert str(fitted.fitted_on).startswith("120 cases (")
+    assert "'patient'" in model.triage.doubts[0]
+    again = cj.predictions.from_arrays(logits, EXPECTED["labels"], classes="ab")
+    assert "fitted on" in cj.predictions.evaluate(again, model).summary["doubts"][0]
+
+
+def test_a_monitor_resumes():
+    resumed = loaded("monitor").update(EXPECTED["log_probs"], EXPECTED["labels"])
+    assert resumed.seen == 240
+    assert_allclose(resumed.evidence, EXPECTED["evidence"], rtol=1e-4)
