@@ -51,6 +51,7 @@ def test_the_stated_digits_are_safe_and_lose_no_tied_case(read, kind, method):
         assert np.abs(probes - x)[by_rule != made[claim]].max(initial=0) <= 2e-5 * max(abs(x), 1), claim
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lowest", [0.3456789, 0.999999912345, 1.23456789e-12])
 def test_positives_that_share_the_lowest_score_are_not_ruled_out(read, lowest):
     scores = np.concatenate([np.full(350, lowest), lowest * np.linspace(0.1, 0.99, 250)])
@@ -59,6 +60,7 @@ def test_positives_that_share_the_lowest_score_are_not_ruled_out(read, lowest):
     assert side == "below" and x <= lowest and lowest - x < 0.01 * min(lowest, 1 - lowest)
 
 
+@pytest.mark.slow
 def test_nothing_is_ruled_out_if_a_score_of_zero_is_not(read):
     scores, labels = cohort()
     scores[np.flatnonzero(labels)[:60]] = 0
@@ -67,7 +69,7 @@ def test_nothing_is_ruled_out_if_a_score_of_zero_is_not(read):
 
 def test_a_logarithm_is_not_taken_for_the_probability(read):
     scores, labels = cohort()
-    model = fitted(read(np.log(scores.clip(0.001)), labels, column="log_prob"), min_sensitivity=0.9)
+    model = fitted(read(np.log(scores.clip(0.001)), labels, column="log_prob"))
     assert raw_cutoffs(model)[0].startswith("On the raw probability (of which 'log_prob' is the logarithm), rule out")
 
 

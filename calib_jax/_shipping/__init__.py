@@ -1,0 +1,1 @@
+"""Taking a fit out of Python: as an ONNX graph, as a lookup table, or in words."""

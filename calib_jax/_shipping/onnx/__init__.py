@@ -1,0 +1,1 @@
+"""ONNX graphs, with a small builder for each kind of fit."""
