@@ -1,0 +1,330 @@
+"""Calibration and decisions as a scikit-learn classifier."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn import get_config
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, check_cv
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags, _safe_indexing, assert_all_finite, check_random_state, get_tags, indexable
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
+
+from calib_jax._core.checks import warn
+from calib_jax._core.groups import assign_folds, group_codes, rows_for_a_decision
+from calib_jax._core.weights import is_mask, weights_as_evidence
+from calib_jax._fitting.calibrated import Calibrated
+from calib_jax._fitting.cases import Cases
+from calib_jax._fitting.job import with_new_decisions
+from calib_jax._runtime.progress import progress_bar
+from calib_jax._tables.kinds import to_logits, with_zeros_raised
+from calib_jax.base import Fit
+from calib_jax.calibrators import fit_bayesian
+
+__all__ = ["CalibratedClassifier"]
+
+_MOST_COPIES = 3  # of each row, on average, that whole weights are written out as
+
+
+class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
+    """A classifier whose probabilities are calibrated, and which can make a decision with a guarantee.
+
+    It trains `estimator` once for each fold, and fits one calibrator on the scores that each copy gives the rows that
+    it has not seen. A prediction is the mean of the copies' calibrated probabilities. A `FrozenEstimator` is not
+    trained again, so give it rows that it has not seen.
+
+    Args:
+        estimator: a classifier with `decision_function` or `predict_proba`. The first is preferred.
+        fit: the calibrator's.
+        decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`. Its classes are
+            positions in `classes_`. It gets rows that nothing else is fitted on: a random half, or with a
+            `FrozenEstimator` all but the calibrator's fifth (200 rows at least, half at most).
+        cv: the number of stratified folds, or a scikit-learn splitter, or a list of splits.
+        random_state: fixes the decision's rows.
+
+    Attributes:
+        classes_: the labels, in the order of `predict_proba`'s columns.
+        estimators_: the trained copies, or the frozen estimator alone.
+        calibrator_: what `fit` returned.
+        decision_: what `decision` returned, or None. `decision_.describe(names)` states its promise.
+
+    Examples:
+        >>> from sklearn.datasets import load_breast_cancer
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> X, y = load_breast_cancer(return_X_y=True)
+        >>> classifier = cj.sklearn.CalibratedClassifier(GaussianNB()).fit(X[:500], np.array(["ill", "well"])[y[:500]])
+        >>> classifier.predict(X[-2:]).tolist(), classifier.predict_proba(X[-2:]).shape
+        (['ill', 'well'], (2, 2))
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        fit: Fit = fit_bayesian,
+        decision: Callable[..., Any] | None = None,
+        cv: Any = 5,
+        random_state: Any = 0,
+    ) -> None:
+        self.estimator = estimator
+        self._fit_calibrator = fit
+        self.decision = decision
+        self.cv = cv
+        self.random_state = random_state
+
+    # The parameter `fit` has the name of a method, so it is kept under another.
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__("_fit_calibrator" if name == "fit" else name, value)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments of the constructor, and with `deep` those of `estimator` too."""
+        return super().get_params(deep) | {"fit": self._fit_calibrator}
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Train, calibrate and fit the decision.
+
+        Args:
+            X: whatever `estimator` takes, such as a DataFrame.
+            y: [N] labels, which may be strings.
+            sample_weight: [N]. Whole numbers count as copies of a row, and others as the weights of a sample.
+                Weight 0 leaves a row out. The probabilities and any guarantee are for the weighted population, so
+                do not use it to balance classes. A decision keeps each row with a chance in proportion to its weight.
+            groups: [N] patient ids. A patient is never split between folds, or between the decision and the rest.
+        """
+        self._check_parameters()
+        y = column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        X, y = indexable(X, y)
+        weights, codes = _checked_weights(sample_weight, len(y)), np.asarray(group_codes(groups, len(y)))
+        used = np.ones(len(y), bool) if weights is None else weights > 0
+        is_frozen = isinstance(self.estimator, FrozenEstimator)
+        classes = np.asarray(self.estimator.classes_) if is_frozen else np.unique(y[used])
+        labels = np.where(used, _positions(y, classes), 0)
+        _check_classes(y, labels, classes)
+        seed = check_random_state(self.random_state).randint(2**31)
+        held_out = self._rows_for_the_decision(codes, used, is_frozen, seed)
+
+        if is_frozen:
+            folds = [(self.estimator, np.flatnonzero(used & ~held_out))]
+        else:
+            splits = list(_splits(self.cv, X, y, None if groups is None else codes, used & ~held_out))
+            folds = _trained(self.estimator, X, y, weights, splits)
+        rows = np.concatenate([unseen for _, unseen in folds])
+        logits = np.concatenate([_logits(copy, _safe_indexing(X, unseen), classes) for copy, unseen in folds])
+        finest_gap = _finest_gap(logits)
+        logits = with_zeros_raised(logits, [finest_gap])
+        *evidence, counts = _as_evidence(logits, labels[rows], None if weights is None else weights[rows])
+        self.calibrator_ = jax.device_get(self._fit_calibrator(*evidence, weights=counts))
+        self.classes_, self.estimators_, self._finest_gap = classes, [copy for copy, _ in folds], finest_gap
+
+        self.decision_ = None
+        if self.decision is not None:
+            rows = np.flatnonzero(held_out)
+            by_row = (None if x is None else np.asarray(x)[rows] for x in (groups, weights))
+            cases = Cases.of(self._log_probs(_safe_indexing(X, rows)), labels[rows], *by_row)
+            decided = with_new_decisions(_Decided(tuple(map(str, classes))), [self.decision], cases, seed)
+            self.decision_ = jax.device_get(decided.made[0])
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated probabilities [N, C], in the order of `classes_`."""
+        probs = np.exp(self._log_probs(X), dtype=float)
+        return probs / probs.sum(axis=1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label [N] with the highest calibrated probability, which need not be `estimator`'s."""
+        best = self.predict_proba(X).argmax(axis=1)  # first, as it says so if this is not fitted
+        return self.classes_[best]
+
+    @available_if(lambda self: self.decision is not None)
+    def decide(self, X: Any) -> np.ndarray:
+        """What the decision gives for each row: a triage's `decide`, a certificate's `accepts`, or the sets [N, C]."""
+        log_probs = self._log_probs(X)
+        if self.decision_ is None:
+            raise ValueError("This was fitted without a decision. Call fit again.")
+        for name in ("decide", "accepts", "__call__"):
+            if hasattr(self.decision_, name):
+                return np.asarray(getattr(self.decision_, name)(log_probs))
+        raise TypeError(f"{type(self.decision_).__name__} needs a method decide(self, logits).")
+
+    @property
+    def n_features_in_(self) -> int:
+        return self.estimators_[0].n_features_in_
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        return self.estimators_[0].feature_names_in_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
+        tags.input_tags = inner.input_tags
+        if inner.classifier_tags is not None:
+            tags.classifier_tags.multi_class = inner.classifier_tags.multi_class
+        return tags
+
+    def _check_parameters(self) -> None:
+        if not callable(self._fit_calibrator):
+            raise TypeError(f"fit must be a function such as calibrators.fit_platt, got {self._fit_calibrator!r}.")
+        if self.decision is not None and not callable(self.decision):
+            raise TypeError(
+                f"decision must be a function such as partial(certify, max_risk=0.05), got {self.decision}."
+            )
+        if not (hasattr(self.estimator, "decision_function") or hasattr(self.estimator, "predict_proba")):
+            raise TypeError(
+                f"estimator must be a classifier with decision_function or predict_proba: {self.estimator}."
+            )
+        if get_tags(self.estimator).input_tags.pairwise and not isinstance(self.estimator, FrozenEstimator):
+            raise ValueError("A precomputed kernel cannot be cross-fitted. Train it, and wrap it in FrozenEstimator.")
+
+    def _rows_for_the_decision(self, codes: np.ndarray, used: np.ndarray, is_frozen: bool, seed: int) -> np.ndarray:
+        held_out = np.zeros(len(used), bool)
+        if self.decision is None:
+            return held_out
+        units = np.asarray(group_codes(codes[used], int(used.sum())))
+        if units.max() < 1:
+            raise ValueError("A decision is fitted on other rows than the calibrator, so one row or group is too few.")
+        held_out[used] = rows_for_a_decision(units, seed) if is_frozen else assign_folds(units, 2, seed) == 1
+        return held_out
+
+    def _log_probs(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "calibrator_")
+        logits = (with_zeros_raised(_logits(copy, X, self.classes_), [self._finest_gap]) for copy in self.estimators_)
+        each = np.array([self.calibrator_(x) for x in logits], float)
+        return np.float32(np.logaddexp.reduce(each) - np.log(len(each)))  # type: ignore[return-value]
+
+
+@dataclasses.dataclass
+class _Decided(Calibrated):
+    """Hands log-probabilities that are calibrated already to the library's one way of fitting decisions."""
+
+    class_names: tuple[str, ...]
+    made: Sequence[Any] = ()
+    fitted_on = adaptation = None
+
+    def _calibrated(self, logits: Any) -> Any:
+        return logits
+
+    def _with_decisions(self, decisions: Sequence[Any]) -> Self:
+        return dataclasses.replace(self, made=decisions)
+
+
+def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(sample_weight, float)
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape [{rows}], one weight a row, got {weights.shape}.")
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ValueError(f"sample_weight must be finite and non-negative, but row {bad.argmax()} is {weights[bad][0]}.")
+    if not weights.any():
+        raise ValueError("sample_weight must leave at least one row, but every weight is zero.")
+    return weights
+
+
+def _positions(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """-1 for a label that is none of the classes."""
+    known = {label: position for position, label in enumerate(classes.tolist())}
+    return np.array([known.get(label, -1) for label in np.asarray(labels).tolist()], np.int32)
+
+
+def _check_classes(y: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> None:
+    if len(classes) < 2:
+        raise ValueError(f"y must hold two classes or more, but it has {len(classes)} class(es) in the rows used.")
+    if (labels < 0).any():
+        row = labels.argmin()
+        raise ValueError(f"y holds {y.tolist()[row]!r} in row {row}, but the estimator knows {classes.tolist()}.")
+
+
+def _splits(cv: Any, X: Any, y: np.ndarray, codes: np.ndarray | None, used: np.ndarray) -> Iterator[tuple]:
+    """Rows to train on and rows to score, among those that are `used`."""
+    rows = np.flatnonzero(used)
+    if cv is None or isinstance(cv, numbers.Integral):
+        folds = 5 if cv is None else int(cv)
+        if codes is None:
+            splitter = StratifiedKFold(min(folds, max(np.unique_counts(y[rows]).counts.max(), 2)))
+            within = splitter.split(rows, y[rows])
+        else:
+            within = StratifiedGroupKFold(folds).split(rows, y[rows], codes[rows])
+        yield from ((rows[train], rows[test]) for train, test in within if len(test))
+        return
+    for split in check_cv(cv, y, classifier=True).split(X, y, codes):
+        train, test = (np.intersect1d(np.arange(len(y))[part], rows) for part in split)
+        shared = np.intersect1d(train, test) if codes is None else np.intersect1d(codes[train], codes[test])
+        if len(shared):
+            raise ValueError("cv scores a row or a group that it also trains on. Give a number, or a GroupKFold.")
+        if len(test):
+            yield train, test
+
+
+def _trained(estimator: Any, X: Any, y: np.ndarray, weights: np.ndarray | None, splits: list[tuple]) -> list[tuple]:
+    """A copy of the estimator for each split, with the rows that it has not seen."""
+    if not splits:
+        raise ValueError("cv must give at least one split with rows to score.")
+    keyword = None if weights is None else _keyword_for_weights(estimator)
+    if weights is not None and keyword is None and not is_mask(weights):
+        warn(f"{type(estimator).__name__} takes no sample_weight, so only the calibrator is weighted.")
+    folds = []
+    with progress_bar("Training", len(splits)) as bar:
+        for train, test in splits:
+            weighting = {} if weights is None or keyword is None else {keyword: weights[train]}
+            folds.append((clone(estimator).fit(_safe_indexing(X, train), y[train], **weighting), test))
+            bar.update()
+    return folds
+
+
+def _keyword_for_weights(estimator: Any) -> str | None:
+    if not isinstance(estimator, Pipeline):
+        return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
+    name, last = estimator.steps[-1]
+    keyword = _keyword_for_weights(last)
+    return keyword if keyword is None or get_config()["enable_metadata_routing"] else f"{name}__{keyword}"
+
+
+def _logits(estimator: Any, X: Any, classes: np.ndarray) -> np.ndarray:
+    """[N, C], with -inf for a zero probability and for a class that the estimator has not seen."""
+    if hasattr(estimator, "decision_function"):
+        scores, kind = np.asarray(estimator.decision_function(X), float), "logits"
+        _check_one_score_a_class(estimator)
+    elif hasattr(estimator, "predict_log_proba"):  # naive Bayes keeps its digits there
+        with np.errstate(divide="ignore"):
+            scores, kind = np.asarray(estimator.predict_log_proba(X), float), "logits"
+    else:
+        scores, kind = np.asarray(estimator.predict_proba(X), float), "probs"
+    logits = np.full((len(scores), len(classes)), -np.inf, np.float32)
+    known = _positions(estimator.classes_, classes)
+    logits[:, known] = to_logits(scores.reshape(len(scores), -1), kind) if len(known) > 1 else 0
+    return logits
+
+
+def _check_one_score_a_class(estimator: Any) -> None:
+    inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
+    settings: dict[str, Any] = getattr(getattr(inner, "best_estimator_", inner), "get_params", dict)()
+    if len(estimator.classes_) > 2 and any(k.endswith("function_shape") and v == "ovo" for k, v in settings.items()):
+        raise ValueError("estimator scores pairs of classes. Give it decision_function_shape='ovr'.")
+
+
+def _finest_gap(logits: np.ndarray) -> float:
+    """A zero is a vote that no tree cast, so it counts as somewhat less than the least probability that was seen."""
+    gaps = logits - logits.max(axis=1, keepdims=True)
+    return float(gaps.min(where=gaps > -np.inf, initial=-1))
+
+
+def _as_evidence(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """Rows in an order of their own, with small counts written out, so that equal evidence gives an identical fit."""
+    if weights is None:
+        weights = np.ones(len(labels))
+    elif (weights % 1).any():
+        weights = weights_as_evidence(weights)
+    elif weights.mean() <= _MOST_COPIES:
+        logits, labels = (np.repeat(x, weights.astype(int), axis=0) for x in (logits, labels))
+        weights = np.ones(len(labels))
+    order = np.lexsort((*logits.T, labels))
+    return logits[order], labels[order], weights[order].astype(np.float32)
