@@ -1,5 +1,7 @@
 """The calibrator for a new site."""
 
+import enum
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,22 @@ from calib_jax.base import Calibrator
 from calib_jax.calibrators._temperature import tempered
 
 
+class Refusal(enum.IntEnum):
+    """Why share matching left a shifted site alone. Saved files hold these numbers."""
+
+    NONE = 0
+    NEAR_CHANCE = 1
+    OTHER_SHARES = 2
+    SHIFT_TOO_SMALL = 3
+
+
+_REASONS = {
+    Refusal.NEAR_CHANCE: "it would put the model's accuracy near chance, as a site with a single class does",
+    Refusal.OTHER_SHARES: "the predictions cluster as if some classes had become more common",
+    Refusal.SHIFT_TOO_SMALL: "the shift is too small to have piled the predictions up so much",
+}
+
+
 @register("adaptation")
 class Adaptation(Calibrator):
     """softmax(`.sharpness` z + `.bias`) of calibrated log-probabilities z. Printing it says what was done.
@@ -19,6 +37,7 @@ class Adaptation(Calibrator):
     Attributes:
         shifted: whether the test fired. It is False where none was needed.
         method: "share matching", "stated shares", "estimated shares" or "labels".
+        refusal: above 0 if share matching found its own result implausible, and so changed nothing.
     """
 
     sharpness: Array
@@ -26,6 +45,7 @@ class Adaptation(Calibrator):
     shifted: Array
     method: str = static()
     num_classes: int = static()
+    refusal: Array | None = None
 
     def apply(self, logits: Array) -> Array:
         scaled, no_bias = tempered(logits, 1 / self.sharpness), (self.bias == 0).all()
@@ -37,6 +57,7 @@ class Adaptation(Calibrator):
 
     def _is_sound(self) -> bool:
         fits = np.shape(self.bias) == (*np.shape(self.sharpness), self.num_classes)
+        fits &= self.refusal is None or bool(np.isin(self.refusal, list(Refusal)).all())
         return fits and all_within(self.sharpness, 1e-38, HUGE) and all_within(self.bias, -HUGE, HUGE)
 
     def __str__(self) -> str:
@@ -44,10 +65,18 @@ class Adaptation(Calibrator):
             return repr(self)
         if self.method == "labels":
             return f"From the labels, logits are multiplied by {self.sharpness:.2f} and each class gets a bias."
+        if self.refusal is not None and self.refusal > 0:
+            reason = _REASONS[Refusal(int(self.refusal))]
+            return (
+                f"The test found a shift, but share matching was refused as implausible, because {reason}. "
+                "Nothing changes, and confidence may be too high. The site's class shares may differ: state them, or "
+                "label 50 random cases."
+            )
         if self.shifted and self.sharpness > 0.995:
             return "The test found a shift, but no ground for lowering all confidences. Label some cases to know more."
         if self.shifted:
             return f"The test found a shift, so logits are multiplied by {self.sharpness:.2f}. Predictions stay."
         if self.method == "share matching":
             return "The test found no shift, so nothing changes."
-        return f"Predictions are moved to the {self.method} of the classes."
+        factor = f", and logits are multiplied by {self.sharpness:.2f}" if abs(self.sharpness - 1) > 0.005 else ""
+        return f"Predictions are moved to the {self.method} of the classes{factor}."

@@ -5,22 +5,22 @@ statistic is the squared distance to the nearest such mixture, over what samplin
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from calib_jax._core.frozen import register
-from calib_jax._core.numerics import at_label, ratio
+from calib_jax._core.numerics import at_label, ratio, sample_size
 from calib_jax._core.solvers.simplex import nearest_mixture
 from calib_jax._core.types import Array
 
 _LOWEST_LOG_PROB = -40.0
-_SUMMARIES = 4  # features besides the logits: about the statistic's degrees of freedom
+_SUMMARIES = 4  # features besides the logits
 _ROWS_OF_A_GUESS = 0.25  # how much the guessed mean of a class without rows is trusted
-_SPLITS, _BATCHES_A_SPLIT = 8, 32
-_MOST_SKEW = 10.0
-_LOWEST_LIMIT, _QUANTILE = 3.0, 0.98
-_product = functools.partial(jnp.matmul, precision="highest")
+LIMIT = 3.0
+_NORMAL_QUANTILE = 2.12  # 98.3%, at which a chi-square with four degrees of freedom is 4 * LIMIT
+product = functools.partial(jnp.matmul, precision="highest")
 
 
 def centred_logits(logits: Array) -> Array:
@@ -37,14 +37,23 @@ def features_of(logits: Array) -> Array:
     return jnp.concatenate([centred, jnp.stack([norm, top, top - second.max(axis=-1), entropy], axis=-1)], axis=-1)
 
 
+class Departure(NamedTuple):
+    """How far a batch lies from the nearest mixture of the classes."""
+
+    statistic: Array
+    size: Array  # the distance beyond what sampling explains, in standard deviations within a class
+    shares: Array  # of that mixture
+
+
 @register("class_means")
 class ClassMeans:
     means: Array  # [C, features], whitened
     counts: Array
     whitening: Array  # by the covariance within classes
+    group_sizes: Array | None = None  # [C]: the rows in the group of a class's average row; release 0.2 has none
 
     @classmethod
-    def of(cls, features: Array, labels: Array, counts: Array) -> "ClassMeans":
+    def of(cls, features: Array, labels: Array, counts: Array, groups: Array) -> "ClassMeans":
         classes = features.shape[-1] - _SUMMARIES
         sums, class_counts = (jax.ops.segment_sum(x, labels, classes) for x in (counts[:, None] * features, counts))
         total = jnp.maximum(counts.sum(), 1e-6)
@@ -55,38 +64,60 @@ class ClassMeans:
         guesses = jnp.concatenate([logits, jnp.broadcast_to(overall[classes:], (classes, _SUMMARIES))], axis=1)
         means = jnp.where(class_counts[:, None] > 0, ratio(sums, class_counts[:, None], 0), guesses)
         within = features - means[labels]
-        covariance = _product((counts[:, None] * within).T, within) / jnp.maximum(total - (class_counts > 0).sum(), 1)
+        covariance = product((counts[:, None] * within).T, within) / jnp.maximum(total - (class_counts > 0).sum(), 1)
         # The floor serves features that do not vary within a class, as when every prediction is 0 or 1.
         floor = 1e-3 * jnp.sum(counts[:, None] * (features - overall[None]) ** 2, axis=0) / total + 1e-6
         factor = jnp.linalg.cholesky(0.9 * covariance + jnp.diag(0.1 * jnp.diag(covariance) + floor))
         whitening = jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True).T
-        return cls(_product(means, whitening), jnp.where(class_counts > 0, class_counts, _ROWS_OF_A_GUESS), whitening)
+        sizes = jax.ops.segment_sum((counts > 0).astype(counts.dtype), groups, len(groups))[groups]
+        group_sizes = ratio(jax.ops.segment_sum(counts * sizes, labels, classes), class_counts, 1)
+        class_counts = jnp.where(class_counts > 0, class_counts, _ROWS_OF_A_GUESS)
+        return cls(product(means, whitening), class_counts, whitening, group_sizes)
 
-    def statistic(self, mean_features: Array, rows: Array) -> Array:
-        """About 1 for a batch of `rows` that is such a mixture."""
-        target = _product(mean_features, self.whitening)
+    @property
+    def shares(self) -> Array:
+        return self.counts / self.counts.sum()
+
+    def variance_between(self, shares: Array) -> Array:
+        """What the differences between classes add to the variance of an average logit, at these shares."""
+        count = len(shares)
+        logits = jax.scipy.linalg.solve_triangular(self.whitening[:count, :count], self.means[:, :count].T, trans=1)
+        return product((logits - product(logits, shares)[:, None]) ** 2, shares).mean()
+
+    def departure(self, logits: Array, weights: Array, limit: Array) -> Departure:
+        """The statistic exceeds `limit` for under 2% of batches that are such a mixture, if their means are normal."""
+        features, rows, weights = features_of(logits), sample_size(weights), weights / weights.sum()
+        mean = product(weights, features)
+        target = product(mean, self.whitening)
         shares = nearest_mixture(self.means, target)
-        distance = jnp.sum((target - _product(shares, self.means)) ** 2)
-        return distance / (1 / rows + jnp.sum(shares**2 / self.counts)) / _SUMMARIES
+        residual = target - product(shares, self.means)
+        distance = jnp.sum(residual**2)
+
+        # Classes differ in noise, so it is measured in the batch, along the residual, and never taken for less than
+        # the validation set's. The distance counts as noise too, or a few odd rows would fire the test.
+        squares = product(features - mean[None], product(self.whitening, residual)) ** 2 / (distance + 1e-12)
+        variance = jnp.maximum(product(weights, squares), 1)
+        noise = (variance + distance) / rows + self._noise_of_means(logits, weights, shares, squares, variance)
+        # Each class that the mixture leaves out is one more direction in which noise stays in the residual.
+        freedom = _SUMMARIES + jnp.sum(shares == 0).astype(distance.dtype)
+        excess = distance / noise / _chi_square_quantile(freedom)
+
+        # Release 0.2 resampled a higher limit for this cruder statistic. Its references fire only if both agree.
+        pooled = distance / (1 / rows + jnp.sum(shares**2 / self.counts)) / _SUMMARIES
+        statistic = jnp.minimum(pooled, excess * jnp.where(jnp.isfinite(limit), limit, LIMIT))
+        return Departure(statistic, jnp.sqrt(jnp.maximum(distance - freedom * noise, 1e-12)), shares)
+
+    def _noise_of_means(self, logits: Array, weights: Array, shares: Array, squares: Array, least: Array) -> Array:
+        """The variance of the mixture's own mean. A class that was rare at home and is common here decides it."""
+        log_odds = jnp.log(jnp.maximum(shares, 1e-9) / self.shares)
+        memberships = weights[:, None] * jax.nn.softmax(centred_logits(logits) + log_odds[None])
+        variances = product(squares, memberships) / (memberships.sum(axis=0) + 1e-12)
+        # At worst a group's rows are copies of each other.
+        units = self.counts if self.group_sizes is None else self.counts / self.group_sizes
+        return jnp.sum(shares**2 / units * jnp.maximum(variances, least))
 
 
-def resampled_limit(key: Array, features: Array, labels: Array, counts: Array, groups: Array) -> Array:
-    """What the statistic seldom exceeds when one half of the validation set meets skewed batches of the other."""
-    classes = features.shape[-1] - _SUMMARIES
-
-    def one_split(key: Array) -> Array:
-        half_key, skew_key, keep_key = jax.random.split(key, 3)
-        known = jax.random.bernoulli(half_key, 0.5, labels.shape)[groups]
-        reference, others = ClassMeans.of(features, labels, counts * known), counts * ~known
-        skews = _MOST_SKEW ** jax.random.uniform(skew_key, (_BATCHES_A_SPLIT, classes), jnp.float32)
-        # From all of the other half down to a sixteenth of it.
-        sizes = jnp.geomspace(1, 1 / 16, _BATCHES_A_SPLIT, dtype=jnp.float32)[:, None]
-        kept = jax.random.uniform(keep_key, (_BATCHES_A_SPLIT, len(labels)), jnp.float32) < sizes
-        emphasis = (kept * skews[:, labels]).astype(features.dtype)
-        total, squares = (_product(x, others) for x in (emphasis, emphasis**2))
-        means = ratio(_product(emphasis * others[None], features), total[:, None], 0)
-        statistics = jax.vmap(reference.statistic)(means, ratio(total**2, squares, 1))
-        return jnp.where((total > 0) & (counts * known).any(), statistics, jnp.nan)
-
-    limit = jnp.nanquantile(jax.lax.map(one_split, jax.random.split(key, _SPLITS)), _QUANTILE)
-    return jnp.where(jnp.isnan(limit), jnp.inf, jnp.maximum(limit, _LOWEST_LIMIT))
+def _chi_square_quantile(freedom: Array) -> Array:
+    """By Wilson and Hilferty's approximation."""
+    variance = 2 / (9 * freedom)
+    return freedom * (1 - variance + _NORMAL_QUANTILE * jnp.sqrt(variance)) ** 3

@@ -11,21 +11,29 @@ from calib_jax._core.compiling import compiled
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_labelled, on_unlabelled, spoilt_unless
-from calib_jax._core.numerics import HUGE, as_counts, materialised, sample_size
+from calib_jax._core.numerics import HUGE, as_counts, materialised
 from calib_jax._core.status import Status, status_if
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.shift._adaptation import Adaptation
+from calib_jax.shift._adaptation import Adaptation, Refusal
 from calib_jax.shift._few_labels import most_probable_update
-from calib_jax.shift._mixture import ClassMeans, features_of, resampled_limit
-from calib_jax.shift._share_matching import Typical, matched_sharpness
-from calib_jax.shift._shares import bayes_bias, estimated_bias, stated_bias
+from calib_jax.shift._mixture import LIMIT, ClassMeans, features_of
+from calib_jax.shift._plausibility import refusal_of
+from calib_jax.shift._share_matching import Typical, match_shares, spread_of
+from calib_jax.shift._shares import (
+    bayes_bias,
+    bayes_rule_suffices,
+    estimated_bias,
+    sharpness_after_bias,
+    stated_bias,
+)
 
 _LOWEST_LOG_PROB = -1e4  # a zero probability that can still be multiplied
 _SUM_TOLERANCE = 0.02
+_REGAINED, _MOST_SHRINKAGE = 0.2, 4.0  # stated shares undo this power of the logits' shrinkage, up to that
 
 
 class ShiftTest(NamedTuple):
-    """`.shifted` is whether the `.statistic` exceeds the `.limit`. Without a shift the statistic is about 1."""
+    """`.shifted` is whether the `.statistic` exceeds the `.limit`. Without a shift it is usually under 1."""
 
     statistic: Array
     shifted: Array
@@ -44,11 +52,12 @@ class Reference:
     typical: Typical
     limit: Array
     num_classes: int = static()
+    sharpness_after_bias: Array | None = None  # for stated shares; release 0.2 has none
 
     def test(self, new_log_probs: ArrayLike, *, weights: ArrayLike | None = None) -> ShiftTest:
         """Whether calibrated predictions [N, C] differ from the validation set's by more than their class shares.
 
-        It fires on at most about 5% of batches that do not, if their rows are independent.
+        It fires on at most about 5% of batches that do not, whatever their shares, if their rows are independent.
         """
         return on_unlabelled(_test, self._checked(new_log_probs), weights, self)
 
@@ -64,13 +73,14 @@ class Reference:
 
         By default it matches shares: if `test` fires, confidence is lowered to the accuracy that the pile-up of
         predictions on a few classes implies. Predicted classes stay. If `test` does not fire, nothing changes.
+        Nor does it if the pile-up looks like a change of class shares: a warning then says why.
 
         Args:
             new_log_probs: the site's calibrated predictions [N, C]. With stated shares it may be None, for
                 Bayes' rule alone.
             shares: the site's class shares [C], if you know them. Predictions then move so that their mean is
-                that. "estimate" finds them by EM, which is safe only without a shift: with one, it warns and
-                does the default.
+                that, and their temperature is corrected to suit. "estimate" finds them by EM, which is safe only
+                without a shift: with one, it warns and does the default.
             labels: [N], if the rows have them. Fifty suffice to update a temperature and a bias for each class.
             weights: [N]. Weight 0 leaves a row out.
         """
@@ -86,7 +96,9 @@ class Reference:
         if labels is not None:
             return from_labels(self._checked(new_log_probs), labels, weights)
         adapted = on_unlabelled(_unaided, self._checked(new_log_probs), weights, self, estimate=shares is not None)
-        if shares is not None and is_concrete(adapted.shifted) and adapted.shifted:
+        if is_concrete(adapted) and adapted.refusal:
+            warn(str(adapted))
+        elif shares is not None and is_concrete(adapted) and adapted.shifted:
             warn("The site has shifted, so its class shares cannot be estimated. Only confidence was adapted.")
         return adapted
 
@@ -107,7 +119,9 @@ class Reference:
 
     def _is_sound(self) -> bool:
         fits = np.shape(self.classes.means)[:-1] == np.shape(self.classes.counts) == np.shape(self.typical.shares)
-        positive = all(all_within(x, 1e-38, HUGE) for x in (*vars(self.typical).values(), self.classes.counts))
+        added = (self.classes.group_sizes, self.sharpness_after_bias)
+        sizes = (*vars(self.typical).values(), self.classes.counts, *(x for x in added if x is not None))
+        positive = all(all_within(x, 1e-38, HUGE) for x in sizes)
         return fits and positive and all_within(self.limit, 0, np.inf)
 
 
@@ -125,8 +139,8 @@ def fit_reference(
         log_probs: [N, C], from the calibrator.
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
-        groups: [N] patient ids, kept together in the resamples that set the test's limit.
-        seed: fixes those resamples.
+        groups: [N] patient ids, whose rows the test then counts as one.
+        seed: has no effect, because nothing here is random.
 
     Examples:
         >>> calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
@@ -135,7 +149,7 @@ def fit_reference(
         [0.027 0.308]
     """
     codes = group_codes(groups, np.shape(labels))
-    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, seed, exact_rows=True)
+    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, exact_rows=True)
 
 
 def from_labels(log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> Adaptation:
@@ -143,20 +157,20 @@ def from_labels(log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike | No
     return on_labelled(_from_labels, log_probs, labels, weights)
 
 
-def _fit(logits: Array, labels: Array, weights: Array, groups: Array, seed: Array) -> Reference:
-    features, counts = features_of(logits), as_counts(weights)
-    limit = resampled_limit(jax.random.key(seed), *jax.lax.stop_gradient((features, labels, counts, groups)))
+def _fit(logits: Array, labels: Array, weights: Array, groups: Array) -> Reference:
+    classes = ClassMeans.of(features_of(logits), labels, as_counts(weights), groups)
+    several_groups = ((weights > 0) & (groups != groups[weights.argmax()])).any()
     return Reference(
-        ClassMeans.of(features, labels, counts),
+        classes,
         Typical.of(logits, weights),
-        limit,
+        jnp.where(several_groups, LIMIT, jnp.inf).astype(logits.dtype),
         logits.shape[-1],
+        sharpness_after_bias(logits, labels, weights, classes.shares),
     )
 
 
 def _test(logits: Array, weights: Array, reference: Reference) -> ShiftTest:
-    mean = jnp.sum(weights[:, None] * features_of(logits), axis=0) / weights.sum()
-    statistic = reference.classes.statistic(mean, sample_size(weights))
+    statistic = reference.classes.departure(logits, weights, reference.limit).statistic
     return ShiftTest(statistic, statistic > reference.limit, reference.limit)
 
 
@@ -165,40 +179,56 @@ def _log_probs(logits: Array) -> Array:
 
 
 def _unaided(logits: Array, weights: Array, reference: Reference, *, estimate: bool) -> Adaptation:
-    log_probs, test = _log_probs(logits), _test(logits, weights, reference)
-    sharpness = matched_sharpness(log_probs, weights, reference.typical)
+    log_probs, departure = _log_probs(logits), reference.classes.departure(logits, weights, reference.limit)
+    shifted, matched = departure.statistic > reference.limit, match_shares(log_probs, weights, reference.typical)
+    refusal = refusal_of(matched, log_probs, weights, reference.classes, departure)
     bias = (
         estimated_bias(log_probs, weights, reference.typical.shares)
         if estimate
         else jnp.zeros_like(reference.typical.shares)
     )
     adapted = Adaptation(
-        jnp.where(test.shifted, sharpness, 1),
-        jnp.where(test.shifted, 0, bias),
-        test.shifted,
+        jnp.where(shifted & (refusal == Refusal.NONE.value), matched.sharpness, 1),
+        jnp.where(shifted, 0, bias),
+        shifted,
         "estimated shares" if estimate else "share matching",
         reference.num_classes,
+        jnp.where(shifted, refusal, Refusal.NONE.value),
     )
-    return spoilt_unless(~jnp.isnan(test.statistic), adapted)
+    return spoilt_unless(~jnp.isnan(departure.statistic), adapted)
 
 
 def _are_shares(shares: ArrayLike) -> ArrayLike:
     return (shares >= 0).all() & (abs(shares.sum() - 1) <= _SUM_TOLERANCE)
 
 
-def _with_bias(bias: Array, converged: Array | bool, shares: Array) -> Adaptation:
+def _with_bias(sharpness: Array, bias: Array, converged: Array | bool, shares: Array) -> Adaptation:
     status = status_if(jnp.logical_not(converged), Status.NOT_CONVERGED)
-    adapted = Adaptation(jnp.ones((), bias.dtype), bias, jnp.array(False), "stated shares", len(bias), status=status)
+    adapted = Adaptation(sharpness, bias, jnp.array(False), "stated shares", len(bias), status=status)
     return spoilt_unless(_are_shares(shares), adapted)
 
 
 def _by_bayes_rule(reference: Reference, shares: Array) -> Adaptation:
-    return _with_bias(bayes_bias(reference.typical.shares, shares / shares.sum()), True, shares)
+    bias = bayes_bias(reference.typical.shares, shares / shares.sum())
+    return _with_bias(jnp.ones((), bias.dtype), bias, True, shares)
 
 
 def _to_stated_shares(logits: Array, weights: Array, reference: Reference, shares: Array) -> Adaptation:
-    exact = (shares / shares.sum()).astype(logits.dtype)
-    return _with_bias(*stated_bias(_log_probs(logits), weights, reference.typical.shares, exact), shares)
+    log_probs, old, new = _log_probs(logits), reference.typical.shares, (shares / shares.sum()).astype(logits.dtype)
+    suffices = bayes_rule_suffices(log_probs, weights, old, new)
+    sharpness = jnp.where(suffices, 1, _sharpness_at(new, log_probs, weights, reference))
+    bias, converged = stated_bias(materialised(sharpness * log_probs), weights, old, new)
+    return _with_bias(sharpness, jnp.where(suffices, bayes_bias(old, new), bias), suffices | converged, shares)
+
+
+def _sharpness_at(shares: Array, log_probs: Array, weights: Array, reference: Reference) -> Array:
+    """What suited the validation set after a bias, and more where a shift has shrunk the logits."""
+    classes, at_home = reference.classes, reference.typical.spread**2
+    expected = at_home + classes.variance_between(shares) - classes.variance_between(classes.shares)
+    shrinkage = jnp.sqrt(jnp.maximum(expected, 1e-12)) / spread_of(log_probs, weights)
+    regained = shrinkage.clip(1 / _MOST_SHRINKAGE, _MOST_SHRINKAGE) ** _REGAINED
+    sharpness = jnp.where(_test(log_probs, weights, reference).shifted, regained, 1)
+    return sharpness if reference.sharpness_after_bias is None else sharpness * reference.sharpness_after_bias
 
 
 def _from_labels(logits: Array, labels: Array, weights: Array) -> Adaptation:

@@ -1,6 +1,7 @@
 """Estimating a new site's accuracy without labels, from how its predictions pile up on a few classes."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,36 +34,44 @@ class Typical:
     def of(cls, logits: Array, weights: Array) -> "Typical":
         shares = mean_probs(logits, weights)
         variances = jnp.sum(weights[:, None] * (jax.nn.softmax(logits) - shares[None]) ** 2, axis=0) / weights.sum()
-        return cls(shares, variances + 1e-8, _spread(logits, weights), sample_size(weights))
+        return cls(shares, variances + 1e-8, spread_of(logits, weights), sample_size(weights))
 
 
-def matched_sharpness(log_probs: Array, weights: Array, typical: Typical) -> Array:
+class Matched(NamedTuple):
+    sharpness: Array
+    accuracy: Array  # as estimated
+    shrinkage: Array  # the validation set's spread of logits over the batch's
+
+
+def match_shares(log_probs: Array, weights: Array, typical: Typical) -> Matched:
     """The factor on the logits at which mean confidence equals the estimated accuracy.
 
     It is at most 1: without labels there is no ground for more confidence. Where only some rows have shifted, one
     factor would harm the rest as much as it helps those, so it fades to 1 unless it removes much of the expected ECE.
     """
-    chances, before = _chances_of_being_right(log_probs, weights, typical), confidence(log_probs)
-    sharpness = jnp.minimum(_sharpness_for(jnp.average(chances, weights=weights), log_probs, weights), 1)
+    shrinkage = typical.spread / spread_of(log_probs, weights)
+    chances, before = _chances_of_being_right(log_probs, weights, typical, shrinkage), confidence(log_probs)
+    accuracy = jnp.average(chances, weights=weights)
+    sharpness = jnp.minimum(_sharpness_for(accuracy, log_probs, weights), 1)
 
     def expected_ece(confidences: Array) -> Array:
         return jnp.abs(bin_sums(weights * (confidences - chances), bin_index(before, _BINS), _BINS)).sum()
 
     removed = 1 - ratio(expected_ece(_confidence_at(sharpness, log_probs)), expected_ece(before), 1)
-    return sharpness ** ((removed - _USELESS) / (_USEFUL - _USELESS)).clip(0, 1)
+    return Matched(sharpness ** ((removed - _USELESS) / (_USEFUL - _USELESS)).clip(0, 1), accuracy, shrinkage)
 
 
-def _spread(logits: Array, weights: Array) -> Array:
+def spread_of(logits: Array, weights: Array) -> Array:
     """How much the logits differ from row to row."""
     logits, shares = centred_logits(logits), (weights / weights.sum())[:, None]
     deviations = logits - jnp.sum(shares * logits, axis=0, keepdims=True)
     return jnp.sqrt(jnp.sum(shares * deviations**2) / logits.shape[-1] + 1e-12)
 
 
-def _chances_of_being_right(log_probs: Array, weights: Array, typical: Typical) -> Array:
+def _chances_of_being_right(log_probs: Array, weights: Array, typical: Typical, shrinkage: Array) -> Array:
     """The probability that each row's predicted class keeps once a bias has undone the pile-up."""
     # Logits that a shift has shrunk badly, as low contrast does, know more than they show.
-    logits = log_probs * jnp.sqrt(jnp.maximum(typical.spread / _spread(log_probs, weights) / _SHRINKAGE, 1))
+    logits = log_probs * jnp.sqrt(jnp.maximum(shrinkage / _SHRINKAGE, 1))
     # Undoing mere sampling noise would cost an accurate model several points.
     observed, noise = mean_probs(logits, weights), typical.variances * (1 / typical.rows + 1 / sample_size(weights))
     pile_up = jnp.mean((observed - typical.shares) ** 2 / noise)
