@@ -36,6 +36,9 @@ for name, value in {
 def pytest_configure(config):
     # One worker can meet an entry that another is still writing. It then compiles the program itself.
     config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+    # After a damaged checkpoint, Orbax's other reads end on a closed event loop, during whichever test runs then.
+    late_read = "ignore:(?s).*Event loop is closed:pytest.PytestUnraisableExceptionWarning"
+    config.addinivalue_line("filterwarnings", late_read)
 
 
 def pytest_report_header():

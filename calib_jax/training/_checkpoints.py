@@ -15,11 +15,10 @@ from etils import epath
 
 from calib_jax._core.checks import warn
 from calib_jax._io.atomic import PathLike, check_output, write_text
-from calib_jax._io.identity import describe, hidden_digest, matches
+from calib_jax._io.identity import describe, digest, hidden_digest, matches
 
 FORMAT_VERSION = 1
-_SCHEMES = ("gs", "s3")  # those that both etils and Orbax know
-_REMOTE_NEEDS = "A remote path needs its credentials, and gcsfs or s3fs installed."
+_REMOTE_NEEDS = "A remote path needs its credentials, and gcsfs installed."
 
 
 class Checkpoints:
@@ -43,6 +42,14 @@ class Checkpoints:
     def check_writable(self) -> None:
         if not self.remote:
             check_output(self.folder / "run.json")
+            return
+        import orbax.checkpoint as ocp
+
+        # Orbax reaches a bucket by another route than run.json took, so only a trial shows that it can.
+        with _explained(f"Cannot write to {self.folder}", _REMOTE_NEEDS), _manager(self.folder / "trial") as manager:
+            step = (manager.latest_step() or 0) + 1
+            manager.save(step, args=ocp.args.StandardSave({"trial": np.ones(1)}))
+            manager.delete(step)
 
     def _check(self, record: epath.Path, settings: dict[str, Any], at_default: Collection[str]) -> None:
         try:
@@ -71,39 +78,54 @@ class Checkpoints:
     def _folder_of(self, member: int) -> epath.Path:
         return self.folder / f"member_{member}"
 
-    def _manager(self, member: int) -> Any:
-        import orbax.checkpoint as ocp
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        return ocp.CheckpointManager(self._folder_of(member), options=options)
-
     def epochs_done(self, member: int) -> int:
-        with _explained(f"Cannot read {self._folder_of(member)}"), self._manager(member) as manager:
+        folder = self._folder_of(member)
+        with _explained(f"Cannot read {folder}"), _manager(folder) as manager:
             return manager.latest_step() or 0
 
     def save(self, member: int, epoch: int, state: Any) -> None:
         import orbax.checkpoint as ocp
 
-        advice = "Once there is room, the same call resumes from the last checkpoint."
-        with _explained(f"Cannot write to {self._folder_of(member)}", advice), self._manager(member) as manager:
-            manager.save(epoch, args=ocp.args.StandardSave(state))
+        # Orbax checks only the small arrays, which it keeps among its own records.
+        contents = {"checksum": digest(state), "dtypes": [x.dtype.name for x in jax.tree.leaves(state)]}
+        folder, advice = self._folder_of(member), "Once there is room, the same call resumes from the last checkpoint."
+        with _explained(f"Cannot write to {folder}", advice), _manager(folder) as manager:
+            manager.save(epoch, args=ocp.args.StandardSave(state), custom_metadata=contents)
 
     def restore(self, member: int, shapes: Any) -> Any:
         import orbax.checkpoint as ocp
 
-        template = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        problem, advice = f"{self._folder_of(member)} is cut off or damaged", "Delete it to train that member again."
-        with _explained(problem, advice), self._manager(member) as manager:
-            return manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(template))
+        folder, (leaves, structure) = self._folder_of(member), jax.tree.flatten(shapes)
+        problem, advice = f"{folder} is cut off or damaged", "Delete it to train that member again."
+        with _explained(problem, advice), _manager(folder) as manager:
+            epoch = manager.latest_step()
+            contents = manager.metadata(epoch).custom_metadata or {}  # releases 0.1 and 0.2 wrote none
+            dtypes = contents.get("dtypes", [x.dtype for x in leaves])  # a step can widen one, as from bfloat16
+            template = structure.unflatten(np.zeros(x.shape, dtype) for x, dtype in zip(leaves, dtypes, strict=True))
+            state = manager.restore(epoch, args=ocp.args.StandardRestore(template))
+            if contents and contents["checksum"] != digest(state):
+                raise ValueError("its checksum does not match")
+        return state
+
+
+def _manager(folder: epath.Path) -> Any:
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+    )
+    return ocp.CheckpointManager(folder, options=options, item_handlers=ocp.StandardCheckpointHandler())
 
 
 def _is_remote(folder: PathLike) -> bool:
     # pathlib turns "gs://bucket" into "gs:/bucket".
-    if (found := re.match(r"(\w{2,}):/(/?)", os.fspath(folder))) and not (found[1] in _SCHEMES and found[2]):
-        raise ValueError(f"checkpoint_dir must be local, or text that starts with gs:// or s3://, got {folder!r}.")
-    return found is not None
+    scheme = re.match(r"\w{2,}://?", os.fspath(folder))
+    if scheme and scheme[0] != "gs://":
+        raise ValueError(
+            f"checkpoint_dir must be local, or text that starts with gs://, got {folder!r}. Orbax writes to no other "
+            "store, such as S3: give a local folder, and copy it there."
+        )
+    return scheme is not None
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ def train_ensemble(
         initial: one Linen network's variables for every member to start from, to fine-tune.
         checkpoint_dir: saves up to ten times a run. The same call resumes there to the same result, and
             a larger `num_members` trains only the new members. Other settings are refused. It may be
-            remote, such as "gs://bucket/run".
+            on Google Cloud Storage, as "gs://bucket/run".
         strategy: "vmap" trains members together and "loop" in turn. The default is "loop" on CPU and
             "vmap" on accelerators.
         members_at_once: how many train together, when all would not fit in memory. Overrides `strategy`.

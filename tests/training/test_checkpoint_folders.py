@@ -1,9 +1,11 @@
 import errno
 import os
+import re
 import shutil
 import types
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -43,15 +45,61 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
         Checkpoints(tmp_path, {}, ()).save(0, 1, {"x": np.ones(1)})
 
 
-def test_a_remote_path_goes_to_etils_and_never_to_a_local_folder(tmp_path, monkeypatch):
+@pytest.mark.parametrize("position", [0.1, 0.5, 0.9])
+def test_one_flipped_bit_in_a_large_array_is_caught(tmp_path, position):
+    state = {"weights": np.random.default_rng(0).normal(size=800_000).astype(np.float32), "step": np.int32(3)}
+    checkpoints = Checkpoints(tmp_path, {}, ())
+    checkpoints.save(0, 1, state)
+    assert_array_equal(checkpoints.restore(0, state)["weights"], state["weights"])
+    largest = max(tmp_path.glob("member_0/**/d/*"), key=lambda file: file.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[int(position * len(content))] ^= 16
+    largest.write_bytes(content)
+    with pytest.raises(OSError, match=r"member_0 is cut off or damaged.*Delete it"):
+        checkpoints.restore(0, state)
+
+
+def test_an_array_that_training_has_widened_comes_back_whole(tmp_path):
+    state = {"mean": np.float32([1.2345678]), "kernel": np.ones(2, jnp.bfloat16)}
+    checkpoints = Checkpoints(tmp_path, {}, ())
+    checkpoints.save(0, 1, state)
+    restored = checkpoints.restore(0, {name: x.astype(jnp.bfloat16) for name, x in state.items()})
+    for name, x in state.items():
+        assert_array_equal(restored[name], x, strict=True)
+
+
+@pytest.fixture
+def mock_bucket(tmp_path, monkeypatch):
     local = _checkpoints.epath.Path
-    bucket = types.SimpleNamespace(Path=lambda path: local(str(path).replace("gs://", f"{tmp_path}/mock/")))
+    bucket = types.SimpleNamespace(Path=lambda path: local(re.sub(r"^\w+://", f"{tmp_path}/mock/", str(path))))
     monkeypatch.setattr(_checkpoints, "epath", bucket)
     monkeypatch.chdir(tmp_path)
-    Checkpoints("gs://bucket/run", {"key": "a"}, ()).save(0, 3, {"x": np.arange(2)})
+
+
+@pytest.mark.usefixtures("mock_bucket")
+def test_a_remote_path_goes_to_etils_and_never_to_a_local_folder():
+    first = Checkpoints("gs://bucket/run", {"key": "a"}, ())
+    first.check_writable()
+    assert [path.name for path in Path("mock").rglob("*") if path.is_file()] == ["run.json"]
+    first.save(0, 3, {"x": np.arange(2)})
     again = Checkpoints("gs://bucket/run", {"key": "a"}, ())
     assert again.epochs_done(0) == 3 and again.restore(0, {"x": np.arange(2)})["x"].tolist() == [0, 1]
-    for mangled in (Path("gs://bucket/run"), "ftp://bucket/run"):
-        with pytest.raises(ValueError, match="starts with gs://"):
-            Checkpoints(mangled, {}, ())
     assert os.listdir() == ["mock"]
+
+
+@pytest.mark.usefixtures("mock_bucket")
+@pytest.mark.parametrize("folder", [Path("gs://bucket/run"), "s3://bucket/run", "ftp://bucket/run"])
+def test_a_store_that_orbax_does_not_know_is_refused_before_any_training(folder):
+    with pytest.raises(ValueError, match=r"starts with gs://.*give a local folder"):
+        tiny.train(checkpoint_dir=folder)
+    assert os.listdir() == []
+
+
+@pytest.mark.usefixtures("mock_bucket")
+def test_a_bucket_that_orbax_cannot_write_to_is_refused_before_any_training(monkeypatch):
+    def denied(*_, **__):
+        raise ValueError("PERMISSION_DENIED")
+
+    monkeypatch.setattr(ocp.CheckpointManager, "save", denied)
+    with pytest.raises(OSError, match=r"run \(PERMISSION_DENIED\).*credentials"):
+        tiny.train(checkpoint_dir="gs://bucket/run")
