@@ -70,7 +70,7 @@ def test_a_fresh_process_knows_every_stored_kind():
 
 
 @pytest.mark.slow
-def test_the_command_fits_as_the_library_does_with_a_new_a_full_a_damaged_or_no_cache(tmp_path, monkeypatch):
+def test_the_command_fits_as_the_library_does_with_a_new_a_full_or_no_cache(tmp_path, monkeypatch):
     logits, labels = synthetic(rows=600, classes=2, temperature=2)
     np.savez(tmp_path / "val.npz", logits=logits, labels=labels)
     fit = ["fit", str(tmp_path / "val.npz"), "-o", str(tmp_path / "model.npz"), "--method", "bayesian"]
@@ -91,7 +91,34 @@ def test_the_command_fits_as_the_library_does_with_a_new_a_full_a_damaged_or_no_
     entries = check(tmp_path / "home", *fit)
     assert entries and check(tmp_path / "home", *fit) == entries
     apply = ["apply", tmp_path / "model.npz", tmp_path / "val.npz", "-o", tmp_path / "out.csv"]
-    for entry in entries:
-        entry.write_bytes(b"cut off")
-    check(tmp_path / "home", *apply)
     assert not check(tmp_path / "val.npz" / "no folder", *apply)
+
+
+@pytest.mark.slow
+def test_the_commands_cache_heals(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    script = """if True:
+        import jax
+        from calib_jax.cli._process import quick_start
+
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        with quick_start():
+            for function in (jax.lax.sin, jax.lax.cos, jax.lax.exp, jax.lax.log):
+                function(1.0)
+        print(events.count("/jax/compilation_cache/cache_hits"))
+    """
+
+    def hits():
+        result = python("-c", script, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+        assert (result.returncode, result.stderr) == (0, "")
+        return int(result.stdout)
+
+    assert hits() == 0
+    emptied, cut_off, deleted, sound = sorted(tmp_path.rglob("*-cache"))
+    emptied.write_bytes(b"")
+    cut_off.write_bytes(cut_off.read_bytes()[:50])
+    deleted.unlink()
+    orphan = sound.with_name("of-another-command-cache")  # and without its "-atime" file
+    orphan.write_bytes(sound.read_bytes())
+    assert [hits(), hits()] == [1, 4]
