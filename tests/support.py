@@ -20,6 +20,11 @@ ROOT = Path(__file__).parent.parent
 FITS = {method.fit.__name__.removeprefix("fit_"): method.fit for method in cj.calibrators.METHODS.values()}
 
 
+def allows(*messages):
+    """Marks a test whose inputs earn these warnings, which other tests check. Any other is still an error."""
+    return pytest.mark.filterwarnings(*(f"ignore:.*{message}:calib_jax.CalibrationWarning" for message in messages))
+
+
 def probs(logits):
     return softmax(np.asarray(logits, float), axis=-1)
 

@@ -3,21 +3,23 @@
 import jax
 import numpy as np
 import pytest
+from enrolled import families_but
 from numpy.testing import assert_allclose
 
 
 @pytest.mark.slow
-def test_rows_export_for_any_batch_size(entry):
-    logits, labels = entry.inputs()
-    if (use := entry.by_row(logits, labels)) is None:
-        assert "labels" in entry.parameters  # a summary of all rows
-        return
+@families_but("metrics")  # they sum all rows up
+def test_rows_export_for_any_batch_size(family):
+    logits, labels = family.inputs()
+    uses = {entry.name: entry.by_row(logits, labels) for entry in family.entries}
+    program = jax.jit(lambda x: {name: use(x / 1.44) for name, use in uses.items()})
     shape = (*logits.shape[:-2], *jax.export.symbolic_shape("batch"), logits.shape[-1])
-    exported = jax.export.export(jax.jit(lambda x: use(x / 1.44)))(jax.ShapeDtypeStruct(shape, np.float32))
-    assert_allclose(exported.call(logits[..., :5, :]), use(logits / 1.44)[:5], atol=1e-4)
+    found = jax.export.export(program)(jax.ShapeDtypeStruct(shape, np.float32)).call(logits[..., :5, :])
+    for name, use in uses.items():
+        assert_allclose(found[name], np.asarray(use(logits / 1.44))[:5], atol=1e-4, err_msg=name)
 
 
-def test_lowers_for_accelerators_at_full_precision_and_without_the_host(entry):
-    program = jax.export.export(jax.jit(entry.answer), platforms=("cuda", "tpu"))(*entry.inputs()).mlir_module()
+def test_lowers_for_accelerators_at_full_precision_and_without_the_host(family):
+    program = jax.export.export(jax.jit(family.answers), platforms=("cuda", "tpu"))(*family.inputs()).mlir_module()
     assert "callback" not in program
     assert [line for line in program.splitlines() if "stablehlo.dot_general" in line and "HIGHEST" not in line] == []
