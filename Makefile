@@ -1,20 +1,36 @@
 PYTHON ?= python3
+NEW_PYTHON ?= $$(.ci/new-python)
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+PYTEST := python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all lint docs pictures accelerator
+.PHONY: demo test test-slow test-all test-newest test-oldest lint docs pictures accelerator
 
 demo: .venv/installed
 	$(BIN)/calib-jax demo $(ARGS)
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/installed-slow
-	$(PYTEST) -m slow $(ARGS)
+	$(BIN)/$(PYTEST) -m slow $(ARGS)
 
 test-all: .venv/installed-slow
-	$(PYTEST) $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
+
+# These two run the tests in tests/versions.txt, each in an environment of its own.
+VERSION_TOOLS := 'pytest>=8.2' pytest-xdist equinox
+
+test-newest:
+	test -e .venv-newest/bin/pip || { python=$(NEW_PYTHON) && "$$python" -m venv .venv-newest; }
+	.venv-newest/bin/pip install --quiet --no-compile --upgrade jax flax --editable . $(VERSION_TOOLS)
+	.venv-newest/bin/$(PYTEST) @tests/versions.txt $(ARGS)
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable .
+	.venv-oldest/bin/pip install --quiet --no-compile $(VERSION_TOOLS)
+	.venv-oldest/bin/$(PYTEST) @tests/versions.txt $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -16,6 +16,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is the default. `make test-newest` finds the first as python3.13.
+          python-version: |
+            3.13
+            3.11
           cache: pip
       - run: .ci/run
