@@ -1,9 +1,9 @@
 import gc
 import hashlib
-import itertools
 import os
 import platform
 import re
+import time
 from pathlib import Path
 
 import jax
@@ -13,6 +13,9 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
+# Neither changes a compiled program. Tracing makes many lasting objects, and only a profiler reads the locations.
+gc.set_threshold(200_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def cache_folder():
@@ -45,14 +48,13 @@ def pytest_report_header():
     return f"jax {jax.__version__}, compilation cache: {jax.config.jax_compilation_cache_dir}"
 
 
-_TESTS_RUN = itertools.count(1)
-
-
 @pytest.fixture(autouse=True)
 def release_programs():
     """Each compiled kernel holds memory maps, and Linux ends a process at 65,530 of those."""
-    maps = Path("/proc/self/maps")
-    if next(_TESTS_RUN) % 5 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+    maps, start = Path("/proc/self/maps"), time.process_time()
+    yield
+    may_have_compiled = time.process_time() - start > 0.2  # counting takes longer than many a test
+    if may_have_compiled and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
         gc.collect()
 

@@ -63,6 +63,7 @@ def test_rotation_and_zoom_match_scipy():
     ("name", "magnitude", "share"),
     [("flip_prob", 0.5, 0.5), ("rotation", 10, 0.75), ("zoom", 0.1, 0.75), ("warp", 0.2, 1 - 0.25**2)],
 )
+@pytest.mark.slow
 def test_each_transform_has_its_probability(name, magnitude, share):
     changed = (many(augment.HeklerPolicy(**NOTHING | {name: magnitude})) != IMAGE).any(axis=(1, 2, 3))
     assert changed.mean() == approx(share, abs=0.05)
@@ -126,7 +127,9 @@ def test_the_strength_of_mixup_may_be_traced():
     def mixed(alpha):
         return cj.augment.mixup(jax.random.key(0), np.eye(4), np.eye(4), alpha=alpha)[1]
 
-    assert_allclose(jax.vmap(mixed)(np.float32([0, 0.5])), [np.eye(4), mixed(0.5)], atol=1e-6)
+    assert_allclose(
+        jax.jit(jax.vmap(mixed))(np.float32([0, 0.5])), [np.eye(4), jax.jit(lambda: mixed(0.5))()], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("size", [(20, 28), (2, 1)])
@@ -139,6 +142,7 @@ def test_the_spline_is_scipys(size):
     assert_allclose(jax.jit(cubic)(image, *positions), np.transpose(expected), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_views_keep_edges_sharp():
     image = ndimage.gaussian_filter(IMAGE, (0.7, 0.7, 0))
 
@@ -149,6 +153,7 @@ def test_views_keep_edges_sharp():
     assert edge_energy() > 0.85 and edge_energy(interpolation="bilinear") < 0.75
 
 
+@pytest.mark.slow
 def test_resizing_comes_before_warping():
     enlarged = jax.image.resize(IMAGE, (40, 40, 3), "bilinear")
     assert_allclose(

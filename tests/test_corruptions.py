@@ -64,13 +64,15 @@ def test_error_statistics(name, side, severity):
 def test_the_steps_inside_random_corruptions():
     image, rng = jnp.asarray(PHOTOS[70]), np.random.default_rng(0)
     offsets, moves = rng.integers(-3, 3, (2, 70, 77)), rng.uniform(-3, 3, (3, 2))
-    assert_array_equal(_blur.copy_neighbours(image, offsets, 3), references.copied(np.asarray(image), offsets, 3))
-    assert_allclose(_filters.smear(image, 6, 2, 25.0), references.smeared(PHOTOS[70], 6, 2, 25), atol=0.51 / 255)
-    assert_allclose(_digital.move_anchors(image, jnp.asarray(moves)), references.affine(PHOTOS[70], moves), atol=0.02)
+    copied = jax.jit(lambda x: _blur.copy_neighbours(x, offsets, 3))(image)
+    assert_array_equal(copied, references.copied(np.asarray(image), offsets, 3))
+    smeared = jax.jit(lambda x: _filters.smear(x, 6, 2, 25.0))(image)
+    assert_allclose(smeared, references.smeared(PHOTOS[70], 6, 2, 25), atol=0.51 / 255)
+    assert_allclose(jax.jit(_digital.move_anchors)(image, moves), references.affine(PHOTOS[70], moves), atol=0.02)
     grey = np.uint8(PHOTOS[70][..., :1] * 255)
-    edges = _spatter.canny(jnp.float32(grey), 50, 150)
+    edges = jax.jit(_spatter.canny)(np.float32(grey), 50, 150)
     assert_array_equal(edges[..., 0], cv2.Canny(grey, 50, 150) > 0)
-    assert_allclose(_spatter.distance_to(edges), ndimage.distance_transform_edt(~edges).clip(0, 20), atol=1e-5)
+    assert_allclose(jax.jit(_spatter.distance_to)(edges), ndimage.distance_transform_edt(~edges).clip(0, 20), atol=1e-5)
 
 
 def test_frost_blends_a_photograph_or_a_generated_texture():
@@ -86,6 +88,7 @@ def test_frost_blends_a_photograph_or_a_generated_texture():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_any_size_and_grey(name):
     image = np.float32(PHOTOS[32][:13, :21, :1])
     result = np.asarray(corrupt(KEYS[0], image, name, 4))

@@ -65,6 +65,7 @@ def test_draws_vmap_and_equal_weights(fit):
     assert_allclose(jax.vmap(lambda fitted: fitted(LOGITS))(fits)[1], weighted(LOGITS), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_any_pool_and_calibrator_compose():
     fitted = ensembles.fit_calibrate_then_pool(LOGITS, LABELS, pool=lambda z: z[2], fit=cj.calibrators.fit_isotonic)
     assert_allclose(fitted(LOGITS), cj.calibrators.fit_isotonic(LOGITS[2], LABELS)(LOGITS[2]), atol=1e-5)

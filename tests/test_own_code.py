@@ -32,6 +32,7 @@ def test_it_is_a_frozen_pytree_whose_inputs_are_checked():
         jax.vmap(own.fit_flattening, (0, None))(MEMBERS[:4], LABELS)(LOGITS)
 
 
+@pytest.mark.slow
 def test_it_is_saved_within_chains_and_pools_and_loading_says_what_to_import(tmp_path):
     chain = functools.partial(cj.calibrators.fit_chain, fits=[own.fit_flattening, cj.calibrators.fit_temperature])
     fitted = cj.ensembles.fit_calibrate_then_pool(MEMBERS, LABELS, fit=chain)

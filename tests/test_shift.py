@@ -38,6 +38,7 @@ def test_a_shift_lowers_confidence_and_keeps_predictions(reference):
     assert cj.metrics.ece(adapted(SHIFTED), LABELS) < 0.5 * cj.metrics.ece(SHIFTED, LABELS)
 
 
+@pytest.mark.slow
 def test_stated_shares_follow_bayes_rule():
     calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
     halves = cj.shift.fit_reference(calibrated, [0, 1] * 40 + [1, 0] * 10)

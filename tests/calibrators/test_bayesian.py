@@ -13,7 +13,7 @@ from calib_jax.calibrators import _bayesian_model as model
 from calib_jax.calibrators import _bayesian_posterior as laplace
 from calib_jax.calibrators import fit_bayesian, fit_temperature
 from experiments.benchmarks import which_method
-from support import nll, probs, synthetic
+from support import allows, nll, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 ONES = np.ones(120, np.float32)
@@ -47,6 +47,7 @@ def test_a_bias_moves_the_weight_to_members_that_have_one():
     assert nll(biased(TEST[0] + np.float32([[6, 0, 0, 0]])), TEST[1]) < 1.05 * nll(TEST[0] / 2, TEST[1])
 
 
+@pytest.mark.slow
 def test_the_top_class_is_kept_on_request():
     close = TEST[0] * np.logspace(-6, 2, 3000, dtype=np.float32)[:, None]
     fitted = fit_bayesian(LOGITS + np.float32([[6, 0, 0, 0]]), LABELS, keep_top_class=True)
@@ -79,6 +80,7 @@ def test_a_thousand_classes_in_memory_that_is_linear_in_the_rows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bayesian", "structured-matrix", "vector"])
+@allows("weights count as rows")
 def test_large_arrays_under_vmap_give_what_weights_give(name):
     """XLA fuses differently from a few thousand entries up, and has got a centring wrong there."""
     fit = cj.calibrators.METHODS[name].fit

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import calib_jax as cj
-from support import FITS, probs, synthetic
+from support import FITS, allows, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 ONES = np.ones(120, np.float32)
@@ -49,7 +49,11 @@ def test_zero_probabilities_leave_the_gradient_finite():
 
 
 @pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "multiclass_isotonic"])
-@pytest.mark.parametrize("labels", [LABELS, LOGITS.argmin(axis=1).astype(np.int32)], ids=["usual", "hopeless"])
+@pytest.mark.parametrize(
+    "labels",
+    [LABELS, pytest.param(LOGITS.argmin(axis=1).astype(np.int32), marks=allows("on a bound"))],
+    ids=["usual", "hopeless"],
+)
 def test_predicted_class_is_kept_in_float32(name, labels):
     close = synthetic(1, rows=3000)[0] * np.logspace(-6, 2, 3000, dtype=np.float32)[:, None]
     close[::2, 3] = np.nextafter(close[::2].max(axis=1), np.float32(np.inf))
@@ -84,10 +88,11 @@ def test_float64_mode_leaves_float32_alone(name):
 def test_any_scale_of_logits_keeps_the_accuracy_or_says_why_not(name, scale):
     labels = np.where(np.arange(120) % 10, LOGITS.argmax(axis=1), LABELS)
     logits = np.float32(scale) * LOGITS
-    fitted = FITS[name](logits, labels, weights=ONES)
     if (name, scale) == ("histogram", 1e-3):
-        assert fitted.status == cj.Status.TOO_FLAT
+        with pytest.warns(cj.CalibrationWarning, match="too close together"):
+            assert FITS[name](logits, labels, weights=ONES).status == cj.Status.TOO_FLAT
     else:
+        fitted = FITS[name](logits, labels, weights=ONES)
         assert fitted.status == cj.Status.CONVERGED and (np.argmax(fitted(logits), axis=1) == labels).mean() > 0.85
 
 

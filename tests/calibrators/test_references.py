@@ -11,7 +11,7 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
 import calib_jax as cj
-from support import FITS, best_temperature, nll, probs, synthetic
+from support import FITS, allows, best_temperature, nll, probs, synthetic
 
 REAL = ["cifar10_resnet20", "cifar100_resnet20", "pneumoniamnist_resnet50"]
 LOGITS, LABELS = synthetic()
@@ -146,6 +146,7 @@ def test_unregularised_vector_scaling():
 
 @pytest.mark.parametrize("method", ["vector", "matrix", "dirichlet"])
 @pytest.mark.slow
+@allows("too few rows a class")
 def test_defaults_are_safe_with_a_hundred_classes(real, method):
     z, y, test, test_labels = halves(real, "cifar100_resnet20")
     fitted, baseline = (FITS[name](z[:500], y[:500]) for name in (method, "temperature"))
@@ -190,6 +191,7 @@ def test_venn_abers_is_isotonic_regression_with_the_new_row_added(tied):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["vector", "dirichlet"])
+@allows("too few rows a class")
 def test_priors_learn_a_real_bias_and_stay_safe_with_a_hundred_classes(shared, name):
     for file, limit in (("sst2_gpt2_4shot", 0.52), ("cifar100_resnet20", 1.02)):
         z, y = (np.load(shared / "classifiers" / f"{file}.npz")[key] for key in ("logits", "labels"))
@@ -202,4 +204,6 @@ def test_ets_without_mistakes_is_no_bolder_than_temperature_scaling():
     labels = LOGITS.argmax(axis=1).astype(np.int32)
     with pytest.warns(cj.CalibrationWarning, match="no mistakes"):
         fitted = FITS["ensemble_temperature"](LOGITS, labels, weights=ONES)
-    assert nll(fitted(LOGITS), LABELS) <= 1.001 * nll(FITS["temperature"](LOGITS, labels, weights=ONES)(LOGITS), LABELS)
+    with pytest.warns(cj.CalibrationWarning, match="no mistakes"):
+        scaled = FITS["temperature"](LOGITS, labels, weights=ONES)
+    assert nll(fitted(LOGITS), LABELS) <= 1.001 * nll(scaled(LOGITS), LABELS)

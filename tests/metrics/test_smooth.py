@@ -38,6 +38,7 @@ def test_smooth_ece_and_its_curve_follow_the_definition(positive_class):
     assert_allclose(curve.density, kernel.mean(axis=1), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_band_covers_a_calibrated_models_diagonal():
     rng = np.random.default_rng(0)
     p = np.float32(rng.random((200, 300)))
@@ -76,15 +77,18 @@ def rejections(rows, mean, temperature=1.0, bias=0.0, copies=1, grouped=False):
 
 
 @pytest.mark.parametrize("rows", [50, 200, 1000])
+@pytest.mark.slow
 def test_the_test_has_its_size_also_when_mistakes_are_rare(rows):
     assert 0.01 < rejections(rows, 0) < 0.06
     assert rejections(rows, 4) < 0.06 and rejections(rows, 8) < 0.06
 
 
+@pytest.mark.slow
 def test_the_test_finds_real_faults():
     assert rejections(1000, 0, temperature=1.5) > 0.95 and rejections(1000, 0, temperature=1 / 1.5) > 0.95
     assert rejections(200, 0, temperature=2) > 0.9 and rejections(200, 0, bias=0.5) > 0.6
 
 
+@pytest.mark.slow
 def test_repeated_patients_need_their_groups():
     assert rejections(200, 0, copies=5) > 0.5 and rejections(200, 0, copies=5, grouped=True) < 0.06

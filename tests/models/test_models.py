@@ -42,13 +42,13 @@ def test_networks_for_32_pixels():
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2), (5, 2)])
-@pytest.mark.slow
 def test_patches_equal_a_convolution(size, stride):
-    x = jax.random.normal(jax.random.key(0), (2, 5, 6, 3))
-    ours, variables = Conv(4, size, stride).init_with_output(jax.random.key(1), x)
+    rng = np.random.default_rng(0)
+    x, kernel = np.float32(rng.normal(size=(2, 5, 6, 3))), np.float32(rng.normal(0, 0.2, (size, size, 3, 4)))
+    ours = jax.jit(Conv(4, size, stride).apply)({"params": {"kernel": kernel}}, x)
     expected = jax.lax.conv_general_dilated(
         x,
-        variables["params"]["kernel"],
+        kernel,
         (stride,) * 2,
         [(size // 2,) * 2] * 2,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
