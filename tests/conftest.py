@@ -36,12 +36,19 @@ for name, value in {
     os.environ[name.upper()] = str(value)
 
 
-def pytest_configure(config):
+_NOT_OURS = (
     # One worker can meet an entry that another is still writing. It then compiles the program itself.
-    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+    "ignore:Error reading persistent compilation cache",
     # After a damaged checkpoint, Orbax's other reads end on a closed event loop, during whichever test runs then.
-    late_read = "ignore:(?s).*Event loop is closed:pytest.PytestUnraisableExceptionWarning"
-    config.addinivalue_line("filterwarnings", late_read)
+    "ignore:(?s).*Event loop is closed:pytest.PytestUnraisableExceptionWarning",
+    # Orbax 0.12.13 is behind JAX 0.12.
+    "ignore:jax.sharding.SingleDeviceSharding is deprecated:DeprecationWarning:orbax.*",
+)
+
+
+def pytest_configure(config):
+    for line in _NOT_OURS:
+        config.addinivalue_line("filterwarnings", line)
 
 
 def pytest_report_header():

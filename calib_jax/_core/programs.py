@@ -60,6 +60,8 @@ def _equations(jaxpr: Jaxpr, with_rules: bool) -> Hashable:
     def parameter(value: Any) -> Hashable:
         if isinstance(value, tuple | list):
             return tuple(map(parameter, value))
+        if hasattr(value, "expand") and not with_rules:  # JAX 0.12 makes such an object of each `custom_root`
+            return parameter(jax.make_jaxpr(value.expand)(*value.in_avals))
         if isinstance(value, ClosedJaxpr):
             return value if value.consts else _equations(value.jaxpr, with_rules)
         return _equations(value, with_rules) if isinstance(value, Jaxpr) else value
