@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import calib_jax as cj
 from calib_jax.uncertainty import bootstrap, ece_floor
-from support import compilations, members, probs, synthetic
+from support import allows, compilations, members, probs, synthetic
 
 LOGITS, LABELS = synthetic(rows=400)
 
@@ -56,6 +56,7 @@ def test_a_statistic_that_reads_a_variable_is_read_anew():
     assert compiled == []
 
 
+@allows("under 5 rows or groups")
 def test_a_rare_class_stays_in_a_mean_over_classes():
     logits, labels = np.float32([[2, 0]] * 400), (np.arange(400) < 2).astype(int)
     assert_allclose(bootstrap(cj.metrics.balanced_accuracy, logits, labels), [0.5] * 3)
