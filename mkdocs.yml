@@ -46,6 +46,9 @@ nav:
   - Start: index.md
   - Guides:
       - guides/calibrate.md
+      - guides/pytorch.md
+      - guides/text.md
+      - guides/table.md
       - guides/new-site.md
       - guides/few-labels.md
       - guides/decisions.md
@@ -57,6 +60,7 @@ nav:
       - pipeline.md
       - new-site.md
       - decisions.md
+      - audits.md
       - ensemble-study.md
       - shift-study.md
       - benchmarks.md

@@ -43,6 +43,8 @@ def executed(path: Path, folder: Path) -> Any:
 
 def redraw(path: Path) -> None:
     print(path.name, flush=True)
+    if path.suffix == ".md" and ".png" not in path.read_text():
+        return
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if path.suffix == ".ipynb":
             nbformat.write(executed(path, Path(folder)), path)

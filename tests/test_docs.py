@@ -72,7 +72,11 @@ def test_examples_and_links(page, request):
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
 @pytest.mark.slow
-def test_a_guide_runs_in_an_empty_folder_and_draws_its_pictures(page, tmp_path, monkeypatch):
+def test_a_guide_runs_in_an_empty_folder_and_draws_its_pictures(page, tmp_path, monkeypatch, request):
+    if "import torch" in page.read_text() or "transformers" in page.read_text():
+        pytest.importorskip("transformers" if "transformers" in page.read_text() else "torch")
+    if "from_pretrained(" in page.read_text():  # runs that have the data also reach the hub
+        (tmp_path / "imagenette").symlink_to(request.getfixturevalue("shared") / "imagenette")
     monkeypatch.chdir(tmp_path)
     try:
         run_examples(page, run_command)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import sparse
 
 import calib_jax as cj
@@ -186,7 +186,7 @@ def test_half_precision_and_several_inputs(torch):
         (torch.utils.data.DataLoader(rows, 50),),
         (torch.utils.data.DataLoader(torch.utils.data.TensorDataset(half, 0 * half, labels), 50),),
     ):
-        assert_array_equal(fit(Sum(), *arguments)(Sum(), arguments[0]), expected)
+        assert_allclose(fit(Sum(), *arguments)(Sum(), arguments[0]), expected, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -42,8 +42,8 @@ def test_batches_and_a_pause_change_nothing(groups, tmp_path):
         pieces = pieces.update(RISING[0][rows], RISING[1][rows], groups=None if groups is None else groups[rows])
         cj.save(tmp_path / "monitor.npz", pieces)
         pieces = cj.load(tmp_path / "monitor.npz")
-    sizes, whole = jax.tree.map(np.shape, whole), whole.update(*RISING, groups=groups)
-    assert jax.tree.map(np.shape, whole) == sizes and whole.seen == (ROWS if groups is None else ROWS // 7)
+    sizes, whole = jax.tree.map(np.shape, whole.state), whole.update(*RISING, groups=groups)
+    assert jax.tree.map(np.shape, whole.state) == sizes and whole.seen == (ROWS if groups is None else ROWS // 7)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), whole, pieces)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from calib_jax._core.words import any_of, in_columns, percent
 from calib_jax._evaluation.curves import DECISION_THRESHOLDS
-from calib_jax._evaluation.resampling import Sample, ends, plain
+from calib_jax._evaluation.resampling import CONFIDENCE, Sample, ends, plain
 from calib_jax._evaluation.risks import counter, exact_tally, odds_of
 from calib_jax._evaluation.row_scores import RowScores
 from calib_jax._evaluation.tally import Tally
@@ -16,6 +17,7 @@ from calib_jax._evaluation.tally import Tally
 LABELS = {"auroc": "AUROC", "nll": "NLL", "brier": "Brier", "accuracy": "Accuracy"}
 LOWER_IS_BETTER = ("nll", "brier")
 _NO_DIFFERENCE = 1e-7  # of rounding
+_NO_CLEAR_DIFFERENCE = "These cases show no clear difference between the two models, which does not make them equal."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +49,8 @@ class Differences:
             text += f" AUROC, Brier and net benefit are about the risk of {any_of(summary['positive'])}."
         else:
             text += " Brier is summed over the classes. For AUROC and net benefit, name a class with --positive."
-        return f"{text} Lower is better for NLL and Brier. Each interval stands alone, so one in twenty misleads."
+        text += " Lower is better for NLL and Brier."
+        return f"{text} Each interval stands alone, and the headline allows for there being several."
 
     def __str__(self) -> str:
         lines = [self.summary["headline"], *self.summary["doubts"], "", in_columns(self._table()), "", self._method()]
@@ -80,6 +83,11 @@ def paired_figures(
         row |= {side: plain(x[i]) for side, x in values.items()} | {"difference": plain(differences[i])}
         row["interval"] = ends(None if samples is None else samples[:, i])
         row["verdict"] = _verdict(row)
+        # The headline picks from all the figures, so it needs a difference that chance seldom gives in any of them.
+        reach = ndtri(1 - (1 - CONFIDENCE) / (2 * len(rows)))
+        row["is_clear"] = row["verdict"] in ("better", "worse") and bool(
+            abs(differences[i]) > reach * np.nanstd(samples[:, i])
+        )
     rows.sort(key=lambda row: [*LABELS, "net_benefit"].index(row["name"]))
     return {"headline": _headline(rows), "figures": rows}, curves
 
@@ -116,15 +124,16 @@ def _verdict(row: dict[str, Any]) -> str:
 def _headline(rows: list[dict[str, Any]]) -> str:
     if all(row["verdict"] == "not judged" for row in rows):
         return "There are too few cases to compare the two models."
-    found = {
-        verdict: ", ".join(
-            row["label"] if row["name"] in ("auroc", "nll", "brier") else row["label"].lower()
-            for row in rows
-            if row["verdict"] == verdict
+
+    def named(verdict: str, is_clear: bool) -> str:
+        chosen = [row for row in rows if (row["verdict"], row["is_clear"]) == (verdict, is_clear)]
+        return ", ".join(
+            row["label"].lower() if row["name"] in ("accuracy", "net_benefit") else row["label"] for row in chosen
         )
-        for verdict in ("worse", "better")
-    }
-    clauses = [f"{verdict} in {names}" for verdict, names in found.items() if names]
-    if not clauses:
-        return "These cases show no clear difference between the two models, which does not show that they are equal."
-    return f"The new model is {'; but '.join(clauses)}."
+
+    clear, unclear = (
+        ", and ".join(f"{verdict} in {names}" for verdict in ("worse", "better") if (names := named(verdict, is_clear)))
+        for is_clear in (True, False)
+    )
+    text = f"The new model is {clear}." if clear else _NO_CLEAR_DIFFERENCE
+    return f"{text} It looks {unclear}, but among {len(rows)} figures that could be chance." if unclear else text

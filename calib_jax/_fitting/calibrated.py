@@ -1,5 +1,6 @@
 """What `predictions.Model` and `Pipeline` have in common."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -11,6 +12,7 @@ from calib_jax._core.checks import raise_for_values
 from calib_jax._core.padding import padded_count
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import numbered
+from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.record import FittedOn
 from calib_jax.shift import Adaptation, Reference
 
@@ -62,6 +64,14 @@ class Calibrated:
         """The output before and after any adaptation, on the host, in bounded memory."""
         calibrated = in_blocks(self._calibrated, logits)
         return calibrated, calibrated if self.adaptation is None else in_blocks(self.adaptation, calibrated)
+
+    def _recording(self, step: str, calibrated: Cases | None) -> Self:
+        """With these labelled cases, or none, on record for a later step. An update replaces all later steps."""
+        if self.fitted_on is None:
+            return self
+        kept = [record for record in self.fitted_on.later if record.step == "updated" != step]
+        added = [] if calibrated is None else [FittedOn.of(calibrated, self.class_names, step=step)]
+        return dataclasses.replace(self, fitted_on=dataclasses.replace(self.fitted_on, later=(*kept, *added)))  # type: ignore[type-var]
 
     def _fingerprint(self) -> str:
         """It differs between any two that give other results."""

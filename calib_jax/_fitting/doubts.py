@@ -1,5 +1,6 @@
 """Reasons, in the data themselves, to doubt a guarantee or a figure. Each gives a sentence, or None."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -66,13 +67,17 @@ def labels_missing_by_score(
     )
 
 
-def rows_were_fitted_on(record: FittedOn | None, cases: Cases) -> str | None:
-    share = 0.0 if record is None else record.share_seen(cases)
+def rows_were_fitted_on(record: FittedOn | None, cases: Cases, calibrated: np.ndarray) -> str | None:
+    """`calibrated` is the calibrator's output for the cases."""
+    if record is None:
+        return None
+    shares = {later.step: later.share_seen(dataclasses.replace(cases, logits=calibrated)) for later in record.later}
+    step, share = max(({record.step: record.share_seen(cases)} | shares).items(), key=lambda item: item[1])
     if not share:
         return None
     which = "These cases are" if share > 0.95 else f"About {share:.0%} of these cases are"
     return (
-        f"{which} among those that the model was fitted on, so they flatter it and cannot show whether it holds. "
+        f"{which} among those that the model was {step} on, so they flatter it and cannot show whether it holds. "
         "Use cases that it has not seen."
     )
 

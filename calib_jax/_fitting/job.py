@@ -65,11 +65,14 @@ def fit_job(
 
 def with_new_decisions(fitted: Fitted, deciders: Sequence[Decide], cases: Cases, seed: int) -> Fitted:
     """With decisions that are fitted on all of these cases, in place of its own."""
-    doubts = list(filter(None, [rows_were_fitted_on(fitted.fitted_on, cases)]))
+    calibrated, output = fitted._outputs(cases.logits)
+    fitted = fitted._recording("certified", None)  # the old decisions go, so their rows may serve again
+    doubts = list(filter(None, [rows_were_fitted_on(fitted.fitted_on, cases, calibrated)]))
     for doubt in doubts:
         warn(doubt)
-    calibrated = dataclasses.replace(cases, logits=fitted._outputs(cases.logits)[1])
-    return _with_decisions(fitted, deciders, calibrated, _with_equal_chances(cases, seed), doubts)
+    fitted = fitted._recording("certified", dataclasses.replace(cases, logits=calibrated))
+    rows = _with_equal_chances(cases, seed)
+    return _with_decisions(fitted, deciders, dataclasses.replace(cases, logits=output), rows, doubts)
 
 
 def _with_equal_chances(cases: Cases, seed: int) -> np.ndarray:

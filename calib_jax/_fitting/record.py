@@ -33,6 +33,8 @@ class FittedOn:
     group_column: str | None = None
     weight_column: str | None = None
     left_out: tuple[tuple[str, int], ...] = ()
+    step: str = "fitted"  # or, in those of `later`, "updated" or "certified"
+    later: tuple["FittedOn", ...] = ()  # whose hashes are of the calibrator's output
 
     @classmethod
     def of(cls, cases: Cases, class_names: Sequence[str], **origin: Any) -> "FittedOn":
@@ -67,7 +69,11 @@ class FittedOn:
 
     def as_json(self) -> dict[str, Any]:
         values = {name: x for name, x in vars(self).items() if name not in ("digest", "sketch", "repeats")}
-        return values | {name: dict(values[name]) for name in ("class_counts", "left_out")} | {"files": [*self.files]}
+        return (
+            values
+            | {name: dict(values[name]) for name in ("class_counts", "left_out")}
+            | {"files": [*self.files], "later": [record.as_json() for record in self.later]}
+        )
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count:,} of {class_called(name)}" for name, count in self.class_counts)
@@ -77,7 +83,8 @@ class FittedOn:
         text += f" from {', '.join(map(isolated, self.files))}" if self.files else ""
         text += f", with sampling weights, on {self.date}." if self.is_weighted else f", on {self.date}."
         left_out = " and ".join(f"{count:,} {reason}" for reason, count in self.left_out)
-        return f"{text} Left out: {left_out}." if left_out else text
+        text += f" Left out: {left_out}." if left_out else ""
+        return " ".join([text, *(f"It was then {record.step} on {record}" for record in self.later)])
 
 
 def _row_hashes(cases: Cases) -> np.ndarray:

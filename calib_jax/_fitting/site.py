@@ -128,12 +128,13 @@ def adapted(
     seed: int,
 ) -> Fitted:
     """For a new site, from the calibrator's output there. It has no decisions, and replaces an earlier adaptation."""
-    bare = dataclasses.replace(fitted._with_decisions([]), site_reference=None)  # type: ignore[type-var]
+    bare = dataclasses.replace(fitted._with_decisions([])._recording("updated", None), site_reference=None)  # type: ignore[type-var]
     reference: Any = reference_of(fitted) if labels is None or shares is not None else None
     if calibrated is None:
         adaptation = reference.adapt(None, shares=shares)
         return dataclasses.replace(bare, adaptation=adaptation, mean_probs=shares, baseline_units=0)  # type: ignore[type-var]
     site = Cases.of(calibrated, calibrated.argmax(axis=1) if labels is None else labels, groups, weights)
+    bare = bare._recording("updated", None if labels is None else site)
     if labels is not None and (site.units < _FEW_LABELS or np.ptp(site.labels) == 0):
         warn(f"Under {_FEW_LABELS} labelled cases, or those of one class alone, say little. Label 50 random ones.")
     if labels is not None and shares is not None:

@@ -170,6 +170,8 @@ class Pipeline(Calibrated):
         images: Any,
         labels: ArrayLike | None = None,
         *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
         columns: Mapping[str, ArrayLike] | None = None,
         **options: Any,
     ) -> "Evaluation":
@@ -179,15 +181,23 @@ class Pipeline(Calibrated):
             predict: the model, or None for cached logits.
             images: the inputs.
             labels: [N], unless they come with a loader's batches.
-            columns: further values [N] by name, such as patients and sites.
-            options: those of `predictions.evaluate`, such as `group` and `subgroup`, which name columns.
+            groups: [N] patient ids.
+            weights: [N], one over each case's chance of having been labelled.
+            columns: further values [N] by name, such as ages and sites.
+            options: those of `predictions.evaluate`, such as `subgroup` and `site`, which name columns.
         """
         from calib_jax import predictions
 
         running: dict[str, Any] = {
             name: options.pop(name) for name in ("batch_size", "mesh", "progress") if name in options
         }
-        logits, labels = self._labelled(predict, images, labels, running, columns=columns)
+        logits, labels = self._labelled(
+            predict, images, labels, running, columns=columns, groups=groups, weights=weights
+        )
+        columns = {} if columns is None else dict(columns.items())
+        for keyword, name, values in (("group", "groups", groups), ("weight_column", "weights", weights)):
+            if values is not None:
+                columns[name], options[keyword] = values, name
         names = self._names(self.num_classes)
         cases = predictions.from_arrays(logits[0], columns=columns, classes=names)
         labels = Cases.of(logits, labels, None, None).labels

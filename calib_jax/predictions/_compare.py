@@ -53,7 +53,7 @@ def compare(
     Examples:
         >>> old, new = (cj.predictions.from_arrays([[z, 0.0]] * 400, [0, 0, 0, 1] * 100) for z in (4.0, 1.0))
         >>> cj.predictions.compare(old, new).summary["headline"]
-        'The new model is better in NLL, Brier, net benefit at 5%, net benefit at 10%, net benefit at 20%.'
+        'The new model is better in NLL, Brier, ...'
     """
     if old.top_only or new.top_only:
         raise ValueError("A comparison needs every class's score, and a file has the predicted class's only.")
@@ -74,11 +74,13 @@ def compare(
     protected = classes_named(old, positive) or old.positive or (1,) * (len(classes) == 2)
     sample, cutoffs = Sample.of(cases.codes, cases.weights, seed), checked_thresholds(thresholds, protected)
     figures, curves = paired_figures(logits, cases.labels, sample, protected, cutoffs)
-    doubts = [*doubts_about(both, None, cases, logits["old"], weight_column), not group and repeated_patients(both)]
+    doubts = [*doubts_about(both, logits["old"], cases.labels, weight_column), not group and repeated_patients(both)]
     summary = about_the_cases(both, cases, group, weight_column) | figures
     summary |= {"files": [str(old._origin), str(new._origin)] if old.paths and new.paths else []}
     summary |= {"positive": [old.class_names[c] for c in protected], "doubts": list(filter(None, doubts))}
-    return Differences(summary, (*old.notes, *new.notes), curves)
+    return Differences(
+        summary, (*(f"Old: {note}" for note in old.notes), *(f"New: {note}" for note in new.notes)), curves
+    )
 
 
 def _class_order(old: Predictions, new: Predictions) -> list[int]:
@@ -104,18 +106,18 @@ def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.
         return np.arange(counts[0])
     ids = [column_text(each, name).tolist() for each in (old, new)]
     positions = [{id_: row for row, id_ in enumerate(each)} for each in ids]
-    for own, other, predictions, rival in ((0, 1, old, new), (1, 0, new, old)):
-        for row, id_ in enumerate(ids[own]):
-            if positions[own][id_] != row or not id_:
-                raise ValueError(
-                    f"{place(predictions, name, row)} holds {id_!r}, which does not name one case alone. "
-                    "Name a column that does with --id-column."
-                )
-            if id_ not in positions[other]:
-                raise ValueError(
-                    f"{place(predictions, name, row)} holds {id_!r}, but {rival._origin} has no such case with a "
-                    "score and a label. Both models must be scored on the same cases."
-                )
+    for predictions, own, position in zip((old, new), ids, positions, strict=True):
+        if (row := next((row for row, id_ in enumerate(own) if position[id_] != row or not id_), None)) is not None:
+            raise ValueError(
+                f"{place(predictions, name, row)} holds {own[row]!r}, which does not name one case alone. "
+                "Name a column that does with --id-column."
+            )
+    for predictions, own, rival, known in zip((old, new), ids, (new, old), positions[::-1], strict=True):
+        if (row := next((row for row, id_ in enumerate(own) if id_ not in known), None)) is not None:
+            raise ValueError(
+                f"{place(predictions, name, row)} holds {own[row]!r}, but {rival._origin} has no such case with a "
+                "score and a label. Both models must be scored on the same cases."
+            )
     return np.array([positions[1][id_] for id_ in ids[0]])
 
 

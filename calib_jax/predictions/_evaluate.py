@@ -93,9 +93,10 @@ def evaluate(
     )
     logits = {"before": pooled_logits(predictions)[kept]}
     summary: dict[str, Any] = about_the_cases(predictions, cases, group, weight_column) | {"num_bins": num_bins}
-    summary["doubts"] = doubts_about(predictions, model, cases, logits["before"], weight_column)
+    summary["doubts"] = doubts_about(predictions, logits["before"], cases.labels, weight_column)
     if model is not None:
         calibrated, logits["after"] = model._outputs(cases.logits)
+        summary["doubts"][:0] = filter(None, [rows_were_fitted_on(model.fitted_on, cases, calibrated)])
         summary |= about_the_model(model) | {"drift": signs_of_drift(model, calibrated, logits["after"], cases)}
         warn_of_drift(model, summary["drift"], remedy_for_drift(predictions))
     summary["cautions"] = cautions_about(predictions, model, group)
@@ -146,13 +147,12 @@ def about_the_cases(
 
 
 def doubts_about(
-    predictions: Predictions, model: Calibrated | None, cases: Cases, logits: np.ndarray, weight_column: str | None
+    predictions: Predictions, logits: np.ndarray, labels: np.ndarray, weight_column: str | None
 ) -> list[str]:
     """Why these cases cannot show that all is well."""
     doubts = [
-        rows_were_fitted_on(model.fitted_on if model else None, cases),
         None if weight_column else labels_missing_by_score(predictions.logits, predictions.unlabelled_logits),
-        labels_are_predictions(logits, cases.labels),
+        labels_are_predictions(logits, labels),
     ]
     return list(filter(None, doubts))
 
@@ -162,7 +162,7 @@ def cautions_about(predictions: Predictions, model: Calibrated | None, group: st
     cautions = [None if group else repeated_patients(predictions)]
     if model and not group and any(getattr(decision, "grouped", False) for decision in model.decisions):
         cautions.append("The promise is per patient, but no patients were named, so each row counts as another one.")
-        warn(f"{cautions[-1]} Name their column with --group.")
+        warn(f"{cautions[-1]} Name their column with --group, or give a pipeline groups=.")
     if predictions.num_members > 1:
         cautions.append(
             f"The scores of {predictions.num_members} models were averaged as the members of one ensemble, so no "

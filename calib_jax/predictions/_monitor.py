@@ -62,7 +62,8 @@ def monitor(
     labels, group = required_labels(predictions), group or carried_over(model, predictions, "group_column")
     dates = dates_of(predictions._origin, date, column_text(predictions, date), predictions.rows)
     codes = group_codes(groups_of(predictions, group), len(labels))
-    log = replay.in_time_order(replay.Log(dates, *model._outputs(predictions.logits), labels, codes), seed)
+    calibrated, log_probs = model._outputs(predictions.logits)
+    log = replay.in_time_order(replay.Log(dates, calibrated, log_probs, labels, codes), seed)
     complete = replay.count_complete(log, label_delay)
     is_labelled = log.labels[:complete] >= 0
     watched, passed_over = log.take(np.flatnonzero(is_labelled)), log.take(np.flatnonzero(~is_labelled))
@@ -73,10 +74,11 @@ def monitor(
     if len(watched.labels):
         labelled = Cases.of(predictions.logits[..., labels >= 0, :], labels[labels >= 0], None, None)
         doubts = [
-            rows_were_fitted_on(model.fitted_on, labelled),
+            rows_were_fitted_on(model.fitted_on, labelled, calibrated[labels >= 0]),
             labels_missing_by_score(watched.log_probs, passed_over.log_probs, advice="Label a random sample."),
             labels_are_predictions(watched.log_probs, watched.labels),
         ]
+    unwatched = {"without a label": len(passed_over.labels), "too recent to be watched": len(labels) - complete}
     summary = outcome | about_the_model(model)
     summary |= {
         "files": [path.name for path in predictions.paths],
@@ -85,7 +87,7 @@ def monitor(
         "never_labelled": len(passed_over.labels),
         "waiting": len(labels) - complete,
         "waiting_from": replay.day(log.dates[complete]) if complete < len(labels) else None,
-        "left_out": predictions.left_out,
+        "left_out": predictions.left_out | {reason: count for reason, count in unwatched.items() if count},
         "group": group,
         "confidence": confidence,
         "doubts": list(filter(None, doubts)),

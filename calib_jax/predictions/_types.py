@@ -131,7 +131,9 @@ def repeated_patients(predictions: Predictions) -> str | None:
 
 
 def check_read_for(model: Calibrated, predictions: Predictions) -> None:
-    if model.class_names and not predictions.top_only and predictions.class_names != model.class_names:
+    """Classes are taken by position, unless their names say otherwise."""
+    positions = [find_name(name, model.class_names) for name in predictions.class_names]
+    if not predictions.top_only and any(position not in (None, own) for own, position in enumerate(positions)):
         how = "Read them with model=model" if predictions.paths else "Pass classes=model.class_names"
         raise ValueError(
             f"The predictions have the classes {listed(predictions.class_names)}, but the model has "

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from calib_jax._core.words import isolated, percent, threshold
+from calib_jax._core.words import isolated, percent, rounded_up, threshold
 from calib_jax._evaluation import risk_words
 from calib_jax._evaluation.decision_words import decisions_in_words
 from calib_jax._evaluation.paired import Differences
@@ -59,7 +59,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters |= {"shown": _shown, "percent": percent, "with_interval": risk_words.with_interval}
-    templates.filters |= {"isolated": isolated, "threshold": threshold}
+    templates.filters |= {"isolated": isolated, "threshold": threshold, "rounded_up": rounded_up}
     return templates
 
 

@@ -134,7 +134,8 @@ def forest(sites: dict[str, Any]) -> str:
                 span = np.nan_to_num(np.array(pooled[key], float), nan=np.inf)
                 ax.hlines(height, *span.clip(*reach), color=colour, linewidth=2)
                 for end, marker, is_beyond in zip(reach, "<>", (span[0] < reach[0], span[1] > reach[1]), strict=True):
-                    ax.plot([end] * bool(is_beyond), [height] * bool(is_beyond), marker, color=colour, clip_on=False)
+                    if is_beyond:
+                        ax.plot(end, height, marker, color=colour, clip_on=False)
             ax.plot(pooled["mean"], count, "kD", markersize=5)
         ax.set(xlabel=MEASURES[name].label, xlim=reach, ylim=(count + 1.6, -0.6))
     axes[0].set_yticks(np.arange(count + 2), [*(_short(row["name"]) for row in rows), "Average site", "A new site"])

@@ -40,12 +40,16 @@ def main() -> None:
     for name, (before, after) in _RISES.items():
         rates, change = np.where(np.arange(_LENGTH) < _CHANGE, before, after), _CHANGE * (before != after)
         found = [(ours(start, wrong), mapie(wrong)) for wrong in (errors(rates, seed) for seed in range(streams))]
-        print(f"{name}: median cases until the alarm, ours and MAPIE's: {np.median(found, axis=0) - change}", flush=True)
+        print(
+            f"{name}: median cases until the alarm, ours and MAPIE's: {np.median(found, axis=0) - change}", flush=True
+        )
     at_the_limit = np.full(10_000, _LIMIT)
     for each in (1, 5):
         for groups in [None] + [np.arange(10_000) // each] * (each > 1):
             alarms = [ours(start, errors(at_the_limit, seed, each), groups) < np.inf for seed in range(1000)]
-            print(f"False alarms, {each} rows a patient, groups {groups is not None}: {np.mean(alarms):.1%}", flush=True)
+            print(
+                f"False alarms, {each} rows a patient, groups {groups is not None}: {np.mean(alarms):.1%}", flush=True
+            )
     million, seconds = errors(np.full(10**6, 0.04), 0), []
     for _ in range(4):
         began = time.perf_counter()

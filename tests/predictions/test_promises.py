@@ -95,7 +95,7 @@ def test_a_subgroups_failure_is_in_the_verdict_with_a_wider_interval(model):
 
 def test_the_fitted_rows_earn_no_trust(model):
     summary = run("evaluate val.csv --model model.npz --json", val=clinic(0).sample(frac=1, random_state=0))
-    assert summary["verdict"]["answer"] == "unknown" and "was fitted on" in summary["verdict"]["headline"]
+    assert summary["verdict"]["answer"] in ("no", "unknown") and "was fitted on" in summary["doubts"][0]
     assert "can be trusted" not in json.dumps(summary["verdict"])
 
 
@@ -280,6 +280,15 @@ def test_a_case_without_a_score_is_counted_or_kept_as_referred(model):
     pd.testing.assert_frame_equal(kept.dropna().reset_index(drop=True), without)
 
 
+@pytest.mark.slow
+def test_the_rows_of_an_update_earn_no_trust_either(model):
+    run("update model.npz site.csv -o site.npz", site=clinic(1))
+    summary = run("evaluate site.csv --model site.npz --json")
+    assert (
+        "was updated on" in summary["doubts"][0] and "updated on 1,000 cases" in summary["model"]["fitted_on"]["text"]
+    )
+
+
 def test_an_update_without_a_file_claims_no_mean(model):
     assert "is not known here" in run("update model.npz -o site.npz --prevalence 0.16")
 
@@ -291,6 +300,7 @@ def test_the_young_patients_of_queensland_and_the_case_control_sample(shared):
     summary = run(f"evaluate {folder / 'queensland.csv'} --model m.npz --bands age=40,60 --json")
     assert "broken for age under 40" in summary["verdict"]["headline"] and "6 of 19" in summary["verdict"]["headline"]
     assert summary["positive"]["after"]["brier"] == approx(0.166, abs=1e-3) and summary["drift"]
+    assert "was fitted on" in run(f"evaluate {folder / 'vienna_val.csv'} --model m.npz --json")["verdict"]["headline"]
     flags = "--positive 1 --weight-column weight --json"
     figures = run(f"evaluate {shared.parent / 'cases' / 'case_control.csv'} {flags}")["positive"]["before"]
     assert figures["observed_to_expected"] == approx(0.98, abs=0.005)
