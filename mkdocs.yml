@@ -53,6 +53,7 @@ nav:
       - guides/few-labels.md
       - guides/decisions.md
       - guides/predictions.md
+      - guides/ship.md
       - guides/own-calibrator.md
       - guides/studies.md
   - Methods and evidence:
@@ -67,6 +68,7 @@ nav:
   - Reference:
       - command-line.md
       - files.md
+      - shipping.md
       - data.md
       - devices.md
       - architecture.md
@@ -87,6 +89,7 @@ nav:
           - report: api/report.md
           - selection: api/selection.md
           - shift: api/shift.md
+          - sklearn: api/sklearn.md
           - storage: api/storage.md
           - training: api/training.md
           - tta: api/tta.md

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         report,
         selection,
         shift,
+        sklearn,
         storage,
         training,
         tta,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from calib_jax._core.scores import from_binary_logits, from_binary_probs, from_probs
     from calib_jax._io.saved import load, save
     from calib_jax._monitoring.monitor import Monitor
+    from calib_jax._shipping.export import export_onnx
     from calib_jax.base import (
         Audit,
         Augment,
@@ -45,7 +47,7 @@ if TYPE_CHECKING:
     from calib_jax.comparison import Comparison, compare
     from calib_jax.pipeline import Pipeline, fit_pipeline
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Audit",
@@ -67,6 +69,7 @@ __all__ = [
     "corruptions",
     "data",
     "ensembles",
+    "export_onnx",
     "fit_pipeline",
     "from_binary_logits",
     "from_binary_probs",
@@ -84,6 +87,7 @@ __all__ = [
     "save",
     "selection",
     "shift",
+    "sklearn",
     "static",
     "storage",
     "training",
@@ -96,6 +100,7 @@ _DEFINED_IN = {
     "_core.checks": ("CalibrationWarning",),
     "_core.scores": ("from_binary_logits", "from_binary_probs", "from_probs"),
     "_io.saved": ("load", "save"),
+    "_shipping.export": ("export_onnx",),
     "_monitoring.monitor": ("Monitor",),
     "base": (
         *("Audit", "Augment", "Calibrator", "Decision", "Fit", "Pool", "Promise", "Status"),

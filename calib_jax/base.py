@@ -77,7 +77,8 @@ class Calibrator:
         check_fitted_on(logits, getattr(self, "num_classes", logits.shape[-1]), np.shape(self.status))
         # Once for each object, as it reads the arrays back from the device. A spoilt fit returns NaN instead.
         if "_was_checked" not in vars(self) and is_concrete(self):
-            if status_of(self) != Status.INVALID.value and (part := unsound_part(self)):
+            on_host = jax.device_get(self)  # inside a user's jit, even a concrete JAX array compares to a tracer
+            if status_of(on_host) != Status.INVALID.value and (part := unsound_part(on_host)):
                 raise ValueError(f"This {part} holds impossible values, which no fit gives. Fit it again.")
             object.__setattr__(self, "_was_checked", True)
         return logits

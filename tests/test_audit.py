@@ -78,7 +78,6 @@ def test_the_interval_covers_with_weights_and_groups(design):
             missed, weights = (rng.random(60) < 0.08)[codes], np.ones(len(codes))
         low, high = rate_among(np.ones_like(missed), missed, codes, weights).interval(0.95)
         covered.append(low <= 0.08 <= high)
-    print(np.mean(covered))
     assert np.mean(covered) >= 0.95
 
 

@@ -228,3 +228,12 @@ def test_the_committees_report_is_one_offline_file_of_text(files, tmp_path):
     assert not {"script", "b", "link"} & page.tags and "<b>A" in text
     assert f"risks of {NAMES[0]} cannot be taken at face value: they are too extreme" in text
     assert len(page.sources) > 3 and all(source.startswith("data:") for source in page.sources)
+
+
+def test_a_device_out_of_memory_gets_one_line(files, capsys, monkeypatch):
+    def exhausted(*_, **__):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8000000000 bytes.")
+
+    monkeypatch.setattr(cj.predictions, "fit", exhausted)
+    assert main(["fit", "val.csv", "-o", "model.npz"]) == 1
+    assert capsys.readouterr().err.startswith("error: out of memory")

@@ -167,4 +167,5 @@ def _from_labels_at(shares: ArrayLike, reference: Reference, site: Cases, counts
     """The labels' prior is centred on the stated shares, so that they need only say what those do not."""
     stated = reference.adapt(site.logits, shares=shares, weights=counts)
     learnt = from_labels(stated(site.logits), site.labels, counts)
-    return dataclasses.replace(learnt, bias=learnt.sharpness * stated.bias + learnt.bias)
+    sharpness, bias = learnt.sharpness * stated.sharpness, learnt.sharpness * stated.bias + learnt.bias
+    return dataclasses.replace(learnt, sharpness=sharpness, bias=bias)

@@ -71,6 +71,7 @@ def read_scores_arrays(
         locate,
         origin=f"array {listed(keys)}" if path.suffix.lower() == ".npz" else "the array",
         declared=stem if stem in ("logits", "probs") else None,
+        layout="single" if width == 1 else "",  # an array has no column's name to show that by
         side_is_assumed=width == 1 and not given and class_names != ("0", "1"),
         array=keys[0],
     )

@@ -17,6 +17,7 @@ from calib_jax._io.atomic import check_output
 from calib_jax._io.tables import find_name
 from calib_jax.base import Decision
 from calib_jax.cli._parser import ALARM
+from calib_jax.cli._shipping import export, show  # noqa: F401
 from calib_jax.predictions._cutoffs import raw_cutoffs
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import classes_named

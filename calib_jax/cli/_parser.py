@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from calib_jax import __version__
+from calib_jax.cli import _shipping
 
 # Spelled out, because their tables import JAX. A test keeps them equal.
 METHODS = (
@@ -24,6 +25,7 @@ _EXAMPLES = {
     "monitor": ["log.csv --model model.npz --date seen_on --html monitor.html"],
     "apply": ["model.npz new.csv -o calibrated.csv"],
     "update": ["model.npz new.csv -o site.npz", "model.npz -o site.npz --prevalence melanoma=0.05"],
+    **_shipping.EXAMPLES,
 }
 
 
@@ -131,6 +133,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--thresholds", type=_numbers, metavar="T,T,...", help="risks at which to treat (default: 0.05,0.1,0.2,0.5)"
         )
+    _shipping.add_commands(command)
+
     for sub in (demo, fit, evaluate, compare, monitor, update):
         sub.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     for sub in (fit, evaluate, compare, monitor, update):

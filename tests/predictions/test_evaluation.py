@@ -75,3 +75,21 @@ def test_one_group_gives_no_interval_and_no_verdict(tmp_path):
     assert "cannot be judged" in evaluation.findings()[0] and "95%" not in evaluation.findings()[-1]
     cj.report.write_html(tmp_path / "a.html", evaluation)
     assert "[" not in "".join(map("".join, evaluation.table())) and "helped" not in (tmp_path / "a.html").read_text()
+
+
+def test_subgroups_that_differ_in_letter_case_are_one():
+    rows = cj.predictions.from_arrays(*synthetic(), columns={"site": ["ROSENDAHL", "rosendahl", "rosendahl", "x"] * 30})
+    parts = cj.predictions.evaluate(rows, subgroup="site").summary["by_subgroup"]
+    assert [(part["name"], part["rows"]) for part in parts] == [("rosendahl", 90), ("x", 30)]
+
+
+def test_the_floor_of_ece_is_the_public_one():
+    logits, labels = synthetic()
+    summary = cj.predictions.evaluate(predictions(logits, labels)).summary
+    assert summary["before"]["ece_floor"] == approx(cj.uncertainty.ece_floor(logits), abs=1e-6)
+
+
+@pytest.mark.slow
+def test_an_interval_from_one_positive_case_comes_with_a_warning():
+    with pytest.warns(cj.CalibrationWarning, match="Class 1 has under 5"):
+        cj.uncertainty.bootstrap(cj.metrics.auroc, synthetic(classes=2)[0], 1 * (np.arange(120) == 0), num_resamples=20)

@@ -172,12 +172,11 @@ def test_weighted_intervals_cover_the_truth(by):
         ]
 
     truths, covered = [part[name] for part, name in figures(measured(*cases(200_000), np.zeros(200_000, int)))], []
-    for seed in range(1, 151):
+    for seed in range(1, 601):
         odds, sick = cases(2500, seed)
         chances = np.where(sick if by == "outcome" else odds > 0, 1, 0.1)
         kept = np.random.default_rng([seed, 1]).random(2500) < chances
         found = figures(measured(odds[kept], sick[kept], weights=1 / chances[kept]))
         ends = [part["intervals"][name] for part, name in found]
         covered.append([low <= truth <= high for (low, high), truth in zip(ends, truths, strict=True)])
-    print(np.mean(covered, axis=0))
     assert (np.mean(covered, axis=0) >= 0.9).all()
