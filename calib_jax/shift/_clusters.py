@@ -14,7 +14,7 @@ from calib_jax._core.types import Array
 from calib_jax.shift._mixture import ClassMeans, centred_logits, product
 
 _ROUNDS = 25
-_START, _LEAST_FACTOR, _LEAST_VARIANCE = 0.7, 0.05, 1e-4
+_START, _LEAST_FACTOR, _LEAST_VARIANCE = 0.8, 0.05, 1e-4
 
 
 class Clusters(NamedTuple):
@@ -31,8 +31,11 @@ def clusters_of(logits: Array, weights: Array, classes: ClassMeans, shares: Arra
     # The whitening is triangular, so its first block serves the logits alone.
     points, means = product(centred_logits(logits), classes.whitening[:count, :count]), classes.means[:, :count]
     points = points - product(weights, points)[None]
-    overlaps, scatter = product(points, means.T), product(weights, jnp.sum(points**2, axis=-1))
     dimensions = count - 1
+    # At the validation set's scale, one start and one floor suit every batch.
+    scatter = dimensions + product(classes.shares, jnp.sum((means - product(classes.shares, means)[None]) ** 2, axis=1))
+    scale = jnp.sqrt(scatter / (product(weights, jnp.sum(points**2, axis=-1)) + 1e-9))
+    overlaps = scale * product(points, means.T)
 
     def around(members: Array) -> tuple[Array, Array]:
         """The overlaps with the class means, and their squared norms, once those are centred as the points are."""

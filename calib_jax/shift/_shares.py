@@ -14,6 +14,7 @@ from calib_jax.shift._mixture import centred_logits
 SMALLEST_SHARE = 1e-9
 _EM_ROUNDS, _SHARPNESS_ROUNDS = 300, 30
 _MOST_SHARPENING = 2.0  # and its inverse is the least
+_REACHED = 1e-4
 _RIDGE = 1e-6  # keeps the bias finite where no bias reaches the shares
 
 
@@ -53,7 +54,9 @@ def stated_bias(log_probs: Array, weights: Array, old_shares: Array, shares: Arr
     bayes, variances = bayes_bias(old_shares, shares), shares * (1 - shares)
     problem = _Matching(log_probs + bayes[None], weights, shares, jax.lax.rsqrt(jnp.maximum(variances, 1e-3)))
     change, converged = lbfgs(_dual, jnp.zeros_like(bayes), problem)
-    return bayes + problem.units * change, converged
+    # Where the loss is near 0 the solver cannot tell that it has stalled, so the result has the last word.
+    miss = jnp.abs(mean_probs(problem.logits + (problem.units * change)[None], weights) - shares).max()
+    return bayes + problem.units * change, converged | (miss < _REACHED)
 
 
 def _dual(change: Array, problem: _Matching) -> Array:

@@ -1,6 +1,7 @@
-"""How often the test of shift fires on clean batches, and what adapting does to ECE on corrupted sets."""
+"""How often the test of shift fires on clean batches, and what adapting does on corrupted sets."""
 
 import argparse
+import itertools
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 
 import calib_jax as cj
 
-_BATCH_SIZES = (8, 32, 200, 2000)
-_BATCHES_A_SIZE = 5
+_BATCH_SIZES = (8, 32, 200, 1000)
+_SKEWS = ("even", "half in one class", "one class")
+_REAL_ROWS, _SPLITS = 1000, 10
 _FEW_LABELS = 50
 _NOTICEABLE = 0.5  # points of ECE
 
@@ -18,6 +20,7 @@ _NOTICEABLE = 0.5  # points of ECE
 class Corrupted(NamedTuple):
     clean_fires: bool
     fires: np.ndarray
+    refused: np.ndarray
     ece: dict[str, np.ndarray]  # by method, in percent for each set
 
 
@@ -30,15 +33,62 @@ def calibrated_rows(rng: np.random.Generator, count: int, shares: np.ndarray) ->
     return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype(np.float32), labels
 
 
+def padded(log_probs: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """With weights that leave the added rows out, so that batches of any size share one compilation."""
+    weights = np.arange(rows) < len(log_probs)
+    return np.resize(log_probs, (rows, log_probs.shape[1])).astype(np.float32), weights.astype(np.float32)
+
+
+def skewed_shares(rng: np.random.Generator, classes: int, skew: str) -> np.ndarray:
+    """With two classes, half in one would be even, so there it is 80%."""
+    one, others = {"even": (1, 1), "half in one class": (max(classes - 1, 4), 1), "one class": (1, 0)}[skew]
+    return rng.permutation([one] + [others] * (classes - 1)) / (one + others * (classes - 1))
+
+
+def rows_at(rng: np.random.Generator, labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """As many rows as can be drawn at about these class shares, shuffled."""
+    chances = shares[labels] / np.bincount(labels)[labels]
+    return rng.permutation(np.flatnonzero(rng.random(len(labels)) < chances / chances.max()))
+
+
 def false_alarms(classes: int, rows: int, validation_sets: int) -> float:
-    """The share of clean batches, of several sizes and with class shares of 1 or 10 parts, on which the test fires."""
-    rng, fired, most = np.random.default_rng(0), [], max(_BATCH_SIZES)
+    """The share of simulated clean batches, of several sizes and skews, on which the test fires."""
+    rng, fired = np.random.default_rng(0), []
     for _ in range(validation_sets):
-        reference = cj.shift.fit_reference(*calibrated_rows(rng, rows, np.ones(classes)))
-        for size in _BATCH_SIZES * _BATCHES_A_SIZE:
-            batch, _ = calibrated_rows(rng, size, np.where(rng.random(classes) < rng.random(), 10.0, 1.0))
-            fired.append(reference.test(np.resize(batch, (most, classes)), weights=np.arange(most) < size).shifted)
+        validation, labels = calibrated_rows(rng, rows, np.ones(classes))
+        validation, weights = padded(validation, max(rows, _REAL_ROWS))
+        reference = cj.shift.fit_reference(validation, np.resize(labels, len(weights)), weights=weights)
+        for size, skew in itertools.product(_BATCH_SIZES, _SKEWS):
+            batch, weights = padded(calibrated_rows(rng, size, skewed_shares(rng, classes, skew))[0], _REAL_ROWS)
+            fired.append(reference.test(batch, weights=weights).shifted)
     return float(np.mean(fired))
+
+
+def real_false_alarms(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Whether the test fires on a classifier's other rows: [splits, skews, sizes]."""
+    rng, fired = np.random.default_rng(0), []
+    for _ in range(_SPLITS):
+        home, others = np.split(rng.permutation(len(labels)), [min(_REAL_ROWS, len(labels) // 2)])
+        (validation, weights), known = padded(logits[home], _REAL_ROWS), np.resize(labels[home], _REAL_ROWS)
+        temperature = float(cj.calibrators.fit_temperature(validation, known, weights=weights).temperature)
+        reference = cj.shift.fit_reference(validation / temperature, known, weights=weights)
+        for skew, size in itertools.product(_SKEWS, _BATCH_SIZES):
+            rows = others[rows_at(rng, labels[others], skewed_shares(rng, logits.shape[1], skew))[:size]]
+            batch, weights = padded(logits[rows] / temperature, _REAL_ROWS)
+            fired.append(reference.test(batch, weights=weights).shifted)
+    return np.reshape(fired, (_SPLITS, len(_SKEWS), -1))
+
+
+def with_skewed_classes(val: Any, val_labels: Any, shifted: Any, labels: Any, **_: Any) -> np.ndarray:
+    """For three skewed draws of each corrupted set: [skews, draws, (refused, NLL as a multiple of leaving alone)]."""
+    rng, calibrator, found = np.random.default_rng(0), cj.calibrators.fit_temperature(val, val_labels), []
+    reference = cj.shift.fit_reference(calibrator(val), val_labels)
+    for skew, logits in itertools.product(_SKEWS[1:], [*shifted] * 3):
+        weights = np.isin(np.arange(len(labels)), rows_at(rng, labels, skewed_shares(rng, val.shape[1], skew)))
+        adapted = reference.adapt(calibrated := calibrator(logits), weights=weights)
+        after, before = (cj.metrics.nll(z, labels, weights=weights) for z in (adapted(calibrated), calibrated))
+        found.append([bool(adapted.refusal), float(after / before)])
+    return np.reshape(found, (2, -1, 2))
 
 
 def on_corrupted_sets(val: Any, val_labels: Any, clean: Any, shifted: Any, labels: Any, **_: Any) -> Corrupted:
@@ -56,12 +106,14 @@ def on_corrupted_sets(val: Any, val_labels: Any, clean: Any, shifted: Any, label
         scored = ~few if method == "50 labels" else np.ones_like(few)
         ece[method] = np.array([100 * float(cj.metrics.ece(fit(z)(z), labels, weights=scored)) for z in sets])  # type: ignore[operator]
     fires = np.array([reference.test(z).shifted for z in sets])
-    return Corrupted(bool(reference.test(calibrator(clean)).shifted), fires, ece)
+    refused = np.array([bool(reference.adapt(z).refusal) for z in sets])
+    return Corrupted(bool(reference.test(calibrator(clean)).shifted), fires, refused, ece)
 
 
 def table_row(name: str, found: Corrupted) -> str:
     harm = found.ece["adapted"] - found.ece["TS"]
-    cells = [name, f"{found.fires.sum()} of {len(harm)}", *(f"{x.mean():.2f}" for x in found.ece.values())]
+    cells = [name, f"{found.fires.sum()} of {len(harm)}", f"{found.refused.sum()}"]
+    cells += [f"{x.mean():.2f}" for x in found.ece.values()]
     cells += [f"{(harm > 0.005).sum()}", f"{(harm > _NOTICEABLE).sum()}", f"{max(harm.max(), 0):.1f}"]
     return f"| {' | '.join(cells)} |" + " The test fires on clean images." * found.clean_fires
 
@@ -72,11 +124,22 @@ def main() -> None:
         "folders", type=Path, nargs="+", help="hold .npz files: val, val_labels, clean, shifted, labels"
     )
     parser.add_argument("--validation-sets", type=int, default=100, help="for false alarms; default: %(default)s")
+    parser.add_argument("--classifiers", type=Path, help="for real false alarms; holds .npz files: logits, labels")
     flags = parser.parse_args()
     warnings.simplefilter("ignore", cj.CalibrationWarning)
-    print("| Network | Fires | TS | Adapted | Stated shares | 50 labels | TS on all labels | Worse | By 0.5 | Most |")
-    for path in sorted(path for folder in flags.folders for path in folder.glob("*.npz")):
+    paths = sorted(path for folder in flags.folders for path in folder.glob("*.npz"))
+    print("| Network | Fires | Refused | TS | Adapted | Stated | 50 labels | All labels | Worse | By 0.5 | Most |")
+    for path in paths:
         print(table_row(path.stem, on_corrupted_sets(**np.load(path))), flush=True)
+    skewed = np.concatenate([with_skewed_classes(**np.load(path)) for path in paths], axis=1)
+    for skew, (refused, nll) in zip(_SKEWS[1:], skewed.transpose(0, 2, 1), strict=True):
+        print(f"Corrupted and {skew}: {refused.sum():.0f} of {len(nll)} refused; NLL {nll.mean() - 1:+.1%} on average,")
+        print(f"  over 5% worse in {(nll > 1.05).sum()}, and at worst {nll.max() - 1:+.0%}", flush=True)
+    for path in sorted(flags.classifiers.glob("*.npz")) if flags.classifiers else ():
+        data = np.load(path)
+        fired = real_false_alarms(data["logits"], data["labels"])
+        counts = ", ".join(f"{skew} {count}" for skew, count in zip(_SKEWS, fired.sum(axis=(0, 2)), strict=True))
+        print(f"False alarms of {path.stem}, in {fired[:, 0].size} batches each: {counts}", flush=True)
     for rows in (50, 500) if flags.validation_sets else ():
         rates = (f"{false_alarms(classes, rows, flags.validation_sets):.1%}" for classes in (2, 10, 100))
         print(f"False alarms at 2, 10 and 100 classes, from {rows} validation rows: {', '.join(rates)}", flush=True)
