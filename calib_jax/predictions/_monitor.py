@@ -21,6 +21,8 @@ from calib_jax.predictions._types import (
     required_labels,
 )
 
+_MOST_HELD_BACK = 0.2  # of the labelled cases, without a word of doubt
+
 
 def monitor(
     predictions: Predictions,
@@ -78,6 +80,11 @@ def monitor(
             labels_missing_by_score(watched.log_probs, passed_over.log_probs, advice="Label a random sample."),
             labels_are_predictions(watched.log_probs, watched.labels),
         ]
+    if label_delay is None and np.sum(log.labels[complete:] >= 0) > _MOST_HELD_BACK * np.sum(labels >= 0):
+        doubts.append(
+            f"{np.sum(log.labels[complete:] >= 0):,} labelled cases are held back, so a recent fault would go unseen. "
+            "If labels do not take that long, give the days that they take with --label-delay."
+        )
     unwatched = {"without a label": len(passed_over.labels), "too recent to be watched": len(labels) - complete}
     summary = outcome | about_the_model(model)
     summary |= {

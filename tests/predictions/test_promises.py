@@ -262,6 +262,8 @@ def test_labels_that_arrive_first_raise_no_false_alarm(model):
     assert (summary["waiting"], summary["never_labelled"], summary["watched"]) == (400, 3, 1597)
     assert run(f"{MONITOR} --label-delay 30 --json")["waiting"] == 600
     assert "risks are too low" in run(f"{MONITOR} --label-delay 0", 3)
+    half_labelled = dated(clinic(1, 2000)).assign(label=lambda x: x.label.mask((x.index > 900) & (x.index % 2 == 0)))
+    assert "--label-delay" in run(f"{MONITOR} --json", log=half_labelled)["doubts"][0]
     assert "nothing could be checked" in run(f"{MONITOR} --html r.html", log=log.assign(label=None))
     assert "data row 3, column 'day'" in run(
         MONITOR, 1, log=log.assign(day=log.day.astype(str).mask(log.index == 2, "01/02/2025"))
