@@ -21,6 +21,8 @@ from calib_jax.cli._parser import build_parser
 from experiments.common import flags
 from support import ROOT, members, synthetic
 
+# Examples may show what the library warns of.
+pytestmark = pytest.mark.filterwarnings("ignore::calib_jax.CalibrationWarning")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

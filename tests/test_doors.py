@@ -97,6 +97,17 @@ def test_a_patient_counts_once_in_a_pipelines_adaptation(pipeline):
     assert_allclose(repeated.adaptation.bias, once.adaptation.bias, atol=2e-3)
 
 
+@pytest.mark.slow
+def test_a_pipeline_adapts_and_decides_under_jit(pipeline):
+    def moved(pipeline, logits, labels):
+        adapted = pipeline.adapt(None, logits[:200], labels=labels[:200])
+        return adapted.with_decision(DECISIONS["triage"][1], None, logits[200:], labels[200:])
+
+    site = synthetic(1, rows=400, classes=2, temperature=4)
+    traced, eager = jax.jit(moved)(pipeline, *site), moved(pipeline, *site)
+    assert_allclose(traced.decision.low, eager.decision.low, atol=5e-3)
+
+
 def test_a_users_decision_is_fitted_saved_written_audited_and_watched(tmp_path, request):
     request.addfinalizer(partial(KINDS.pop, "mylab.bold"))
 

@@ -198,7 +198,7 @@ def _verdict(summary: Summary) -> str:
 
 
 def _about_intervals(summary: Summary) -> str:
-    unit, count = f"groups ({summary['group']})" if summary["group"] else "rows", summary["units"]
+    unit, count = f"groups ({isolated(summary['group'])})" if summary["group"] else "rows", summary["units"]
     if count < FEWEST_UNITS:
         return f"There are no intervals: they take at least {FEWEST_UNITS} {unit}, and this has {count}."
     text = f"Brackets are 95% bootstrap intervals over {unit}."

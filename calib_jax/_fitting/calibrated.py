@@ -11,7 +11,7 @@ import numpy as np
 from calib_jax._core.checks import raise_for_values
 from calib_jax._core.padding import padded_count
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import numbered
+from calib_jax._core.words import class_called, numbered
 from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.record import FittedOn
 from calib_jax.shift import Adaptation, Reference
@@ -52,7 +52,7 @@ class Calibrated:
 
     def _share_called(self, position: int) -> str:
         """What a column of that part is."""
-        return f"probability of {self._names(position + 1)[position]}"
+        return f"probability of {class_called(self._names(position + 1)[position])}"
 
     def _names(self, classes: int) -> tuple[str, ...]:
         return self.class_names or numbered(classes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from calib_jax._core.checks import as_labels, describe_row, raise_for_values
+from calib_jax._core.checks import as_labels, describe_row, is_concrete, raise_for_values
 from calib_jax._core.groups import group_codes
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import ArrayLike
@@ -26,6 +26,7 @@ class Cases:
     def of(cls, logits: Any, labels: ArrayLike, groups: ArrayLike | None, weights: ArrayLike | None) -> "Cases":
         """Checked, and without the rows of weight 0."""
         logits = np.asarray(logits)
+        logits = logits if logits.dtype in (np.float32, np.float64) else logits.astype(np.float32)
         count = logits.shape[-2]
         labels, codes = np.asarray(as_labels(labels, count)).astype(np.int64), group_codes(groups, count)
         weights = sampling_weights(weights, count)
@@ -55,9 +56,13 @@ def as_class_names(classes: Sequence[Any] | None, count: int) -> tuple[str, ...]
     return names
 
 
-def label_positions(labels: ArrayLike, classes: Sequence[Any] | None) -> np.ndarray:
+def label_positions(labels: ArrayLike, classes: Sequence[Any] | None) -> Any:
     """Labels that are among `classes` become positions in it. Other whole numbers are positions already."""
+    if not is_concrete(labels):
+        return labels
     labels = np.asarray(without_tensor(labels))
+    if classes is None and labels.dtype.kind in "biuf":
+        return labels
     texts, inverse = np.unique(labels.astype(str), return_inverse=True)
     position = {str(name): index for index, name in enumerate(() if classes is None else classes)}
     found = np.array([position.get(text, -1) for text in texts.tolist()], int)[inverse]

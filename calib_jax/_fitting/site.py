@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from calib_jax._core.checks import warn
+from calib_jax._core.checks import is_concrete, warn
 from calib_jax._core.groups import assign_folds
 from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import effective_size, weights_as_evidence
@@ -119,7 +119,7 @@ def reference_of(fitted: Calibrated) -> Reference:
 
 def adapted(
     fitted: Fitted,
-    calibrated: np.ndarray | None,
+    calibrated: Any,
     *,
     shares: Any,
     labels: ArrayLike | None,
@@ -133,6 +133,12 @@ def adapted(
     if calibrated is None:
         adaptation = reference.adapt(None, shares=shares)
         return dataclasses.replace(bare, adaptation=adaptation, mean_probs=shares, baseline_units=0)  # type: ignore[type-var]
+    if not is_concrete(fitted, calibrated, shares, labels, weights):  # under jit there is no site to remember
+        if groups is not None:
+            raise ValueError("Under jit, give weights of one over each patient's number of rows in place of groups.")
+        adaptation = reference_of(fitted).adapt(calibrated, shares=shares, labels=labels, weights=weights)
+        return dataclasses.replace(bare, adaptation=adaptation, mean_probs=None)  # type: ignore[type-var]
+    calibrated = np.asarray(calibrated)
     site = Cases.of(calibrated, calibrated.argmax(axis=1) if labels is None else labels, groups, weights)
     bare = bare._recording("updated", None if labels is None else site)
     if labels is not None and (site.units < _FEW_LABELS or np.ptp(site.labels) == 0):

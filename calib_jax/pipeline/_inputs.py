@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from calib_jax._core.checks import as_logits, as_numbers, check_count, is_concrete
+from calib_jax._core.checks import as_float, as_logits, as_numbers, check_count, is_concrete
 from calib_jax._core.tensors import is_tensor
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._runtime.batches import in_batches
@@ -124,7 +124,7 @@ class Inputs:
                 first_row += count
                 bar.update()
         self.labels = np.concatenate(labels) if labels else None
-        return jnp.asarray(xp.concatenate(parts, axis=-2))
+        return as_float(xp.concatenate(parts, axis=-2))
 
 
 def _checked(output: Any, count: int) -> Any:

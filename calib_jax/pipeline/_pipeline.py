@@ -104,8 +104,13 @@ class Pipeline(Calibrated):
             warn("This loader draws its rows in an order of its own, and the output follows that order.")
         calibrated = self._run(inputs, images)
         output = self._adapted(calibrated)
-        at_hand = is_concrete(output) and jax.sharding.get_abstract_mesh().empty and output.is_fully_addressable
-        if check_drift and at_hand and len(output) >= _FEWEST_TO_WATCH:
+        at_hand = is_concrete(output) and jax.sharding.get_abstract_mesh().empty
+        if (
+            check_drift
+            and at_hand
+            and getattr(output, "is_fully_addressable", True)
+            and len(output) >= _FEWEST_TO_WATCH
+        ):
             signs = signs_of_drift(self, np.asarray(calibrated), np.asarray(output))
             warn_of_drift(self, signs, "use the pipeline's adapt")
         return output
@@ -139,7 +144,7 @@ class Pipeline(Calibrated):
             inputs = self._inputs(predict, images, **options)
             given = None if labels is True else labels
             check_lined_up(inputs, given, needs_labels=labels is True, groups=groups, weights=weights)
-            calibrated = np.asarray(self._run(inputs, images))
+            calibrated = self._run(inputs, images)
             labels = inputs.labels if inputs and labels is True else labels
         labels = None if labels is None else label_positions(labels, self.class_names or None)
         result = adapted(self, calibrated, shares=shares, labels=labels, groups=groups, weights=weights, seed=self.seed)
@@ -161,7 +166,12 @@ class Pipeline(Calibrated):
         """The pipeline with `decision` fitted on labelled cases, which it must not have been fitted or adapted on."""
         deciders = as_deciders(decision)
         logits, labels = self._labelled(predict, images, labels, options, groups=groups, weights=weights)
-        result = with_new_decisions(self, deciders, Cases.of(logits, labels, groups, weights), self.seed)
+        if is_concrete(self, logits, labels, groups, weights):
+            result = with_new_decisions(self, deciders, Cases.of(logits, labels, groups, weights), self.seed)
+        else:  # under jit nothing can be doubted, thinned or recorded
+            by_row = {name: x for name, x in {"groups": groups, "weights": weights}.items() if x is not None}
+            log_probs = self._adapted(self._calibrated(logits))
+            result = self._with_decisions([decide(log_probs, labels, **by_row) for decide in deciders])
         return dataclasses.replace(result, dropped_decision=False)
 
     def evaluate(
@@ -291,13 +301,13 @@ class Pipeline(Calibrated):
 
     def _labelled(
         self, predict: Predict | None, images: Any, labels: ArrayLike | None, options: dict[str, Any], **by_row: Any
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[Any, Any]:
         """The logits [V, K, N, C], and the labels as positions."""
         inputs = self._inputs(predict, images, **options)
         check_lined_up(inputs, labels, **by_row)
         logits = cached_logits(images) if inputs is None else inputs.logits(self._views_to_run(), self.seed)
         labels = inputs.labels if inputs and labels is None else labels
-        return np.asarray(logits), label_positions(labels, self.class_names or None)
+        return np.asarray(logits) if is_concrete(logits) else logits, label_positions(labels, self.class_names or None)
 
     def _members(self, logits: Any) -> Any:
         """[V, K, N, C] to [K, N, C]. With fewer axes, the logits are the original's alone, as a table has them."""

@@ -11,7 +11,7 @@ from calib_jax._core.checks import as_logits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._fitting.calibrated import Calibrated
-from calib_jax._fitting.cases import Cases, label_positions
+from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.job import Decide, as_deciders, with_new_decisions
 from calib_jax._fitting.record import FittedOn
 from calib_jax._fitting.top_label import wrong_and_right
@@ -87,9 +87,9 @@ class Model(Calibrated):
     ) -> "Model":
         """The model with `decision` in place of its own, as `Pipeline.with_decision` does it.
 
-        The cases must be others than those that it was fitted or updated on.
+        The cases must be others than those that it was fitted or updated on. `labels` are positions in `class_names`.
         """
-        cases = Cases.of(as_logits(logits, "..., N, C"), label_positions(labels, self.class_names), groups, weights)
+        cases = Cases.of(as_logits(logits, "..., N, C"), labels, groups, weights)
         return with_new_decisions(self, as_deciders(decision), cases, seed)
 
     def export(self, *, platforms: Sequence[str] | None = None) -> jax.export.Exported:
