@@ -81,8 +81,8 @@ def test_a_reference_of_release_0_2_is_as_safe_and_still_fires():
     ("shares", "shift", "reason"),
     [
         (ONE_CLASS[0], {}, "near chance"),
-        ([1, 1, 0, 0], {"signal": 0.8, "offset": 0}, "more common"),
-        ([4, 1, 1, 1], {"signal": 0.85, "offset": 0}, "too small|more common"),
+        ([0, 0, 1, 1], {"signal": 0.8, "offset": 0}, "more common"),
+        ([4, 1, 1, 1], {"signal": 0.85, "offset": 0}, "too small"),
     ],
 )
 def test_an_implausible_result_is_refused_with_advice_that_works(shares, shift, reason, tmp_path):
