@@ -18,7 +18,7 @@ test-all: .venv/installed-slow
 	$(BIN)/$(PYTEST) $(ARGS)
 
 # These two run the tests in tests/versions.txt, each in an environment of its own.
-VERSION_TOOLS := 'pytest>=8.2' pytest-xdist equinox
+VERSION_TOOLS := 'pytest>=8.2' pytest-xdist equinox pandas
 
 test-newest:
 	test -e .venv-newest/bin/pip || { python=$(NEW_PYTHON) && "$$python" -m venv .venv-newest; }
