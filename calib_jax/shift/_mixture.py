@@ -19,7 +19,7 @@ _LOWEST_LOG_PROB = -40.0
 _SUMMARIES = 4  # features besides the logits
 _ROWS_OF_A_GUESS = 0.25  # how much the guessed mean of a class without rows is trusted
 LIMIT = 3.0
-_NORMAL_QUANTILE = 2.12  # 98.3%, at which a chi-square with four degrees of freedom is 4 * LIMIT
+_NORMAL_QUANTILE = 1.7  # 95.5%
 product = functools.partial(jnp.matmul, precision="highest")
 
 
@@ -85,7 +85,7 @@ class ClassMeans:
         return product((logits - product(logits, shares)[:, None]) ** 2, shares).mean()
 
     def departure(self, logits: Array, weights: Array, limit: Array) -> Departure:
-        """The statistic exceeds `limit` for under 2% of batches that are such a mixture, if their means are normal."""
+        """The statistic exceeds `limit` for under 5% of batches that are such a mixture, if their means are normal."""
         features, rows, weights = features_of(logits), sample_size(weights), weights / weights.sum()
         mean = product(weights, features)
         target = product(mean, self.whitening)
@@ -102,7 +102,7 @@ class ClassMeans:
         freedom = _SUMMARIES + jnp.sum(shares == 0).astype(distance.dtype)
         excess = distance / noise / _chi_square_quantile(freedom)
 
-        # Release 0.2 resampled a higher limit for this cruder statistic. Its references fire only if both agree.
+        # Release 0.2 resampled its limits for this cruder statistic, so the test fires only if both exceed theirs.
         pooled = distance / (1 / rows + jnp.sum(shares**2 / self.counts)) / _SUMMARIES
         statistic = jnp.minimum(pooled, excess * jnp.where(jnp.isfinite(limit), limit, LIMIT))
         return Departure(statistic, jnp.sqrt(jnp.maximum(distance - freedom * noise, 1e-12)), shares)

@@ -57,7 +57,8 @@ class Reference:
     def test(self, new_log_probs: ArrayLike, *, weights: ArrayLike | None = None) -> ShiftTest:
         """Whether calibrated predictions [N, C] differ from the validation set's by more than their class shares.
 
-        It fires on at most about 5% of batches that do not, whatever their shares, if their rows are independent.
+        It fires on at most about 5% of batches that do not, whatever their shares. That needs independent rows, and
+        twenty validation rows of each class that is common in the batch.
         """
         return on_unlabelled(_test, self._checked(new_log_probs), weights, self)
 

@@ -12,6 +12,7 @@ import calib_jax as cj
 
 _BATCH_SIZES = (8, 32, 200, 1000)
 _SKEWS = ("even", "half in one class", "one class")
+_RARE = ((0.05, 0.3), (0.01, 1.0), (0.002, 1.0))
 _REAL_ROWS, _SPLITS = 1000, 10
 _FEW_LABELS = 50
 _NOTICEABLE = 0.5  # points of ECE
@@ -62,6 +63,19 @@ def false_alarms(classes: int, rows: int, validation_sets: int) -> float:
             batch, weights = padded(calibrated_rows(rng, size, skewed_shares(rng, classes, skew))[0], _REAL_ROWS)
             fired.append(reference.test(batch, weights=weights).shifted)
     return float(np.mean(fired))
+
+
+def rare_class_alarms(at_home: float, at_site: float, validation_sets: int) -> float:
+    """The share of false alarms when the second of two normal classes changes its share, with 2,000 rows a side."""
+    rng = np.random.default_rng(0)
+
+    def draw(share: float) -> tuple[Any, np.ndarray]:
+        labels = 1 * (rng.random(2000) < share)
+        log_odds = 2 * (rng.normal(size=2000) + 2 * labels - 1) + np.log(at_home / (1 - at_home))
+        return np.stack([0 * log_odds, log_odds], axis=1).astype(np.float32), labels
+
+    references = (cj.shift.fit_reference(*draw(at_home)) for _ in range(validation_sets))
+    return float(np.mean([reference.test(draw(at_site)[0]).shifted for reference in references]))
 
 
 def real_false_alarms(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -140,6 +154,9 @@ def main() -> None:
         fired = real_false_alarms(data["logits"], data["labels"])
         counts = ", ".join(f"{skew} {count}" for skew, count in zip(_SKEWS, fired.sum(axis=(0, 2)), strict=True))
         print(f"False alarms of {path.stem}, in {fired[:, 0].size} batches each: {counts}", flush=True)
+    for at_home, at_site in _RARE if flags.validation_sets else ():
+        rate = rare_class_alarms(at_home, at_site, 5 * flags.validation_sets)
+        print(f"False alarms when a class goes from {at_home:.1%} to {at_site:.0%}: {rate:.1%}", flush=True)
     for rows in (50, 500) if flags.validation_sets else ():
         rates = (f"{false_alarms(classes, rows, flags.validation_sets):.1%}" for classes in (2, 10, 100))
         print(f"False alarms at 2, 10 and 100 classes, from {rows} validation rows: {', '.join(rates)}", flush=True)
