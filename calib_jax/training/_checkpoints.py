@@ -101,8 +101,8 @@ class Checkpoints:
             epoch = manager.latest_step()
             contents = manager.metadata(epoch).custom_metadata or {}  # releases 0.1 and 0.2 wrote none
             dtypes = contents.get("dtypes", [x.dtype for x in leaves])  # a step can widen one, as from bfloat16
-            template = structure.unflatten(np.zeros(x.shape, dtype) for x, dtype in zip(leaves, dtypes, strict=True))
-            state = manager.restore(epoch, args=ocp.args.StandardRestore(template))
+            zeros = [np.zeros(x.shape, dtype) for x, dtype in zip(leaves, dtypes, strict=True)]
+            state = manager.restore(epoch, args=ocp.args.StandardRestore(jax.tree.unflatten(structure, zeros)))
             if contents and contents["checksum"] != digest(state):
                 raise ValueError("its checksum does not match")
         return state
