@@ -129,6 +129,7 @@ def test_histogram():
 
 
 @pytest.mark.parametrize("method", ["matrix", "dirichlet"])
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")  # scikit-learn before 1.10 has no `alpha`
 def test_unregularised_matrices_are_logistic_regression(method):
     x = log_softmax(LOGITS.astype(float), axis=1) if method == "dirichlet" else LOGITS.astype(float)
     expected = LogisticRegression(C=1e12, tol=1e-10, max_iter=5000).fit(x, LABELS).predict_proba(x)
