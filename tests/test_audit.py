@@ -81,6 +81,7 @@ def test_the_interval_covers_with_weights_and_groups(design):
     assert np.mean(covered) >= 0.95
 
 
+@pytest.mark.slow
 def test_sets_are_not_called_broken_for_the_luck_of_their_fit():
     test, verdicts = synthetic(0, rows=20_000, classes=2), []
     for seed in range(1, 41):
@@ -141,6 +142,7 @@ def test_a_printed_threshold_is_on_the_safe_side():
         assert low <= value <= high < 1 and high - low < 2e-5 * value
 
 
+@pytest.mark.slow
 def test_sets_for_patients_do_not_promise_a_share_of_cases():
     words = str(FITS["sets"](LOGITS, LABELS, groups=np.arange(120) // 2))
     assert "patient (group) at random who has a given class" in words and "of cases of each class" not in words

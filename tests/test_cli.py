@@ -97,6 +97,7 @@ def test_fit_evaluate_apply(files, capsys, tmp_path):
         assert nll(again.logits, again.labels) == approx(summary["after"]["nll"])
 
 
+@pytest.mark.slow
 def test_the_threshold_is_certified_on_rows_that_the_calibrator_never_saw(files):
     seen = {}
 
@@ -158,9 +159,11 @@ def test_demo(tmp_path, capsys):
     )
     assert cj.load(tmp_path / "pipeline.npz").view_weights[3:] == (0, 0)  # a mirrored digit does harm
     assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1
-    assert Image.open(tmp_path / "reliability.png").width > 500
+    with Image.open(tmp_path / "reliability.png") as picture:
+        assert picture.width > 500
 
 
+@pytest.mark.slow
 def test_every_decision_goes_through_fit_evaluate_and_apply(files, capsys):
     logits, labels = files
     goals = "--min-sensitivity 0.9 --min-specificity 0.9 --max-risk 0.15 --coverage 0.9 --method temperature"
@@ -194,6 +197,7 @@ def test_rare_melanomas_are_protected_or_the_command_says_that_they_are_not(shar
     assert triage["sensitivity"] >= 0.95 and triage["negatives"]["rule out"] >= 0.45 * 5814
 
 
+@pytest.mark.slow
 def test_a_triage_shares_rows_only_with_a_calibrator_that_keeps_their_order(files):
     class Folding(cj.Calibrator):
         def apply(self, logits):
@@ -220,6 +224,7 @@ def test_check_says_what_was_read_and_writes_nothing(files, tmp_path, capsys):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_the_committees_report_is_one_offline_file_of_text(files, tmp_path):
     flags = ["--positive", NAMES[0], "--subgroup", "site", "--bands", "patient=700", "--html", "r.html"]
     assert main(["evaluate", "test.csv", *flags]) == 0

@@ -66,10 +66,7 @@ def test_intervals_cover_the_true_change():
 
 
 def test_names_stay_text_in_tables_and_plots(tmp_path):
-    assert (
-        r"\~\~a\def test_names_stay_text_in_tables_and_plots(tmp_path):amp;"
-        in compare({"~~a&amp;": fit_identity}).to_markdown()
-    )
+    assert r"\~\~a\&amp;" in compare({"~~a&amp;": fit_identity}).to_markdown()
     result = compare({"a|b": fit_identity, "$_50% & <i>": fit_temperature})
     assert r"| a\|b |" in result.to_markdown() and "<i>" not in result.to_markdown().replace(r"\<", "")
     assert r"\$\_50\% \& \textless{}i" in result.to_latex() and f"{result.rows[1].mean:.4f}" in result.to_latex()

@@ -90,11 +90,14 @@ def test_the_record_knows_its_rows_in_part_and_no_others(pipeline):
     assert doubts(0) == [] and doubts(100)[0].startswith("About 2")
 
 
+@pytest.mark.slow
 def test_a_patient_counts_once_in_a_pipelines_adaptation(pipeline):
     rows = np.append(np.arange(100), np.zeros(300, int))
     repeated = pipeline.adapt(None, LOGITS[rows], labels=LABELS[rows], groups=rows)
     once = pipeline.adapt(None, LOGITS[:100], labels=LABELS[:100])
     assert_allclose(repeated.adaptation.bias, once.adaptation.bias, atol=2e-3)
+    sure = np.abs(np.diff(LOGITS)).ravel().argsort()[-2:].repeat(200)  # two patients are no evidence of a shift
+    assert not pipeline.adapt(None, LOGITS[sure], groups=sure).adaptation.shifted
 
 
 @pytest.mark.slow
@@ -108,6 +111,7 @@ def test_a_pipeline_adapts_and_decides_under_jit(pipeline):
     assert_allclose(traced.decision.low, eager.decision.low, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_users_decision_is_fitted_saved_written_audited_and_watched(tmp_path, request):
     request.addfinalizer(partial(KINDS.pop, "mylab.bold"))
 
@@ -176,7 +180,8 @@ def test_labels_picked_by_outcome_are_weighted_to_a_stated_prevalence(pipeline):
     few = np.append(np.arange(25), 640 + np.arange(25))
     both = pipeline.adapt(None, logits[few], labels=sick[few], shares=[0.84, 0.16])(None, logits, check_drift=False)
     stated = pipeline.adapt(None, None, shares=[0.84, 0.16])(None, logits, check_drift=False)
-    assert nll(both, sick) < 0.9 * nll(stated, sick) and probs(both)[:, 1].mean() == approx(0.16, abs=0.05)
+    assert nll(both, sick) < 0.9 * nll(stated, sick)
+    assert np.average(probs(both)[few, 1], weights=np.where(sick[few], 0.16, 0.84)) == approx(0.16, abs=0.002)
 
 
 @pytest.mark.slow

@@ -47,6 +47,7 @@ def test_batches_and_a_pause_change_nothing(groups, tmp_path):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), whole, pieces)
 
 
+@pytest.mark.slow
 def test_a_patients_rows_may_lie_apart_in_a_batch_and_padding_is_no_case():
     start, patients = cj.Monitor.start(certificate()), np.arange(ROWS) % 500
     order = np.argsort(patients, kind="stable")
@@ -101,6 +102,7 @@ def test_calibration_is_watched_with_a_tolerance(truth, checks):
     assert monitor.check in (checks or [None]) and monitor.alarm == bool(checks)
 
 
+@pytest.mark.slow
 def test_a_triage_counts_a_patient_as_missed_by_any_case():
     fitted = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
     triage = cj.referral.certify_triage(*fitted, positive=1, min_sensitivity=0.9, groups=np.arange(120))

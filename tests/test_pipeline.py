@@ -101,9 +101,11 @@ def test_adapting_drops_the_certificate_and_says_so(tmp_path):
     with pytest.warns(cj.CalibrationWarning, match="old site"):
         adapted = fitted.adapt(predict, tinted)
     assert adapted.decision is None and "old site" in str(adapted) and adapted.adaptation.shifted
-    assert cj.metrics.nll(adapted(predict, tinted), LABELS) < cj.metrics.nll(fitted(predict, tinted), LABELS)
+    with pytest.warns(cj.CalibrationWarning, match="drifted"):
+        unadapted = fitted(predict, tinted)
+    assert cj.metrics.nll(adapted(predict, tinted), LABELS) < cj.metrics.nll(unadapted, LABELS)
     assert_array_equal(adapted.adapt(predict, IMAGES)(predict, IMAGES), fitted(predict, IMAGES))
-    stated = fitted.adapt(predict, tinted, shares=[1 / 3] * 3)
+    stated = adapted.adapt(predict, tinted, shares=[1 / 3] * 3)
     assert_allclose(probs(stated(predict, tinted)).mean(axis=0), 1 / 3, atol=1e-3)
     certified = stated.with_decision(CERTIFY, predict, tinted, LABELS)
     cj.save(tmp_path / "a.npz", certified)

@@ -83,6 +83,7 @@ def test_a_run_at_the_limit_crosses_the_boundary_as_rarely_as_promised(rate, row
 
 
 @pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
+@pytest.mark.slow
 def test_images_with_a_few_wrong_pixels_each_are_certified():
     labels = np.tile(np.arange(120) < 2, (200, 1))
     images = np.indices(labels.shape)[0]
@@ -101,6 +102,7 @@ def test_a_sacrificed_class_is_counted_and_named():
 
 @pytest.mark.parametrize("scale", [1e-9, 1.0])
 @pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
+@pytest.mark.slow
 def test_a_score_of_ones_own_replaces_confidence(scale):
     logits, labels = np.float32([[3, 0]] * 1200), np.arange(1200) >= 900
     doubt = np.float32(scale * np.arange(1200))
@@ -121,6 +123,7 @@ def test_a_stored_certificate_of_the_first_release_decides_as_it_did():
     assert "Certified" in str(model.certificate) and model.triage is None and model.sets is None
 
 
+@pytest.mark.slow
 def test_threshold_coverage_and_accepts_agree_on_real_logits(real):
     logits, labels = real("cifar10_resnet20")
     found = certify(logits, labels, max_risk=0.03)
@@ -138,6 +141,7 @@ def test_tied_rows_are_accepted_or_referred_together():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
 def test_says_how_much_data_it_would_take():
     logits, labels = np.float32([[3, 0]] * 200), np.arange(200) < 6
     found = certify(logits, labels, max_risk=0.05)
@@ -147,6 +151,7 @@ def test_says_how_much_data_it_would_take():
     assert "unlikely to help" in str(certify(logits, np.arange(200) < 60, max_risk=0.05))
 
 
+@pytest.mark.slow
 def test_groups_are_the_unit_eagerly_and_under_jit():
     logits, labels, patients = np.float32([[3, 0]] * 200), np.zeros(200, int), np.arange(200) // 5 * 7
     named = certify(logits, labels, max_risk=0.05, groups=[f"p{i}" for i in patients])

@@ -114,6 +114,7 @@ def test_tuples_unpack_in_order():
     assert cj.uncertainty.bootstrap(cj.metrics.nll, *arguments)._fields == ("estimate", "low", "high")
 
 
+@pytest.mark.slow
 def test_fields_of_predictions_and_keys_of_the_summary(tmp_path):
     logits, labels = synthetic(rows=120, classes=2)
     pd.DataFrame(logits, columns=["a", "b"]).assign(label=labels, site="A").to_csv(tmp_path / "a.csv", index=False)
@@ -135,6 +136,7 @@ def test_fields_of_predictions_and_keys_of_the_summary(tmp_path):
         assert {"name", "rows", "coverage", "risk"} <= set(part) and metrics <= set(part["before"]) & set(part["after"])
 
 
+@pytest.mark.slow
 def test_the_documented_calibrator_of_the_first_release(tmp_path):
     example = SAMPLES / "released_0.1_calibrator.txt"
     # Twice, as in a notebook whose cell is run again.

@@ -11,8 +11,8 @@ from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import effective_size, weights_as_evidence
 from calib_jax._fitting.calibrated import Calibrated, in_blocks
 from calib_jax._fitting.cases import Cases
-from calib_jax.shift import Adaptation, Reference, ShiftTest, fit_reference
-from calib_jax.shift._reference import from_labels
+from calib_jax.shift import Reference, ShiftTest, fit_reference
+from calib_jax.shift._reference import from_labels, from_labels_at
 
 Fitted = TypeVar("Fitted", bound=Calibrated)
 
@@ -147,12 +147,17 @@ def adapted(
         site = _weighted_to(reference._stated(shares), site, fitted)
     # Each patient counts once.
     counts = weights_as_evidence(site.weights) / np.bincount(site.codes)[site.codes].astype(np.float32)
-    if labels is None:
+    if labels is None and (shares is None or isinstance(shares, str)):
+        # The test of shift takes rows as independent whatever their weights, so it gets one of each patient's.
+        order = np.random.default_rng(seed).permutation(len(counts))
+        chosen = np.isin(np.arange(len(counts)), order[np.unique(site.codes[order], return_index=True)[1]])
+        adaptation = reference.adapt(site.logits, shares=shares, weights=weights_as_evidence(site.weights * chosen))
+    elif labels is None:
         adaptation = reference.adapt(site.logits, shares=shares, weights=counts)
     elif shares is None:
         adaptation = from_labels(site.logits, site.labels, counts)
     else:
-        adaptation = _from_labels_at(shares, reference, site, counts)
+        adaptation = from_labels_at(reference._stated(shares), site.logits, site.labels, counts, reference)
     return with_baseline(dataclasses.replace(bare, adaptation=adaptation), site, seed)  # type: ignore[type-var]
 
 
@@ -167,11 +172,3 @@ def _weighted_to(shares: np.ndarray, site: Cases, fitted: Calibrated) -> Cases:
         )
     weights = site.weights * shares[site.labels] / totals[site.labels]
     return dataclasses.replace(site, weights=weights).take(weights > 0)
-
-
-def _from_labels_at(shares: ArrayLike, reference: Reference, site: Cases, counts: np.ndarray) -> Adaptation:
-    """The labels' prior is centred on the stated shares, so that they need only say what those do not."""
-    stated = reference.adapt(site.logits, shares=shares, weights=counts)
-    learnt = from_labels(stated(site.logits), site.labels, counts)
-    sharpness, bias = learnt.sharpness * stated.sharpness, learnt.sharpness * stated.bias + learnt.bias
-    return dataclasses.replace(learnt, sharpness=sharpness, bias=bias)

@@ -63,7 +63,7 @@ class Monitor:
         >>> monitor = cj.Monitor.start()
         >>> monitor = monitor.update(cj.from_binary_probs([0.1] * 200), [0, 1] * 100)
         >>> bool(monitor.alarm), monitor.check
-        (True, 'risks too low')
+        (True, 'over-confident')
     """
 
     decisions: tuple[Decision, ...]

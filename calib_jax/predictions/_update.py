@@ -31,7 +31,7 @@ def update(
             the rest as they did before. It needs no predictions. If they are labelled, the labels
             are weighted to it, so they may have been picked by outcome.
         group: the column that names each row's patient, who then counts once. The default is the model's.
-        seed: fixes the resamples of the site's own test for drift.
+        seed: fixes which of each patient's rows the test of shift sees.
         weight_column: the column that holds one over each case's chance of being among the predictions.
     """
     if model.top_only:

@@ -158,6 +158,13 @@ def from_labels(log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike | No
     return on_labelled(_from_labels, log_probs, labels, weights)
 
 
+def from_labels_at(
+    shares: ArrayLike, log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike, reference: Reference
+) -> Adaptation:
+    """For labelled rows that are weighted to stated shares. They give the sharpness, and the shares give the bias."""
+    return on_labelled(_from_labels_at, log_probs, labels, weights, reference.typical.shares, shares)
+
+
 def _fit(logits: Array, labels: Array, weights: Array, groups: Array) -> Reference:
     classes = ClassMeans.of(features_of(logits), labels, as_counts(weights), groups)
     several_groups = ((weights > 0) & (groups != groups[weights.argmax()])).any()
@@ -235,4 +242,14 @@ def _sharpness_at(shares: Array, log_probs: Array, weights: Array, reference: Re
 def _from_labels(logits: Array, labels: Array, weights: Array) -> Adaptation:
     sharpness, bias, converged = most_probable_update(_log_probs(logits), labels, weights)
     status = status_if(~converged, Status.NOT_CONVERGED)
+    return Adaptation(sharpness, bias, jnp.array(False), "labels", logits.shape[-1], status=status)
+
+
+def _from_labels_at(logits: Array, labels: Array, weights: Array, old: Array, shares: Array) -> Adaptation:
+    log_probs, new = _log_probs(logits), (shares / shares.sum()).astype(logits.dtype)
+    # The labels' prior is centred on the stated shares, so that they need only say what those do not.
+    moved = _log_probs(log_probs + stated_bias(log_probs, weights, old, new)[0][None])
+    sharpness, _, found_sharpness = most_probable_update(moved, labels, weights)
+    bias, found_bias = stated_bias(materialised(sharpness * log_probs), weights, old, new)
+    status = status_if(~(found_sharpness & found_bias), Status.NOT_CONVERGED)
     return Adaptation(sharpness, bias, jnp.array(False), "labels", logits.shape[-1], status=status)

@@ -56,6 +56,7 @@ def test_the_interval_on_ece_covers_the_truth(gap):
     assert low.mean() >= gap - 0.15 and high.mean() <= gap + 0.15
 
 
+@pytest.mark.slow
 def test_the_change_in_ece_is_clear_only_when_there_is_one():
     logits, labels = synthetic(rows=6000, classes=2, temperature=3)
     assert evaluated(logits, labels).summary["intervals"]["change"]["ece"][1] < -0.05

@@ -53,6 +53,7 @@ def test_net_benefit_treats_a_risk_on_the_threshold(saved):
         cj.predictions.evaluate(found, thresholds=[1])
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_and_resample_patients():
     covered = []
     for seed in range(100):
@@ -144,6 +145,7 @@ def test_the_public_metrics_give_no_number_where_there_is_none():
         cj.metrics.observed_to_expected(np.zeros((4, 3)), [0, 1, 2, 0])
 
 
+@pytest.mark.slow
 def test_an_interval_holds_its_estimate_despite_a_far_logit_and_a_rare_outcome():
     rng = np.random.default_rng(0)
     odds = rng.normal(-8, 2, 40_000)

@@ -36,6 +36,7 @@ def test_a_stated_prevalence_alone_is_bayes_rule(model):
             cj.predictions.update(model, prevalence=prevalence)
 
 
+@pytest.mark.slow
 def test_fifty_labels_help_and_an_update_replaces_the_last(model, saved):
     few, rest = (cj.predictions.read(saved(x), model=model) for x in (site(1, 0.1)[::20], site(2, 0.1)))
     updated = cj.predictions.update(model, few)
@@ -43,6 +44,7 @@ def test_fifty_labels_help_and_an_update_replaces_the_last(model, saved):
     assert_allclose(cj.predictions.update(updated, few)(rest.logits), updated(rest.logits))
 
 
+@pytest.mark.slow
 def test_drift_is_a_warning_until_the_model_is_updated(model, saved, tmp_path):
     def apply(model, frame):
         cj.predictions.write_calibrated(tmp_path / "out.csv", cj.predictions.read(saved(frame), model=model), model)
@@ -57,6 +59,7 @@ def test_drift_is_a_warning_until_the_model_is_updated(model, saved, tmp_path):
         apply(updated, site(2, 0.1))
 
 
+@pytest.mark.slow
 def test_the_command_updates_and_withdraws_the_certificate(model, saved, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     cj.save("old.npz", model)
@@ -71,6 +74,7 @@ def test_the_command_updates_and_withdraws_the_certificate(model, saved, tmp_pat
     assert main(["update", "old.npz", "-o", "none.npz"]) == 1 and not (tmp_path / "none.npz").exists()
 
 
+@pytest.mark.slow
 def test_a_model_of_the_first_release_is_updated_from_labels(saved):
     old = cj.load(ROOT / "tests" / "samples" / "fitted_v1" / "model.npz")
     logits, labels = synthetic(temperature=8)
