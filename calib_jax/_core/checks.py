@@ -14,6 +14,9 @@ import numpy as np
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import Array, ArrayLike
 
+SUM_TOLERANCE = 0.02  # of rounded or half-precision probabilities
+_TAKE_SOFT_LABELS = "nll, brier, ece, reliability, Totals, fit_temperature, fit_bayesian and the affine fits"
+
 
 class CalibrationWarning(UserWarning):
     """The result is usable but probably not what you want: a fit on a bound, or suspicious input."""
@@ -115,10 +118,46 @@ def as_labels(labels: ArrayLike, rows: int | tuple[int, ...]) -> Any:
     labels, shape = as_numbers("labels", labels), rows if isinstance(rows, tuple) else (rows,)
     stacked = 0 < labels.ndim < len(shape) and labels.shape == shape[-labels.ndim :]
     hint = " (pool views and members first, or use jax.vmap over them)" if stacked else ""
+    if labels.shape[:-1] == shape and labels.shape[-1:] > (1,):
+        raise ValueError(
+            f"labels must have shape {list(shape)}, one class index a row, got {tuple(labels.shape)}. This needs hard "
+            "labels: for one-hot rows pass labels.argmax(-1), and for votes draw one at random for each row. Soft "
+            f"labels, in the shape of the logits, suit {_TAKE_SOFT_LABELS}. For several findings a case, use "
+            "calib_jax.multilabel."
+        )
     check_shape("labels", labels, shape, f"{list(shape)}, one class index a row{hint}")
     if jnp.issubdtype(labels.dtype, jnp.floating):
-        raise TypeError(f"labels must be integers, got dtype {labels.dtype}. Convert with .astype(int).")
+        raise TypeError(f"labels must be integers, got dtype {labels.dtype}. {_advice_on_floats(labels)}")
     return labels
+
+
+def _advice_on_floats(labels: Any) -> str:
+    soft = (
+        "Soft labels are probabilities in the shape of the logits, such as np.stack([1 - y, y], axis=-1) for two "
+        f"classes. They suit {_TAKE_SOFT_LABELS}, but a guarantee needs hard labels."
+    )
+    if not is_concrete(labels):
+        return f"Give class indices an integer dtype. {soft}"
+    values = np.asarray(labels, float)
+    if (missing := ~np.isfinite(values)).any():
+        return f"But {describe_row(missing)} is {values[missing][0]}: leave out the rows that have no label."
+    if (fractional := values % 1 != 0).any():
+        return f"But {describe_row(fractional)} is {values[fractional][0]:g}, which rounding would destroy. {soft}"
+    return "Convert with .astype(int)."
+
+
+def as_soft_labels(labels: Any) -> Any:
+    """As floats. One-hot rows that are at hand become class indices, which gives the hard result to the last bit."""
+    if not is_concrete(labels) or not getattr(labels, "is_fully_addressable", True):
+        return as_float(labels)
+    shares = _as_host_float(labels)
+    is_one_hot = ((shares == 0) | (shares == 1)).all() and (shares.sum(axis=-1) == 1).all()
+    return shares.argmax(axis=-1).astype(np.int32) if is_one_hot else shares
+
+
+def is_soft(labels: Any) -> bool:
+    """Of labels that have been checked: class indices are integers, and soft labels are floats."""
+    return jnp.issubdtype(labels.dtype, jnp.floating)
 
 
 def as_positive_classes(positive: int | Sequence[int], classes: int) -> tuple[int, ...]:
@@ -184,10 +223,24 @@ def raise_for_values(logits: Any, labels: Any = None, weights: Any = None) -> No
             f"logits must be finite or -inf (a zero probability), but {describe_row(bad)} {problem}. "
             "To leave a row out of a metric or a fit, give it weight 0."
         )
-    if labels is not None:
+    if labels is not None and is_soft(np.asarray(labels)):
+        _raise_for_soft_labels(np.asarray(labels), used)
+    elif labels is not None:
         labels, classes = np.asarray(labels), logits.shape[-1]
         if (bad := ((labels < 0) | (labels >= classes)) & used).any():
             raise ValueError(f"labels must lie in 0..{classes - 1}, but {describe_row(bad)} is {labels[bad][0]}.")
+
+
+def _raise_for_soft_labels(shares: np.ndarray, used: np.ndarray) -> None:
+    opening = "labels in the shape of the logits are soft labels, whose rows must"
+    if (bad := ~(shares >= 0).all(axis=-1) & used).any():
+        raise ValueError(f"{opening} be non-negative, but {describe_row(bad)} holds {shares[bad][0].min():g}.")
+    totals = shares.sum(axis=-1)
+    if (bad := (np.abs(totals - 1) > SUM_TOLERANCE) & used).any():
+        raise ValueError(
+            f"{opening} sum to 1, but {describe_row(bad)} sums to {totals[bad][0]:g}. Divide counts of votes by their "
+            "sum. For several findings a case, use calib_jax.multilabel."
+        )
 
 
 def warn_if_probabilities(logits: Any, weights: Any = None) -> None:

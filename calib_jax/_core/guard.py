@@ -17,11 +17,15 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from calib_jax._core.checks import (
+    SUM_TOLERANCE,
     as_float,
     as_labels,
     as_logits,
+    as_numbers,
+    as_soft_labels,
     as_weights,
     is_concrete,
+    is_soft,
     raise_for_values,
     warn_if_probabilities,
 )
@@ -53,17 +57,21 @@ def on_labelled(
     allow_no_rows: bool = False,
     exact_rows: bool = False,
     costly_rows: bool = False,
+    soft: bool = False,
     **options: Any,
 ) -> Result:
     """`kernel(logits, labels, weights, *arrays, **options)`, where `options` are static.
 
-    All leading axes become one, so the kernel's logits are [N, C], or with `members` [K, N, C].
+    All leading axes become one, so the kernel's logits are [N, C], or with `members` [K, N, C]. A kernel that
+    allows `soft` labels may get floats [N, C] whose rows sum to 1, in place of class indices [N].
     """
     logits = as_logits(logits, MEMBERS_AND_ROWS if members else ROWS)
     if logits.ndim > 2 + members and logits.shape[members:-1] == (*np.shape(labels), 1):
         logits = logits[..., 0, :]  # as from_binary_logits makes of a sigmoid's one column
     shape = logits.shape[members:-1]
-    rows = _Rows(logits, as_labels(labels, shape), as_weights(weights, shape))
+    labels = as_numbers("labels", labels)
+    labels = as_soft_labels(labels) if soft and labels.shape == logits.shape else as_labels(labels, shape)
+    rows = _Rows(logits, labels, as_weights(weights, shape))
     return _run(
         kernel,
         rows,
@@ -165,7 +173,9 @@ def _with_weightless_rows(rows: _Rows, members: bool, costly: bool) -> _Rows:
         weights = np.ones(shape, np.float32) if weights is None else np.asarray(weights, np.float32)
     return _Rows(
         padded(logits, range(members, logits.ndim - 1), count),
-        None if labels is None else padded(labels, row_axes, count).astype(np.int32),
+        None
+        if labels is None
+        else padded(labels, row_axes, count).astype(labels.dtype if is_soft(labels) else np.int32),
         padded(weights, row_axes, count),
     )
 
@@ -177,7 +187,8 @@ def _settled(logits: Any) -> Any:
 
 def _narrowed(labels: Any) -> Any:
     """JAX would wrap 64-bit labels round into range."""
-    if isinstance(labels, np.ndarray) and labels.itemsize == 8 and (labels.min() < 0 or labels.max() >= 2**31):
+    is_wide = isinstance(labels, np.ndarray) and labels.itemsize == 8 and not is_soft(labels)
+    if is_wide and (labels.min() < 0 or labels.max() >= 2**31):
         return labels.clip(None, 2**31 - 1).astype(np.int64).clip(-1)
     return labels
 
@@ -223,7 +234,8 @@ def _cleaned(rows: _Rows, members: bool, allow_no_rows: bool) -> tuple[_Rows, Ar
     """Flat rows, those of weight 0 blanked out, and whether their labels and weights are legal."""
     classes, valid = rows.logits.shape[-1], jnp.array(True)
     logits = as_float(rows.logits).reshape(*rows.logits.shape[:members], -1, classes)
-    labels = None if rows.labels is None else rows.labels.ravel()
+    soft = rows.labels is not None and is_soft(rows.labels)
+    labels = None if rows.labels is None or soft else rows.labels.ravel()
     if rows.weights is None:
         weights = jnp.ones(logits.shape[-2], logits.dtype)
     else:
@@ -237,7 +249,16 @@ def _cleaned(rows: _Rows, members: bool, allow_no_rows: bool) -> tuple[_Rows, Ar
         labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
         valid &= ((labels >= 0) & (labels < classes)).all()
         labels = labels.astype(jnp.int32)
+    if soft:
+        labels, are_shares = _cleaned_shares(rows.labels.reshape(-1, classes).astype(logits.dtype), weights)
+        valid &= are_shares
     return _Rows(logits, labels, weights), valid
+
+
+def _cleaned_shares(shares: Array, weights: Array) -> tuple[Array, Array]:
+    shares = jnp.where(weights[:, None] == 0, jnp.eye(1, shares.shape[-1], dtype=shares.dtype), shares)
+    totals = shares.sum(axis=-1, keepdims=True)
+    return shares / totals, (shares >= 0).all() & (jnp.abs(totals - 1) <= SUM_TOLERANCE).all()
 
 
 def _each_row(logits: Array, arrays: tuple, *, kernel: Callable, options: tuple, members: bool) -> tuple[Any, Array]:

@@ -181,10 +181,6 @@ def as_counts(weights: Array) -> Array:
     return weights * (sample_size(weights) / weights.sum())
 
 
-def count_mistakes(logits: Array, labels: Array, weights: Array) -> Array:
-    return jnp.sum(as_counts(weights) * (top_class(logits) != labels))
-
-
 def bin_index(probabilities: Array, num_bins: int) -> Array:
     """Equal-width bins (lo, hi], with 0 in the first."""
     position = jnp.ceil((probabilities - rounding(probabilities.dtype)) * num_bins) - 1

@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_float, as_logits, as_numbers, describe_row, is_concrete
+from calib_jax._core.checks import SUM_TOLERANCE, as_float, as_logits, as_numbers, describe_row, is_concrete
 from calib_jax._core.numerics import log_or_minus_infinity, nan_unless
 from calib_jax._core.padding import can_pad, row_by_row
 from calib_jax._core.types import Array, ArrayLike
-
-_SUM_TOLERANCE = 0.02  # rounded or half-precision probabilities
 
 
 def from_probs(probs: ArrayLike) -> Array:
@@ -42,6 +40,9 @@ def from_probs(probs: ArrayLike) -> Array:
 def from_binary_logits(z: ArrayLike) -> Array:
     """Log-probabilities [..., 2] from the log-odds [...] of class 1. NaN passes through.
 
+    Every entry becomes a row of its own, so a fit on the result is one map for all of them. That suits the pixels of a
+    mask. For log-odds [N, L] of L different findings, use `multilabel.fit`, which gives each finding its own map.
+
     Examples:
         >>> jnp.exp(cj.from_binary_logits([0.0])).tolist()
         [[0.5, 0.5]]
@@ -52,6 +53,8 @@ def from_binary_logits(z: ArrayLike) -> Array:
 
 def from_binary_probs(p: ArrayLike) -> Array:
     """Log-probabilities [..., 2] from the probability [...] of class 1. NaN passes through.
+
+    As with `from_binary_logits`, every entry becomes a row. For several findings a case, see `multilabel.fit`.
 
     Examples:
         >>> jnp.exp(cj.from_binary_probs([1.0])).tolist()
@@ -84,7 +87,7 @@ def _by_row(convert: Callable[[Array], Any], scores: Any, row_axes: int) -> Any:
 def _from_probs(probs: Array) -> tuple[Array, Array]:
     probs = as_float(probs)
     total = probs.sum(axis=-1, keepdims=True)
-    bad = (probs < 0).any(axis=-1, keepdims=True) | (jnp.abs(total - 1) > _SUM_TOLERANCE)
+    bad = (probs < 0).any(axis=-1, keepdims=True) | (jnp.abs(total - 1) > SUM_TOLERANCE)
     return nan_unless(~bad, log_or_minus_infinity(probs / total)), bad[..., 0]
 
 

@@ -186,7 +186,7 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
             ):
                 raise ValueError(
                     f"{where} holds {label[:40]!r}, so the file looks multi-label. Give each finding a column of 0 and "
-                    "1, and read one at a time with --score-column and --label-column."
+                    "1. Then read them all with --multi-label, or one at a time with --score-column and --label-column."
                 )
             strays = {spellings[text] for text in index if index[text] is None} - set(_MISSING)
             raise ValueError(

@@ -19,7 +19,8 @@ def multi_label(path: Path, evidence: str, score: str, label: str, otherwise: st
     if names.split_name(score)[1] == "0" and names.finding_of(label) != "0":
         advice += " --classes 0,1"  # or else it is taken for the score of class 0
     return ValueError(
-        f"{path} looks multi-label: {evidence}. Read one finding at a time, with its own score and its own labels. "
+        f"{path} looks multi-label: {evidence}. If every finding has its own labels, --multi-label reads them "
+        f"all. Or read one finding at a time, with its own score and its own labels. "
         f"For example, pass {advice}.{otherwise}"
     )
 

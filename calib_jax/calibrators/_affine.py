@@ -9,11 +9,10 @@ import numpy as np
 from calib_jax._core.checks import all_within, as_scalar
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled, spoilt_unless
+from calib_jax._core.labels import count_mistakes, label_mean
 from calib_jax._core.numerics import (
     HUGE,
     along_last,
-    at_label,
-    count_mistakes,
     sample_size,
     sum_of_products,
     weighted_mean,
@@ -66,7 +65,7 @@ def fit_vector(
 
     Args:
         logits: [N, C], where N may be any leading shape.
-        labels: [N].
+        labels: [N], or soft labels [N, C], whose rows sum to 1 and count once each.
         weights: [N]. Weight 0 leaves a row out.
         regularisation: pulls the fit towards temperature scaling, with a pull that fades as rows are added.
             Its hold on the biases and the overall scale is weak where the labels clearly ask for a large change.
@@ -118,7 +117,7 @@ def _checked_fit(
     logits: ArrayLike, labels: ArrayLike, weights: ArrayLike, regularisation: ArrayLike, full: bool, on_log_probs: bool
 ) -> AffineScaling:
     strength = as_scalar("regularisation", regularisation, 0, HUGE)
-    return on_labelled(_fit, logits, labels, weights, strength, full=full, on_log_probs=on_log_probs)
+    return on_labelled(_fit, logits, labels, weights, strength, full=full, on_log_probs=on_log_probs, soft=True)
 
 
 def _features(logits: Array, floor: Array, on_log_probs: bool) -> Array:
@@ -168,7 +167,7 @@ def _loss(params: Array, problem: _Problem) -> Array:
     overall, bias, *gaussian = _parts(params, problem.x.shape[-1])
     prior = _heavy_tailed(overall) + _heavy_tailed(bias) + sum(jnp.sum(x**2) for x in gaussian) / 2
     penalty = problem.regularisation * prior / sample_size(problem.weights)
-    return penalty - weighted_mean(at_label(log_probs, problem.labels), problem.weights)
+    return penalty - weighted_mean(label_mean(log_probs, problem.labels), problem.weights)
 
 
 def _fit(

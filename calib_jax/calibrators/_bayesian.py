@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import all_within
+from calib_jax._core.checks import all_within, is_soft
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import HUGE, in_row_blocks, keep_top_class, sum_of_products, top_class
+from calib_jax._core.labels import top_is_wrong
+from calib_jax._core.numerics import HUGE, in_row_blocks, keep_top_class, sum_of_products
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -143,11 +144,12 @@ def fit_bayesian(
 
     They range from "calibrated already", through an increasing curve of the log-probability, to a bias for each
     class (up to 1,024 classes) and a matrix (up to 10). Few labels leave the model nearly alone, and many buy
-    as much freedom as they support. There is nothing to tune and nothing random. No output is probability 0.
+    as much freedom as they support. There is nothing to tune and nothing random. No output is probability 0,
+    not even for a logit of -inf: to keep impossible options impossible, use `fit_temperature`.
 
     Args:
         logits: [N, C], where N may be any leading shape.
-        labels: [N].
+        labels: [N], or soft labels [N, C], whose rows sum to 1 and count once each.
         weights: [N]. They count as rows, so weight 2 is twice the evidence. Weight 0 leaves a row out. The
             weights of a sample must sum to no more than its effective size, sum(w)^2 / sum(w^2).
         keep_top_class: average only the curves, which keep the order of the classes in each row.
@@ -163,7 +165,7 @@ def fit_bayesian(
     """
     if not isinstance(keep_top_class, bool | np.bool_):
         raise TypeError(f"keep_top_class must be True or False (static under jit), got {keep_top_class!r}.")
-    fitted = on_labelled(_fit, logits, labels, weights, costly_rows=True, curves_only=bool(keep_top_class))
+    fitted = on_labelled(_fit, logits, labels, weights, costly_rows=True, curves_only=bool(keep_top_class), soft=True)
     warn_unless_counts(weights)
     return fitted
 
@@ -203,7 +205,7 @@ def _spreads(prior: _Prior, classes: int, width: int) -> tuple[np.ndarray, np.nd
 
 def _plausible_scale(logits: Array, labels: Array, counts: Array) -> Array:
     """The temperature at which the typical margin is about that of a calibrated model of this accuracy."""
-    error_rate = (jnp.sum(counts * (top_class(logits) != labels)) + 1) / (counts.sum() + 2)
+    error_rate = (jnp.sum(counts * top_is_wrong(logits, labels)) + 1) / (counts.sum() + 2)
     return typical_margin(logits, counts) / (-1.5 * jnp.log(jnp.minimum(error_rate, 0.5)))
 
 
@@ -217,7 +219,9 @@ def _fit_in_turn(
     def fit_member(pilot: tuple, member: tuple) -> tuple[tuple, tuple[Posterior, Array, Array]]:
         (output, log_slope), (is_pilot, scale, mean, slope_spreads, class_spreads) = pilot, member
         surprise, centre = surprise_of(columns, scale), sum_of_products(counts[None], output, axis=1) / counts.sum()
-        rows = Rows(surprise, _covariates(output, centre, width), labels[None], counts[None])
+        rows = Rows(
+            surprise, _covariates(output, centre, width), labels.T if is_soft(labels) else labels[None], counts[None]
+        )
         deepest = deepest_surprise(surprise, counts)
         found = posterior(Problem(mean, slope_spreads, class_spreads, rows, deepest), log_slope + jnp.log(scale))
         slopes = found.nodes.slopes[len(NODES) // 2]

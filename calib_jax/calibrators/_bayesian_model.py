@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from calib_jax._core.checks import is_soft
 from calib_jax._core.numerics import HUGE, materialised
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.types import Array
@@ -33,7 +34,7 @@ class Coefficients(NamedTuple):
 class Rows(NamedTuple):
     surprise: Array  # [C, N]
     covariates: Array  # [D, N]
-    labels: Array  # [1, N]
+    labels: Array  # [1, N], or soft labels [C, N]
     counts: Array  # [1, N]
 
 
@@ -82,7 +83,10 @@ def expansion(coefficients: Coefficients, rows: Rows, deepest: Array) -> Expansi
         means = materialised(jnp.stack([jnp.sum(probs * piece, axis=0) for piece in each]))
         centred = jnp.stack([mean[None] - piece for mean, piece in zip(means, each, strict=True)])
         errors, weighted = mass - block.counts * hits, mass[None] * centred
-        observed = jnp.stack(pieces(jnp.take_along_axis(block.surprise, block.labels, 0, mode="clip")[0], deepest))
+        if is_soft(block.labels):
+            observed = jnp.stack([jnp.sum(hits * piece, axis=0) for piece in each])
+        else:
+            observed = jnp.stack(pieces(jnp.take_along_axis(block.surprise, block.labels, 0, mode="clip")[0], deepest))
         gradient = [product("jn,n->j", observed - means, block.counts[0]), product("cn,dn->cd", errors, x).ravel()]
         slopes = product("jcn,kcn->jk", weighted, centred)
         if not len(x):
@@ -97,6 +101,8 @@ def expansion(coefficients: Coefficients, rows: Rows, deepest: Array) -> Expansi
 
 def _fitted(coefficients: Coefficients, rows: Rows, deepest: Array) -> tuple[Array, Array, Array]:
     log_probs = jax.nn.log_softmax(new_logits(coefficients, rows.surprise, deepest, rows.covariates), axis=0)
+    if is_soft(rows.labels):
+        return -jnp.sum(rows.labels * rows.counts * log_probs), jnp.exp(log_probs), rows.labels
     hits = jnp.arange(len(log_probs))[:, None] == rows.labels
     return -jnp.sum(jnp.where(hits, rows.counts * log_probs, 0)), jnp.exp(log_probs), hits
 

@@ -46,7 +46,7 @@ def fit_chain(
     """
     if callable(fits) or not all(map(callable, fits)):
         raise TypeError(f"fits must be a sequence of fit functions, such as [fit_temperature], got {fits!r}.")
-    return on_labelled(_fit, logits, labels, weights, exact_rows=bool(fits), fits=tuple(fits))
+    return on_labelled(_fit, logits, labels, weights, exact_rows=bool(fits), fits=tuple(fits), soft=True)
 
 
 def fit_identity(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Chain:

@@ -7,8 +7,8 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
+from calib_jax._core.labels import count_mistakes
 from calib_jax._core.numerics import (
-    count_mistakes,
     finite,
     is_label,
     is_log_of_zero,

@@ -9,7 +9,8 @@ import numpy as np
 from calib_jax._core.checks import all_within, as_scalar
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled, spoilt_unless
-from calib_jax._core.numerics import HUGE, at_label, sample_size, weighted_mean
+from calib_jax._core.labels import label_mean
+from calib_jax._core.numerics import HUGE, sample_size, weighted_mean
 from calib_jax._core.solvers.lbfgs import lbfgs
 from calib_jax._core.status import Status, has_converged, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
@@ -58,7 +59,7 @@ def fit_structured_matrix(
 
     Args:
         logits: [N, C], where N may be any leading shape.
-        labels: [N].
+        labels: [N], or soft labels [N, C], whose rows sum to 1 and count once each.
         weights: [N]. Weight 0 leaves a row out.
         regularisation: multiplies the penalty. It may be traced.
 
@@ -70,7 +71,7 @@ def fit_structured_matrix(
     References:
         Berta, Holzmüller, Jordan and Bach, Structured matrix scaling for multi-class calibration, 2026.
     """
-    return on_labelled(_fit, logits, labels, weights, as_scalar("regularisation", regularisation, 0, HUGE))
+    return on_labelled(_fit, logits, labels, weights, as_scalar("regularisation", regularisation, 0, HUGE), soft=True)
 
 
 def _features(logits: Array, temperature: Array, smoothing: Array) -> Array:
@@ -93,7 +94,7 @@ def _scale_and_bias(params: Array, classes: int) -> tuple[Array, Array]:
 def _loss(params: Array, problem: _Problem) -> Array:
     log_probs = jax.nn.log_softmax(affine(problem.x, *_scale_and_bias(params, problem.x.shape[-1])))
     penalty = problem.regularisation * jnp.sum(params**2) / sample_size(problem.weights)
-    return penalty - weighted_mean(at_label(log_probs, problem.labels), problem.weights)
+    return penalty - weighted_mean(label_mean(log_probs, problem.labels), problem.weights)
 
 
 def _fit(logits: Array, labels: Array, weights: Array, regularisation: Array) -> StructuredMatrixScaling:

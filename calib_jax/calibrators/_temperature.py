@@ -5,11 +5,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from calib_jax._core.checks import all_within
+from calib_jax._core.checks import all_within, as_numbers, is_concrete, is_soft, warn
 from calib_jax._core.frozen import frozen, register, static
 from calib_jax._core.guard import on_labelled
+from calib_jax._core.labels import label_mean
 from calib_jax._core.numerics import HUGE, at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
+from calib_jax._core.padding import can_pad
 from calib_jax._core.solvers.grid import minimise_on_grid
 from calib_jax._core.solvers.newton import differentiable_root, increasing_root
 from calib_jax._core.status import Status, has_converged, status_if
@@ -53,11 +56,11 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike 
 
     Two kinds of validation set have no best T, and set `at_bound`. With no mistakes, T is the one that expects
     half a mistake, but at most 1. With predictions no better than chance, T is 10,000 typical top-two margins.
-    Rows that give their label probability 0 have infinite NLL at every T, and are left out.
+    Rows that give their label probability 0 have infinite NLL at every T, and are left out with a warning.
 
     Args:
         logits: [N, C], where N may be any leading shape.
-        labels: [N].
+        labels: [N], or soft labels [N, C], whose rows sum to 1 and count once each.
         weights: [N]. Weight 0 leaves a row out.
 
     Examples:
@@ -68,7 +71,28 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike 
     References:
         Guo, Pleiss, Sun and Weinberger, On calibration of modern neural networks, 2017.
     """
-    return on_labelled(temperature_kernel, logits, labels, weights)
+    fitted = on_labelled(temperature_kernel, logits, labels, weights, soft=True)
+    if is_concrete(fitted):
+        _warn_of_labels_on_zeros(as_numbers("logits", logits), as_numbers("labels", labels), weights)
+    return fitted
+
+
+def _warn_of_labels_on_zeros(logits: Array, labels: Array, weights: ArrayLike | None) -> None:
+    where_they_are = np if isinstance(logits, np.ndarray) or can_pad(logits) else jnp  # large arrays stay on devices
+    if not (where_they_are.asarray(logits) == -np.inf).any():
+        return
+    zeros = np.asarray(logits).reshape(-1, logits.shape[-1]) == -np.inf
+    if labels.shape == logits.shape:
+        on_zero = (zeros & (np.asarray(labels).reshape(zeros.shape) > 0)).any(axis=1)
+    else:
+        on_zero = zeros[np.arange(len(zeros)), np.asarray(labels, int).ravel().clip(0, zeros.shape[1] - 1)]
+    used = np.ones(len(zeros), bool) if weights is None else np.asarray(as_numbers("weights", weights)).ravel() > 0
+    if count := int((on_zero & used).sum()):
+        warn(
+            f"{count:,} of {used.sum():,} rows have a label that the logits give probability 0. No temperature can "
+            "change a 0, so those labels were left out of the fit, and the NLL stays infinite. Use fit_bayesian, "
+            "which learns how often a 0 is wrong."
+        )
 
 
 def tempered(logits: Array, temperature: Array) -> Array:
@@ -103,9 +127,17 @@ def search_temperature(loss: Callable[[Array], Array], logits: Array, weights: A
     return jnp.where(status == Status.AT_BOUND.value, margin, unit) * jnp.exp(-best), status
 
 
+def _without_labels_on_zeros(logits: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
+    if not is_soft(labels):
+        return labels, jnp.where(at_label(logits, labels) > -jnp.inf, weights, 0)
+    possible = jnp.where(logits > -jnp.inf, labels, 0)
+    kept = possible.sum(axis=-1)
+    return ratio(possible, kept[:, None], 0), weights * kept
+
+
 def temperature_kernel(logits: Array, labels: Array, weights: Array) -> TemperatureScaling:
     """NLL is convex in 1/T, and least where the gap below the top that the model expects is the one observed."""
-    weights = jnp.where(at_label(logits, labels) > -jnp.inf, weights, 0)
+    labels, weights = _without_labels_on_zeros(logits, labels, weights)
     margin, top = typical_margin(logits, weights), logits.max(axis=-1)
     unit = jax.lax.stop_gradient(margin)
 
@@ -113,7 +145,10 @@ def temperature_kernel(logits: Array, labels: Array, weights: Array) -> Temperat
         return jnp.minimum(-jnp.maximum(below, -HUGE) / unit, _WIDEST_GAP)
 
     shares = ratio(weights, weights.sum(), 0)
-    observed = jnp.sum(shares * in_margins(at_label(logits, labels) - top))
+    if is_soft(labels):
+        observed = jnp.sum(shares * label_mean(in_margins(logits - top[:, None]), labels))
+    else:
+        observed = jnp.sum(shares * in_margins(at_label(logits, labels) - top))
     flawless = observed == 0
     half_a_mistake = 0.5 * (margin / unit) / jnp.maximum(sample_size(weights), 1)
     target = jnp.log(jnp.where(flawless, half_a_mistake, observed))

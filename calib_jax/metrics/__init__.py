@@ -3,6 +3,10 @@
 N may be any leading shape, such as the pixels of a batch.
 All take optional row `weights`, return fractions rather than percent, and work under `jax.jit` and
 `jax.vmap`. Where classes tie for the top, the first one is the prediction.
+
+Labels in the shape of the logits are soft labels: each row holds the shares of the classes, such as of raters' votes. A
+row then counts as its mean over a label that is drawn from those shares. Tests, rankings and the measures of a risk
+need hard labels, and say so.
 """
 
 from calib_jax.metrics._binned import (

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count
 from calib_jax._core.guard import on_labelled
+from calib_jax._core.labels import label_shares
 from calib_jax._core.numerics import (
     as_counts,
     bin_index,
     bin_sums,
     confidence,
-    is_label,
     ratio,
     top_log_odds,
 )
@@ -76,7 +76,7 @@ def reliability(
         [nan, nan, 0.5, 1.0]
     """
     check_count("num_bins", num_bins)
-    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="reliability")
+    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="reliability", soft=True)
 
 
 def ece(
@@ -99,9 +99,9 @@ def ece(
     """
     check_count("num_bins", num_bins)
     if positive_class is None:
-        return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="ece")
+        return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="ece", soft=True)
     check_positive_class(positive_class, logits)
-    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class)
+    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class, soft=True)
 
 
 def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None) -> Array:
@@ -113,7 +113,7 @@ def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: Ar
         0.200
     """
     check_count("num_bins", num_bins)
-    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="mce")
+    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="mce", soft=True)
 
 
 def classwise_ece(
@@ -127,7 +127,7 @@ def classwise_ece(
         0.150
     """
     check_count("num_bins", num_bins)
-    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=None)
+    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=None, soft=True)
 
 
 def equal_mass_ece(
@@ -141,7 +141,7 @@ def equal_mass_ece(
         0.150
     """
     check_count("num_bins", num_bins)
-    return on_labelled(_equal_mass, logits, labels, weights, num_bins=num_bins)
+    return on_labelled(_equal_mass, logits, labels, weights, num_bins=num_bins, soft=True)
 
 
 def debiased_ece(
@@ -171,7 +171,7 @@ def _top_label(logits: Array, labels: Array, weights: Array, *, num_bins: int, s
 
 def _classwise(logits: Array, labels: Array, weights: Array, *, num_bins: int, only: int | None) -> Array:
     classes = slice(None) if only is None else slice(only, only + 1)
-    probs, hits = jax.nn.softmax(logits)[:, classes], is_label(logits, labels)[:, classes]
+    probs, hits = jax.nn.softmax(logits)[:, classes], label_shares(logits, labels)[:, classes]
     return jax.vmap(lambda p, hit: Bins.of(p, hit, weights, num_bins).ece(), 1)(probs, hits).mean()
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.checks import as_logits, check_count
-from calib_jax._core.numerics import log_odds, top_class, top_log_odds
+from calib_jax._core.checks import as_logits, check_count, is_soft
+from calib_jax._core.labels import top_is_right
+from calib_jax._core.numerics import log_odds, top_log_odds
 from calib_jax._core.types import Array, ArrayLike
 
 
@@ -19,8 +20,11 @@ class Events(NamedTuple):
     @classmethod
     def of(cls, logits: Array, labels: Array, positive_class: int | None) -> "Events":
         if positive_class is None:
-            return cls(top_log_odds(logits), top_class(logits) == labels)
-        return cls(log_odds(logits)[:, positive_class], labels == positive_class)
+            return cls(top_log_odds(logits), top_is_right(logits, labels))
+        return cls(
+            log_odds(logits)[:, positive_class],
+            labels[:, positive_class] if is_soft(labels) else labels == positive_class,
+        )
 
     @property
     def probability(self) -> Array:
@@ -29,6 +33,8 @@ class Events(NamedTuple):
     @property
     def residual(self) -> Array:
         """Outcome less probability, accurate also where the probability rounds to 1."""
+        if is_soft(self.happened):
+            return self.happened * jax.nn.sigmoid(-self.odds) - (1 - self.happened) * self.probability
         return jnp.where(self.happened, jax.nn.sigmoid(-self.odds), -self.probability)
 
 

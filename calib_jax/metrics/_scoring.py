@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_logits
+from calib_jax._core.checks import as_logits, is_soft
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import at_label, bin_sums, confidence, finite, is_label, ratio, top_class, weighted_mean
+from calib_jax._core.labels import class_counts, class_hits, label_mean, top_is_right
+from calib_jax._core.numerics import at_label, confidence, finite, is_label, ratio, weighted_mean
 from calib_jax._core.types import Array, ArrayLike
 
 
@@ -19,7 +20,7 @@ def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None 
         >>> float(cj.metrics.accuracy([[2.0, 0.0], [3.0, 0.0]], [0, 1]))
         0.5
     """
-    return on_labelled(_mean, logits, labels, weights, of=row_correct)
+    return on_labelled(_mean, logits, labels, weights, of=row_correct, soft=True)
 
 
 def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -30,29 +31,33 @@ def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLik
         >>> print(f"{cj.metrics.balanced_accuracy(logits, labels):.3f}")
         0.500
     """
-    return on_labelled(_balanced_accuracy, logits, labels, weights)
+    return on_labelled(_balanced_accuracy, logits, labels, weights, soft=True)
 
 
 def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """Negative log-likelihood: the mean of -log p[label], in nats. It is infinite if any such p is 0.
+
+    For soft labels y [N, C] it is the cross-entropy, -sum(y log p).
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.nll(logits, labels):.3f}")
         0.443
     """
-    return on_labelled(_mean, logits, labels, weights, of=row_nll)
+    return on_labelled(_mean, logits, labels, weights, of=row_nll, soft=True)
 
 
 def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two. From 0 to 2.
+
+    For soft labels y [N, C] it is the mean over a label drawn from y, which is |p - y|^2 + 1 - |y|^2.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.brier(logits, labels):.3f}")
         0.300
     """
-    return on_labelled(_mean, logits, labels, weights, of=row_brier)
+    return on_labelled(_mean, logits, labels, weights, of=row_brier, soft=True)
 
 
 def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -63,7 +68,7 @@ def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | Non
         >>> print(f"{cj.metrics.signed_ece(logits, labels):.3f}")
         0.050
     """
-    return on_labelled(_mean, logits, labels, weights, of=_row_overconfidence)
+    return on_labelled(_mean, logits, labels, weights, of=_row_overconfidence, soft=True)
 
 
 def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: ArrayLike | None = None) -> Array:
@@ -76,7 +81,7 @@ def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: Arra
     """
     logits = as_logits(logits)
     labels = np.zeros(logits.shape[:-1], np.int32) if labels is None else labels
-    return on_labelled(_mean, logits, labels, weights, of=_row_entropy)
+    return on_labelled(_mean, logits, labels, weights, of=_row_entropy, soft=True)
 
 
 def deviation_from_calibration(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -89,7 +94,7 @@ def deviation_from_calibration(logits: ArrayLike, labels: ArrayLike, *, weights:
         >>> print(f"{abs(cj.metrics.deviation_from_calibration(logits, labels)):.3f}")
         0.000
     """
-    return on_labelled(_mean, logits, labels, weights, of=_row_deviation)
+    return on_labelled(_mean, logits, labels, weights, of=_row_deviation, soft=True)
 
 
 def _mean(logits: Array, labels: Array, weights: Array, *, of: Callable[[Array, Array], Array]) -> Array:
@@ -97,14 +102,18 @@ def _mean(logits: Array, labels: Array, weights: Array, *, of: Callable[[Array, 
 
 
 def row_correct(logits: Array, labels: Array) -> Array:
-    return (top_class(logits) == labels).astype(logits.dtype)
+    return top_is_right(logits, labels).astype(logits.dtype)
 
 
 def row_nll(logits: Array, labels: Array) -> Array:
+    if is_soft(labels):
+        return label_mean(logits.max(axis=-1, keepdims=True) - logits, labels) - jnp.log(confidence(logits))
     return logits.max(axis=-1) - at_label(logits, labels) - jnp.log(confidence(logits))
 
 
 def row_brier(logits: Array, labels: Array) -> Array:
+    if is_soft(labels):
+        return jnp.sum((jax.nn.softmax(logits) - labels) ** 2 + labels * (1 - labels), axis=-1)
     return jnp.sum((jax.nn.softmax(logits) - is_label(logits, labels)) ** 2, axis=-1)
 
 
@@ -119,7 +128,7 @@ def _row_entropy(logits: Array, _: Array) -> Array:
 
 def _row_deviation(logits: Array, labels: Array) -> Array:
     probs = jax.nn.softmax(logits)
-    return jnp.sum(probs**2, axis=-1) - at_label(probs, labels)
+    return jnp.sum(probs**2, axis=-1) - label_mean(probs, labels)
 
 
 def mean_recall(correct: Array, count: Array) -> Array:
@@ -127,7 +136,5 @@ def mean_recall(correct: Array, count: Array) -> Array:
 
 
 def _balanced_accuracy(logits: Array, labels: Array, weights: Array) -> Array:
-    classes = logits.shape[-1]
-    return mean_recall(
-        bin_sums(weights * row_correct(logits, labels), labels, classes), bin_sums(weights, labels, classes)
-    )
+    hits = class_hits(weights, row_correct(logits, labels), logits, labels)
+    return mean_recall(hits, class_counts(weights, labels, logits.shape[-1]))

@@ -44,7 +44,7 @@ def smooth_ece(
         Błasiok and Nakkiran, Smooth ECE: principled reliability diagrams via kernel smoothing, 2024.
     """
     check_positive_class(positive_class, logits)
-    return on_labelled(_smooth_ece, logits, labels, weights, positive_class=positive_class)
+    return on_labelled(_smooth_ece, logits, labels, weights, positive_class=positive_class, soft=True)
 
 
 def smooth_reliability(
@@ -82,7 +82,7 @@ def smooth_reliability(
     check_range("confidence", confidence, 0, 1 - 1e-9)
     width = None if bandwidth is None else as_scalar("bandwidth", bandwidth, _NARROWEST, 1)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
-    return on_labelled(_curve, logits, labels, weights, width, z, positive_class=positive_class)
+    return on_labelled(_curve, logits, labels, weights, width, z, positive_class=positive_class, soft=True)
 
 
 def calibration_penalty(
@@ -103,7 +103,7 @@ def calibration_penalty(
         Kumar, Sarawagi and Jain, Trainable calibration measures for neural networks from kernel mean embeddings, 2018.
     """
     check_positive_class(positive_class, logits)
-    return on_labelled(_penalty, logits, labels, weights, positive_class=positive_class)
+    return on_labelled(_penalty, logits, labels, weights, positive_class=positive_class, soft=True)
 
 
 def _on_cells(probability: Array, values: Array) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 from calib_jax._core.checks import all_within, as_logits, check_count
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
+from calib_jax._core.labels import class_counts, class_hits
 from calib_jax._core.numerics import (
-    bin_sums,
     confidence,
 )
 from calib_jax._core.types import Array, ArrayLike
@@ -56,11 +56,11 @@ class Totals:
         return cls(rounded, remainder, num_classes, num_bins)
 
     def update(self, logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> "Totals":
-        """The totals with one more batch. A batch may be all padding."""
+        """The totals with one more batch. A batch may be all padding, and its labels may be soft."""
         logits = as_logits(logits)
         if logits.shape[-1] != self.num_classes:
             raise ValueError(f"logits must have {self.num_classes} classes, got shape {logits.shape}.")
-        return on_labelled(_update, logits, labels, weights, self, allow_no_rows=True)
+        return on_labelled(_update, logits, labels, weights, self, allow_no_rows=True, soft=True)
 
     def merge(self, other: "Totals") -> "Totals":
         """The totals of both sets of rows."""
@@ -118,8 +118,8 @@ def _update(logits: Array, labels: Array, weights: Array, totals: Totals) -> Tot
         sums = Bins.of(confidence(z), correct, w, totals.num_bins)._asdict() | {
             "nll": jnp.sum(w * row_nll(z, y)),
             "brier": jnp.sum(w * row_brier(z, y)),
-            "class_weight": bin_sums(w, y, totals.num_classes),
-            "class_hits": bin_sums(w * correct, y, totals.num_classes),
+            "class_weight": class_counts(w, y, totals.num_classes),
+            "class_hits": class_hits(w, correct, z, y),
         }
         return Totals(sums, jax.tree.map(jnp.zeros_like, sums), totals.num_classes, totals.num_bins)
 
