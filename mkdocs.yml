@@ -54,6 +54,8 @@ nav:
       - guides/decisions.md
       - guides/predictions.md
       - guides/ship.md
+      - guides/findings.md
+      - guides/language-model.md
       - guides/own-calibrator.md
       - guides/studies.md
   - Methods and evidence:
@@ -62,6 +64,7 @@ nav:
       - new-site.md
       - decisions.md
       - audits.md
+      - labels.md
       - ensemble-study.md
       - shift-study.md
       - benchmarks.md
@@ -82,6 +85,7 @@ nav:
           - ensembles: api/ensembles.md
           - metrics: api/metrics.md
           - models: api/models.md
+          - multilabel: api/multilabel.md
           - parallel: api/parallel.md
           - plots: api/plots.md
           - predictions: api/predictions.md

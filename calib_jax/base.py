@@ -167,7 +167,7 @@ class Decision:
                 in cases, and its interval allows for a patient's cases being alike.
             weights: [N], one over each case's chance of having been labelled. Weight 0 leaves a row out.
             confidence: with which the intervals of all its promises hold together.
-            options: what the decision needs to decide, such as `uncertainty` or `key`.
+            options: what the decision needs to decide, such as `uncertainty`, `key` or `strata`.
 
         Returns:
             An `Audit`, whose `.verdict` is "met", "not shown" or "broken".
@@ -212,6 +212,10 @@ class Decision:
 
     def _warning(self, names: Sequence[str]) -> str | None:
         return None
+
+    def _with_strata(self, strata: Any) -> dict[str, Any]:
+        """The keywords that tell it each row's stratum, if it needs that, in a form that can enter `jit`."""
+        return {}
 
     def _warn(self, class_names: Sequence[str] = ()) -> None:
         if self._is_one_at_hand() and (message := jax.device_get(self)._warning(self._named(class_names))):

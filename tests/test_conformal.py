@@ -20,7 +20,7 @@ def scores(logits, score):
     """From the papers, for every class. Classes of equal probability count together."""
     p = probs(logits)
     ahead = p[:, None, :] >= p[:, :, None]
-    total = 1 - (~ahead * p[:, None, :]).sum(axis=2)
+    total = np.where(p == 0, 1e9, 1 - (~ahead * p[:, None, :]).sum(axis=2))  # an impossible class comes last
     return {"lac": 1 - p, "aps": total, "raps": total + 0.01 * (ahead.sum(axis=2) - 1)}[score]
 
 
@@ -137,3 +137,65 @@ def test_it_can_be_a_saved_pipelines_decision(decision, tmp_path):
     loaded = cj.load(tmp_path / "a.npz")
     assert str(loaded) == str(pipeline) and "per patient" in str(loaded)
     assert_array_equal(*(getattr(x.decision, "decide", x.decision)(x(None, logits)) for x in (loaded, pipeline)))
+
+
+@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+def test_an_impossible_option_is_left_out_unless_labels_fell_on_such(score):
+    logits, labels = cj.from_probs([[0.6, 0.3, 0.1, 0]] * 120), np.arange(120) % 3
+    assert conformal.fit(logits, labels, alpha=0.1, score=score)(logits)[0].tolist() == [True, True, True, False]
+    with pytest.warns(cj.CalibrationWarning, match="100% of these sets hold every class"):
+        assert conformal.fit(logits, np.arange(120) % 4, alpha=0.1, score=score)(logits).all()
+
+
+@pytest.mark.parametrize(("score", "by_class"), [("lac", False), ("aps", False), ("lac", True)])
+def test_empty_and_full_sets_are_counted(score, by_class):
+    for logits in (LOGITS, LOGITS / 8):
+        sets = conformal.fit(logits, LABELS, alpha=0.1, score=score, by_class=by_class)
+        sizes = np.asarray(sets(logits)).sum(axis=1)
+        assert_allclose([sets.empty_share, sets.full_share], [np.mean(sizes == 0), np.mean(sizes == 4)], 1e-6)
+        assert ("keep_top_class=True" in str(sets)) == (sizes == 0).any()
+
+
+SITES = np.array(["north", "south", "south"] * 40)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"score": "aps", "by_class": True}, marks=pytest.mark.slow)])
+def test_each_stratum_gets_the_sets_of_its_own_rows(options, tmp_path):
+    cj.save(tmp_path / "sets.npz", conformal.fit(LOGITS, LABELS, alpha=0.25, strata=SITES, **options))
+    sets, (new, labels) = cj.load(tmp_path / "sets.npz"), synthetic(1)
+    members, parts = np.asarray(sets(new, strata=SITES)), sets.audit(new, labels, strata=SITES).parts
+    for site in ("north", "south"):
+        here = site == SITES
+        assert_array_equal(members[here], conformal.fit(LOGITS, LABELS, alpha=0.25, weights=here, **options)(new)[here])
+        assert sum(part.missed for part in parts if site in part.name) == (~members[here, labels[here]]).sum()
+
+
+def test_a_new_or_small_stratum_gets_every_class_and_strata_are_never_ignored():
+    strata = np.where(np.arange(120) < 2, 7, 3)
+    with pytest.warns(cj.CalibrationWarning, match="in stratum 7 every set holds every class"):
+        sets = conformal.fit(LOGITS, LABELS, alpha=0.25, strata=strata)
+    with pytest.warns(cj.CalibrationWarning, match="no case of stratum 5"):
+        members = np.asarray(sets(LOGITS, strata=[7.0, 5.0] + [3.0] * 118))
+    assert members[:2].all() and members[2:].mean() < 0.5
+    assert_array_equal(jax.jit(lambda ids: sets(LOGITS, strata=ids))(np.array([7, 5] + [3] * 118)), members)
+    for forgetful in (lambda: sets(LOGITS), lambda: sets.audit(LOGITS, LABELS)):
+        with pytest.raises(ValueError, match="need each row's"):
+            forgetful()
+    with pytest.raises(ValueError, match="fitted without strata"):
+        conformal.fit(LOGITS, LABELS, alpha=0.1).audit(LOGITS, LABELS, strata=strata)
+
+
+@pytest.mark.slow
+def test_coverage_within_a_small_hard_stratum_in_simulation():
+    logits, labels = (x.reshape(1000, 240, *x.shape[1:]) for x in synthetic(rows=240_000))
+    hard = np.arange(240) % 4 == 0
+    labels = np.where(hard, np.roll(labels, 1, axis=0), labels)
+
+    def held(logits, labels, strata):
+        sets = conformal.fit(logits[:120], labels[:120], alpha=0.1, strata=strata[:120], num_strata=2)
+        return sets(logits[120:], strata=strata[120:])[np.arange(120), labels[120:]]
+
+    run = jax.jit(jax.vmap(held, (0, 0, None)))
+    within, pooled = (np.asarray(run(logits, labels, strata)) for strata in (1 * hard, 0 * hard))
+    assert pooled[:, hard[120:]].mean() < 0.8
+    assert_allclose([within[:, rows].mean() for rows in (hard[120:], ~hard[120:])], [28 / 31, 82 / 91], atol=0.008)

@@ -102,7 +102,10 @@ class Units(NamedTuple):
 def audit_promises(
     promises: Sequence[Promise], counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float
 ) -> Audit:
-    """`counted` and `missed` are [N, promises]. The intervals hold together with probability `confidence`."""
+    """`counted` and `missed` are [N, promises], and a case may be missed in part.
+
+    The intervals hold together with probability `confidence`.
+    """
     each = 1 - (1 - confidence) / len(promises)
     used = counted & (units.weights > 0)[:, None]
     parts = [_audit(promise, used[:, i], missed[:, i], units, each) for i, promise in enumerate(promises)]
@@ -120,10 +123,10 @@ def _excess(audit: Audit, promise: Promise) -> float:
 
 
 def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float) -> Audit:
-    count, misses = cases, missed_cases = int(counted.sum()), int((counted & missed).sum())
+    count, misses = cases, missed_cases = int(counted.sum()), int((counted & (missed > 0)).sum())
     if units.per_patient:
         rate = _rate_of_patients(promise, counted, missed, units)
-        count, misses = (len(np.unique(units.codes[rows])) for rows in (counted, counted & missed))
+        count, misses = (len(np.unique(units.codes[rows])) for rows in (counted, counted & (missed > 0)))
     else:
         rate = rate_among(counted, missed, units.codes, units.weights)
     low, high = rate.interval(confidence)
@@ -148,7 +151,7 @@ def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Uni
 
 def _rate_of_patients(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units) -> Rate:
     """A patient weighs as much as the heaviest of their rows that count."""
-    sizes, misses = (np.bincount(units.codes, units.weights * rows) for rows in (counted, counted & missed))
+    sizes, misses = (np.bincount(units.codes, units.weights * rows) for rows in (counted, counted * missed))
     weights = np.zeros(len(sizes))
     np.maximum.at(weights, units.codes[counted], units.weights[counted])
     present = sizes > 0

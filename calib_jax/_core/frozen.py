@@ -10,7 +10,7 @@ import jax
 
 T = TypeVar("T")
 KINDS: dict[str, type] = {}
-_MODULES_WITH_KINDS = ("calibrators", "predictions", "pipeline")  # and those that they import
+_MODULES_WITH_KINDS = ("calibrators", "predictions", "pipeline", "multilabel")  # and those that they import
 
 
 def class_of(kind: str) -> type | None:

@@ -49,7 +49,7 @@ class Rate(NamedTuple):
 
 def rate_among(counted: np.ndarray, missed: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Rate:
     """The share of the `counted` rows that were `missed`, where the rows of one group need not be independent."""
-    sizes, misses = (np.bincount(codes, weights * rows) for rows in (counted, counted & missed))
+    sizes, misses = (np.bincount(codes, weights * rows) for rows in (counted, counted * missed))
     return Rate.of(misses[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0], weights.max(initial=0))
 
 

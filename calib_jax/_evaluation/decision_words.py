@@ -4,6 +4,7 @@ from typing import Any
 
 from calib_jax._core.words import any_of, class_called, percent
 from calib_jax._fitting.doubts import class_left_uncovered
+from calib_jax.conformal._sets import empty_and_full_in_words
 from calib_jax.referral._by_class import errors_by_class, sacrifice_warning
 
 
@@ -16,7 +17,7 @@ def decisions_in_words(summary: Any) -> list[str]:
     if "sets" in summary:
         sets, classes = summary["sets"], summary["by_class"]
         covered = {part["name"]: (part["sets"]["coverage"], part["rows"]) for part in classes}
-        lines.append(_sets_in_words(sets, classes))
+        lines += [_sets_in_words(sets, classes), empty_and_full_in_words(sets["empty"], sets["full"])]
         lines.append(None if sets["by_class"] else class_left_uncovered(covered, sets["min_coverage"]))
     return list(filter(None, lines))
 
@@ -54,6 +55,7 @@ def _sets_in_words(sets: dict[str, Any], classes: list[dict[str, Any]]) -> str:
     return (
         f"The conformal sets hold the true class in {sets['coverage']:.1%} of these cases, and least often for "
         f"{class_called(worst['name'])} ({worst['sets']['coverage']:.1%}). They have {sets['mean_size']:.2f} classes "
-        f"on average, and {sets['empty']:.1%} are empty. The promise is {percent(sets['min_coverage'])} per "
-        f"{sets['per']}, {'for each class' if sets['by_class'] else 'over all classes together'}."
+        f"on average. The promise is {percent(sets['min_coverage'])} per "
+        f"{sets['per']}, {'for each class' if sets['by_class'] else 'over all classes together'}"
+        f"{', within each stratum' * bool(sets['strata'])}."
     )

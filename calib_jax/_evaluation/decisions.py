@@ -24,13 +24,20 @@ class _Judged(NamedTuple):
 
 class Outcomes:
     def __init__(
-        self, decisions: Sequence[Any], names: Sequence[str], log_probs: np.ndarray, labels: np.ndarray, sample: Sample
+        self,
+        decisions: Sequence[Any],
+        names: Sequence[str],
+        log_probs: np.ndarray,
+        labels: np.ndarray,
+        sample: Sample,
+        strata: np.ndarray | None = None,
     ) -> None:
         self.names, self.labels, self.sample, self.judged = names, labels, sample, []
         for decision in (each for each in decisions if isinstance(each, Decision)):
-            counted, missed = map(np.asarray, decision._checked_misses(log_probs, labels))
+            options = decision._with_strata(strata)
+            counted, missed = map(np.asarray, decision._checked_misses(log_probs, labels, **options))
             outcome = np.asarray(decision.decide(log_probs)) if isinstance(decision, Triage) else labels
-            outcome = np.asarray(decision(log_probs)).sum(axis=1) if isinstance(decision, Sets) else outcome
+            outcome = np.asarray(decision(log_probs, **options)).sum(axis=1) if isinstance(decision, Sets) else outcome
             self.judged.append(_Judged(decision, decision_called(decision), counted, missed, outcome))
 
     def audits(self, rows: Any = slice(None), looks: int = 1) -> list[dict[str, Any]]:
@@ -64,6 +71,7 @@ class Outcomes:
                 }
             elif isinstance(decision, Sets):
                 settings |= {"min_coverage": round(1 - decision.alpha, 12), "by_class": decision.by_class}
+                settings |= {"strata": list(decision.strata)}
             else:
                 continue
             found[each.name] = settings | self._figures(each, slice(None))
@@ -86,7 +94,8 @@ class Outcomes:
             counts = {"accepted": int(accepted.sum()), "errors": int(wrong.sum())}
             return {"coverage": mean(accepted), "risk": mean(wrong, accepted)} | counts
         if isinstance(each.decision, Sets):
-            return {"coverage": mean(~missed.any(axis=1)), "mean_size": mean(outcome), "empty": mean(outcome == 0)}
+            extremes = {"empty": mean(outcome == 0), "full": mean(outcome == each.decision.num_classes)}
+            return {"coverage": mean(~missed.any(axis=1)), "mean_size": mean(outcome)} | extremes
         return _triage_figures(outcome, counted[:, 0], sample) if isinstance(each.decision, Triage) else {}
 
 

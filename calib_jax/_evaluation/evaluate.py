@@ -40,6 +40,7 @@ class Question(NamedTuple):
     site: str | None  # one of the divisions
     num_bins: int
     top_only: bool
+    strata: np.ndarray | None = None  # for the decisions that need them
 
 
 def figures_of(
@@ -53,7 +54,9 @@ def figures_of(
         summary[side] |= rows.measure(sample.weights)[0] | {"ece_floor": _ece_floor(rows, sample)}
     if "after" in sides:
         summary["change"] = {name: summary["after"][name] - summary["before"][name] for name in sides["after"].names}
-    outcomes = Outcomes(question.decisions, question.class_names, logits[list(logits)[-1]], labels, sample)
+    outcomes = Outcomes(
+        question.decisions, question.class_names, logits[list(logits)[-1]], labels, sample, question.strata
+    )
     summary |= outcomes.summary() | metric_intervals(sides, sample, question.num_bins)
     summary["by_class"] = _breakdown(sides, outcomes, sample, Division(question.class_names, labels))
     if question.divisions:

@@ -61,7 +61,7 @@ def _faults(figures: Figures) -> list[str]:
     return list(filter(None, [level, spread])) or ["wrong in places"] * figures["curve_departs"]
 
 
-def _is_clearly_wrong(figures: Figures, looks: int) -> bool:
+def is_clearly_wrong(figures: Figures, looks: int) -> bool:
     """Whether a fault that matters would seldom come by chance in any of so many subgroups."""
     for name, scale in (("observed_to_expected", np.log), ("slope", np.positive)):
         low, high = figures["intervals"][name]
@@ -98,7 +98,7 @@ def findings(summary: Any) -> list[tuple[str, str]]:
         if len(parts) > 1
     }
     suspect = {name: figures for name, figures in subgroups.items() if _answer(figures) == "no"}
-    wrong = {name: figures for name, figures in suspect.items() if _is_clearly_wrong(figures, len(subgroups))}
+    wrong = {name: figures for name, figures in suspect.items() if is_clearly_wrong(figures, len(subgroups))}
     doubtful = {name: figures for name, figures in suspect.items() if name not in wrong}
     found = [(answer, overall)] if answer in ("no", "unknown") or not suspect else []
     start = f"The {subject} are close to right on average, but" if not found else "They"

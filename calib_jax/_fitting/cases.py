@@ -21,9 +21,12 @@ class Cases:
     codes: np.ndarray  # of the groups, from 0
     weights: np.ndarray  # one over the chance of having been labelled, on any scale
     groups: np.ndarray | None  # as they were given
+    strata: np.ndarray | None = None  # for sets that keep their promise within each
 
     @classmethod
-    def of(cls, logits: Any, labels: ArrayLike, groups: ArrayLike | None, weights: ArrayLike | None) -> "Cases":
+    def of(
+        cls, logits: Any, labels: ArrayLike, groups: ArrayLike | None, weights: ArrayLike | None, strata: Any = None
+    ) -> "Cases":
         """Checked, and without the rows of weight 0."""
         logits = np.asarray(logits)
         logits = logits if logits.dtype in (np.float32, np.float64) else logits.astype(np.float32)
@@ -32,7 +35,7 @@ class Cases:
         weights = sampling_weights(weights, count)
         raise_for_values(logits, labels, weights)
         groups = None if groups is None else np.asarray(without_tensor(groups))
-        cases = cls(logits, labels, codes, np.ones(count) if weights is None else weights, groups)
+        cases = cls(logits, labels, codes, np.ones(count) if weights is None else weights, groups, strata)
         return cases if cases.weights.all() else cases.take(cases.weights > 0)
 
     @property
@@ -45,8 +48,8 @@ class Cases:
 
     def take(self, rows: np.ndarray) -> "Cases":
         codes = np.unique(self.codes[rows], return_inverse=True)[1]
-        groups = None if self.groups is None else self.groups[rows]
-        return Cases(self.logits[..., rows, :], self.labels[rows], codes, self.weights[rows], groups)
+        groups, strata = (None if x is None else x[rows] for x in (self.groups, self.strata))
+        return Cases(self.logits[..., rows, :], self.labels[rows], codes, self.weights[rows], groups, strata)
 
 
 def as_class_names(classes: Sequence[Any] | None, count: int) -> tuple[str, ...]:

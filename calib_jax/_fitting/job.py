@@ -48,7 +48,7 @@ def fit_job(
     if deciders and cases.units < 2:
         raise ValueError("A decision is fitted on other cases than the calibrator, so one case or group is too few.")
     held_out = rows_for_a_decision(cases.codes, seed) if deciders else ~deciding
-    usable = _with_equal_chances(cases, seed) if deciders else deciding
+    usable = with_equal_chances(cases, seed) if deciders else deciding
     fitted = None
     if not deciders or _need_order_alone(deciders, cases, held_out & usable):
         fitted = calibrate(cases)
@@ -58,6 +58,7 @@ def fit_job(
         log_probs = fitted._outputs(cases.logits)[0]
     calibrated = dataclasses.replace(cases, logits=log_probs)
     fitted = _with_decisions(fitted, deciders, calibrated, deciding & usable, doubts)
+    _warn_of_impossible_options(fitted, cases, log_probs)
     record = FittedOn.of(cases, fitted.class_names, **origin)
     fitted = dataclasses.replace(fitted, fitted_on=record, decision_share=float(np.mean(deciding & usable)))  # type: ignore[type-var]
     return with_baseline(fitted, calibrated, seed)
@@ -71,11 +72,11 @@ def with_new_decisions(fitted: Fitted, deciders: Sequence[Decide], cases: Cases,
     for doubt in doubts:
         warn(doubt)
     fitted = fitted._recording("certified", dataclasses.replace(cases, logits=calibrated))
-    rows = _with_equal_chances(cases, seed)
+    rows = with_equal_chances(cases, seed)
     return _with_decisions(fitted, deciders, dataclasses.replace(cases, logits=output), rows, doubts)
 
 
-def _with_equal_chances(cases: Cases, seed: int) -> np.ndarray:
+def with_equal_chances(cases: Cases, seed: int) -> np.ndarray:
     """Rows kept with a chance in proportion to their weight, which makes a plain random sample of all cases."""
     chances = cases.weights / cases.weights.max()
     by_group = np.zeros(cases.units)
@@ -109,7 +110,7 @@ def _with_decisions(
             decision._warn(fitted.class_names)
         for warning in warned:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-        if isinstance(decision, Sets) and not decision.by_class:
+        if isinstance(decision, Sets) and not decision.by_class and not (decision.strata and cases.strata is None):
             _warn_of_an_uncovered_class(decision, cases, fitted._names(decision.num_classes))
         decisions.append(decision)
     return fitted._with_decisions(decisions)
@@ -120,17 +121,33 @@ def _quietly(decide: Decide, cases: Cases) -> tuple[Any, list[warnings.WarningMe
     parameters = inspect.signature(decide).parameters.values() if options else ()
     if options and not any(each.name == "groups" or each.kind is each.VAR_KEYWORD for each in parameters):
         raise TypeError("With groups, decision must take them too, as decision(log_probs, labels, groups=...).")
+    if cases.strata is not None and "strata" in inspect.signature(decide).parameters:
+        options["strata"] = cases.strata
     with warnings.catch_warnings(record=True, action="always", category=CalibrationWarning) as warned:
         decision = decide(cases.logits, cases.labels, **options)
     return decision, warned or []
 
 
 def _warn_of_an_uncovered_class(sets: Sets, cases: Cases, names: Sequence[str]) -> None:
-    missed = sets._checked_misses(cases.logits, cases.labels)[1][:, 0]
+    missed = sets._checked_misses(cases.logits, cases.labels, **sets._with_strata(cases.strata))[1].any(axis=1)
     counts, misses = np.bincount(cases.labels), np.bincount(cases.labels, missed)
     classes = {names[c]: (1 - misses[c] / counts[c], int(counts[c])) for c in np.flatnonzero(counts).tolist()}
     if message := class_left_uncovered(classes, 1 - sets.alpha):
         warn(message)
+
+
+def _warn_of_impossible_options(fitted: Calibrated, cases: Cases, log_probs: np.ndarray) -> None:
+    """Most calibrators give a logit of -inf a small probability, after which sets take it for a real option."""
+    for sets in (each for each in fitted.decisions if isinstance(each, Sets) and not each.strata):
+        impossible = np.isneginf(cases.logits).reshape(-1, *log_probs.shape).all(axis=0)
+        revived = impossible & np.isfinite(log_probs)
+        if not revived.any() or impossible[np.arange(len(log_probs)), cases.labels].any():
+            return
+        if count := int((np.asarray(sets(log_probs)) & revived).any(axis=1).sum()):
+            warn(
+                f"{count:,} of these {len(log_probs):,} sets hold an option whose logit is -inf, because the "
+                "calibrator gives it a small probability. Temperature scaling (fit_temperature) keeps it impossible."
+            )
 
 
 def _need_order_alone(deciders: Sequence[Decide], cases: Cases, held_out: np.ndarray) -> bool:

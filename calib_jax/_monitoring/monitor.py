@@ -111,6 +111,7 @@ class Monitor:
         *,
         groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
+        strata: ArrayLike | None = None,
         **options: Any,
     ) -> "Monitor":
         """The monitor after more cases, in the order in which they were seen. How they are batched changes nothing.
@@ -122,6 +123,7 @@ class Monitor:
                 of one and the start of the next. The latest patient counts once another begins, or at the next update
                 without groups. Under `jit`, ids must be integers.
             weights: [N] of 0 and 1, to leave rows out. A batch may be all padding.
+            strata: [N], for conformal sets that were fitted with strata.
             options: what the decision needs to decide, such as `uncertainty`.
         """
         log_probs = as_logits(log_probs, ROWS, "log_probs")
@@ -131,11 +133,16 @@ class Monitor:
         if groups is None and any(each._is_per_patient for each in self.decisions):
             warn("This promise is per patient, and without groups each row is taken to be another patient.")
         patients = None if groups is None else (group_codes(groups, np.shape(labels)), _ids(groups))
+        own_options = [options | each._with_strata(strata) for each in self.decisions]
+        if strata is not None and not any("strata" in each for each in own_options):
+            raise ValueError(
+                "No decision here was fitted with strata. To watch each stratum, start a monitor for each."
+            )
         state = on_labelled(
             _update,
-            *(log_probs, labels, weights, self, patients, options),
+            *(log_probs, labels, weights, self, patients, own_options),
             allow_no_rows=True,
-            exact_rows=groups is not None or bool(options),
+            exact_rows=groups is not None or any(own_options),
             positive=positive,
         )
         return dataclasses.replace(self, state=state)
@@ -218,12 +225,12 @@ def _update(
     weights: Array,
     monitor: Monitor,
     patients: tuple[Array, Array] | None,
-    options: dict[str, Any],
+    options: list[dict[str, Any]],  # for each decision
     *,
     positive: tuple[int, ...],
 ) -> dict[str, Array]:
     logits, used = jax.lax.stop_gradient(logits), weights > 0
-    parts = [decision._checked_misses(logits, labels, **options) for decision in monitor.decisions]
+    parts = [each._checked_misses(logits, labels, **own) for each, own in zip(monitor.decisions, options, strict=True)]
     counted, values = zip(*parts, _calibration(logits, labels, positive), strict=True)
     in_play = jnp.concatenate(counted, axis=1) & used[:, None]
     rows = betting.Rows(jnp.where(in_play, jnp.concatenate(values, axis=1), 0).astype(jnp.float32), in_play, used)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from calib_jax._core.padding import padded
@@ -24,9 +25,10 @@ class Log(NamedTuple):
     log_probs: np.ndarray
     labels: np.ndarray  # -1 where there is none
     codes: np.ndarray  # of the patients
+    strata: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Log":
-        return Log(*(column[rows] for column in self))
+        return jax.tree.map(lambda column: column[rows], self)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,9 +100,10 @@ def replayed(monitor: Monitor, watched: Log, grouped: bool) -> tuple[Monitor, di
             part = watched.take(np.arange(start, min(start + size, len(watched.labels))))
             # Of one size, so that they share a compilation.
             log_probs, labels, codes, used = (
-                padded(x, range(1), size) for x in (*part[2:], np.ones(len(part.labels), np.float32))
+                padded(x, range(1), size) for x in (*part[2:5], np.ones(len(part.labels), np.float32))
             )
-            monitor = monitor.update(log_probs, labels, groups=codes, weights=used)
+            strata = None if part.strata is None else np.resize(part.strata, size)
+            monitor = monitor.update(log_probs, labels, groups=codes, weights=used, strata=strata)
             if start + size >= len(watched.labels):
                 monitor = monitor._closed()
             seen.append(max(int(monitor.seen), 1))
@@ -142,7 +145,10 @@ def rates_over_time(monitor: Monitor, watched: Log, positive: tuple[int, ...]) -
     if not len(watched.labels):
         return []
     probs, everyone = np.exp(watched.log_probs), np.ones(len(watched.labels), bool)
-    misses = [decision._checked_misses(watched.log_probs, watched.labels) for decision in monitor.decisions]
+    misses = [
+        decision._checked_misses(watched.log_probs, watched.labels, **decision._with_strata(watched.strata))
+        for decision in monitor.decisions
+    ]
     columns = [
         pair for counted, missed in misses for pair in zip(np.asarray(counted).T, np.asarray(missed).T, strict=True)
     ]

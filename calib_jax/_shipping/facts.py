@@ -6,6 +6,7 @@ from typing import Any
 
 from calib_jax._core.words import class_called
 from calib_jax.base import Decision
+from calib_jax.multilabel._model import FindingsModel
 from calib_jax.pipeline._pipeline import Pipeline, _name
 from calib_jax.predictions import Model
 from calib_jax.predictions._cutoffs import base_of_logarithm, has_single_score, kind_of_score
@@ -21,11 +22,11 @@ def decisions_of(fitted: Any) -> list[Any]:
 
 def num_classes_of(fitted: Any) -> int | None:
     """None for what takes any number, as a pool does."""
-    if isinstance(fitted, Model):
+    if isinstance(fitted, Model | FindingsModel):
         return len(fitted.class_names)
     if getattr(fitted, "class_errors", None) is not None:
         return len(fitted.class_errors)
-    return getattr(fitted, "num_classes", None)
+    return getattr(fitted, "num_classes", getattr(fitted, "num_findings", None))
 
 
 def class_names_of(fitted: Any) -> tuple[str, ...]:

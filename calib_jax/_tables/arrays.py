@@ -25,16 +25,16 @@ def is_numpy_file(path: Path) -> bool:
 def read_scores_arrays(
     path: Path, hints: Hints, label_file: Callable[[Collection[str]], LabelFile] | None, *, with_labels: bool
 ) -> Source:
-    arrays = _load(path, "scores")
+    arrays = load_arrays(path, "scores")
     picked = _picked_columns(arrays, (*hints.score_columns, hints.label_column or ""))
     stored = next((_as_text(arrays.pop(name)).ravel().tolist() for name in arrays if name.lower() == "class_names"), ())
     stored = () if picked.keys() & hints.score_columns else stored
     arrays |= picked
-    keys = _score_names(path, arrays, hints)
+    keys = score_arrays(path, arrays, hints)
     values = _as_scores(path, [arrays.pop(key) for key in keys])
     members, rows, width = values.shape
     given = tuple(hints.classes or stored)
-    columns = _columns({name: x for name, x in arrays.items() if name.lower() not in ("logits", "probs")}, rows)
+    columns = columns_among({name: x for name, x in arrays.items() if name.lower() not in ("logits", "probs")}, rows)
     labels = None
     if label_file is not None:
         labels, extra = label_file([*given, f"{keys[0]}_0"]).joined(path, columns, rows, hints)
@@ -79,7 +79,7 @@ def read_scores_arrays(
 
 
 def read_labels_arrays(path: Path, hints: Hints, score_names: Collection[str]) -> LabelFile:
-    arrays = _load(path, "labels")
+    arrays = load_arrays(path, "labels")
     arrays |= _picked_columns(arrays, [hints.label_column or ""])
     first_score = next((name for name in score_names if name.endswith("_0")), "NAME")
     if len(arrays) == 1:
@@ -88,11 +88,11 @@ def read_labels_arrays(path: Path, hints: Hints, score_names: Collection[str]) -
         labels = _labels_among(path, arrays, hints, first_score)
     if labels is None:
         raise ValueError(f"{path} has the arrays {listed(arrays)}. Name the labels with --label-column.")
-    others = _columns({name: x for name, x in arrays.items() if name != labels.name}, len(labels.cells))
+    others = columns_among({name: x for name, x in arrays.items() if name != labels.name}, len(labels.cells))
     return LabelFile(path, Labels(labels.cells, labels.locate, str(path)), others)
 
 
-def _load(path: Path, unnamed: str) -> Arrays:
+def load_arrays(path: Path, unnamed: str) -> Arrays:
     packed = path.suffix.lower() == ".npz"
     check_size(path, sum(array_bytes(path).values()) if packed else path.stat().st_size)
     return with_text_unpacked(read_npz(path)) if packed else {unnamed: read_npy(path)}
@@ -115,7 +115,7 @@ def _as_text(array: np.ndarray) -> np.ndarray:
     return (np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array.astype(str)).astype(TEXT)
 
 
-def _columns(arrays: Arrays, rows: int) -> Arrays:
+def columns_among(arrays: Arrays, rows: int) -> Arrays:
     return {name: _as_text(x) for name, x in arrays.items() if x.shape == (rows,)}
 
 
@@ -123,7 +123,7 @@ def _is_fractional(x: np.ndarray) -> bool:
     return x.dtype.kind == "f" and x.ndim > 0 and bool((np.nan_to_num(x[:1000], posinf=0, neginf=0) % 1 != 0).any())
 
 
-def _score_names(path: Path, arrays: Arrays, hints: Hints) -> list[str]:
+def score_arrays(path: Path, arrays: Arrays, hints: Hints) -> list[str]:
     known = list(arrays)
     if hints.score_columns and (path.suffix.lower() == ".npz" or len(known) > 1):
         positions = [i for name in hints.score_columns if (i := find_name(name, known)) is not None]

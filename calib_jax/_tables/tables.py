@@ -25,7 +25,7 @@ def read_scores_table(
     known = hints.score_columns or hints.classes or (hints.model.score_columns if hints.model else ())
     header_marks = [hints.label_column or "label", *(x for x in known if not x.isdecimal())]
     table = read_table(path, header_marks, hints.sheet, () if with_labels else _certain_scores(hints))
-    by_name = _by_name(table, hints)
+    by_name = columns_by_name(table, hints)
     label = label_column(path, by_name, hints, required=with_labels and label_file is None)
     labels, extra = None if label is None else _labels_in(table, by_name, label), dict[str, np.ndarray]()
     if label_file is not None:
@@ -82,7 +82,7 @@ def _certain_scores(hints: Hints) -> set[str]:
 
 def read_labels_table(path: Path, hints: Hints, score_names: Collection[str]) -> LabelFile:
     table = read_table(path, [hints.label_column or "label"], hints.sheet)
-    columns = _by_name(table, hints)
+    columns = columns_by_name(table, hints)
     hints = dataclasses.replace(hints, score_columns=(), classes=None)
     if (name := label_column(path, columns, hints, required=True)) is None:
         if marked := one_hot(columns, score_names):
@@ -96,7 +96,7 @@ def read_labels_table(path: Path, hints: Hints, score_names: Collection[str]) ->
     return LabelFile(path, labels, {other: cells for other, cells in columns.items() if other != name})
 
 
-def _by_name(table: Table, hints: Hints) -> dict[str, np.ndarray]:
+def columns_by_name(table: Table, hints: Hints) -> dict[str, np.ndarray]:
     table.find(hints.label_column or "label")  # which refuses two of them
     columns: dict[str, np.ndarray] = {}
     for position, (name, cells) in enumerate(zip(table.header, table.columns, strict=True)):

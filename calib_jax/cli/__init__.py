@@ -1,6 +1,7 @@
 """The `calib-jax` command."""
 
 import contextlib
+import importlib
 import re
 import sys
 import warnings
@@ -20,10 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings(), quick_start() if argv is None else contextlib.nullcontext():
-            from calib_jax.cli import _commands  # only now, so that help and usage errors come at once
-
+            # Only now, so that help and usage errors come at once.
+            module = "_multilabel" if getattr(flags, "multi_label", False) else "_commands"
+            commands = importlib.import_module(f"calib_jax.cli.{module}")
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            return getattr(_commands, flags.command)(flags) or 0
+            return getattr(commands, flags.command)(flags) or 0
     except KeyboardInterrupt:
         return 130
     except (MemoryError, RuntimeError) as error:

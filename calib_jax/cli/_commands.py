@@ -18,6 +18,8 @@ from calib_jax._io.tables import find_name
 from calib_jax.base import Decision
 from calib_jax.cli._parser import ALARM
 from calib_jax.cli._shipping import export, show  # noqa: F401
+from calib_jax.conformal._sets import empty_and_full_in_words
+from calib_jax.multilabel._model import FindingsModel
 from calib_jax.predictions._cutoffs import raw_cutoffs
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import classes_named
@@ -62,7 +64,7 @@ def check(flags: argparse.Namespace) -> None:
 
 def fit(flags: argparse.Namespace) -> None:
     check_output(flags.output, filter(None, [*flags.files, flags.labels]))
-    predictions = _read(flags, None, flags.group, flags.weight_column)
+    predictions = _read(flags, None, flags.group, flags.weight_column, flags.coverage_by)
     model, selection = cj.predictions.fit(
         predictions,
         method=flags.method,
@@ -74,6 +76,8 @@ def fit(flags: argparse.Namespace) -> None:
         min_specificity=flags.min_specificity,
         coverage=flags.coverage,
         coverage_by_class=flags.coverage_by_class,
+        coverage_by=flags.coverage_by,
+        keep_top_class=flags.keep_top_class,
         weight_column=flags.weight_column,
     )
     cj.save(flags.output, model)
@@ -161,6 +165,9 @@ def apply(flags: argparse.Namespace) -> None:
         )
     for decision in (each for each in model.decisions if isinstance(each, Decision)):
         print(decision._explained(model.class_names))
+    if "set_size" in added:
+        empty, full = (float(np.mean(added["set_size"] == size)) for size in (0, len(model.class_names)))
+        print(f"In this file: {empty_and_full_in_words(empty, full) or 'hardly any set is empty or full.'}")
     print(f"Wrote {flags.output}")
 
 
@@ -220,6 +227,8 @@ def _what_an_update_assumes(predictions: "cj.predictions.Predictions | None", st
 
 def _load(path: Path) -> Model:
     model = cj.load(path)
+    if isinstance(model, FindingsModel):
+        raise ValueError(f"{path} is a multi-label model. check, evaluate and apply take it, with --multi-label.")
     if not isinstance(model, Model):
         raise ValueError(
             f"{path} holds a {type(model).__name__}, not a model for files with their class names. "

@@ -72,6 +72,8 @@ def build_parser() -> argparse.ArgumentParser:
     goals.add_argument("--confidence", type=float, default=0.95, help="of those guarantees (default: %(default)s)")
     goals.add_argument("--coverage", type=float, help="give sets of classes that hold the true one this often")
     goals.add_argument("--coverage-by-class", action="store_true", help="and do so for each class")
+    goals.add_argument("--coverage-by", metavar="COLUMN", help="and within each value of a column, such as the site")
+    goals.add_argument("--keep-top-class", action="store_true", help="put the top class in every set, so none is empty")
 
     evaluate = command("evaluate", "Score labelled predictions, before and after a model.")
     evaluate.add_argument("files", type=Path, nargs="+", help=_FILES)
@@ -126,6 +128,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     update.add_argument("--no-labels", action="store_true", help="leave the files' labels unread")
 
+    for sub in (check, fit, evaluate, apply):
+        sub.add_argument("--multi-label", action="store_true", help="each score is a finding, with labels of its own")
     for sub in (evaluate, compare, monitor):
         sub.add_argument("--json", action="store_true", help="print JSON instead of text")
         sub.add_argument("--html", type=Path, metavar="REPORT.html", help="also write a report")

@@ -23,17 +23,25 @@ class Score(NamedTuple):
         depth = jnp.minimum(logits.max(axis=-1) - at_label(logits, labels), HUGE)
         if self.name == "lac":
             return depth + _log_normaliser(logits)
-        return self._at_depth(_Row.of(logits), depth, draws)
+        # An impossible class ranks last, or it would tie with the least probable of the others.
+        return jnp.where(depth < HUGE, self._at_depth(_Row.of(logits), depth, draws), HUGE)
 
     def within(self, logits: Array, thresholds: Array, draws: Array) -> Array:
-        """Whether each class scores at most its threshold. `thresholds` is [C], or [1] for all."""
-        limits = thresholds + 8 * rounding(logits.dtype) * jnp.abs(thresholds)
+        """Whether each class scores at most its threshold. `thresholds` is [C] or [1], or has those for each row."""
+        limits = with_rounding(thresholds)
         if self.name == "lac":
-            return _depths(logits) + _log_normaliser(logits)[:, None] <= limits[None]
+            return _depths(logits) + _log_normaliser(logits)[:, None] <= _for_each_row(limits)
         row = _Row.of(logits)
-        if len(thresholds) > 1 or logits.shape[-1] <= _FEW_CLASSES:
-            return limits[None] >= jax.lax.map(lambda depth: self._at_depth(row, depth, draws), row.depths.T).T
-        return self._up_to_deepest(row, limits[0], draws)
+        if thresholds.shape[-1] > 1 or logits.shape[-1] <= _FEW_CLASSES:
+            scores = jax.lax.map(lambda depth: self._at_depth(row, depth, draws), row.depths.T).T
+            return _for_each_row(limits) >= scores
+        return self._up_to_deepest(row, limits[..., 0], draws)
+
+    def without_impossible(self, members: Array, logits: Array, thresholds: Array) -> Array:
+        """An impossible class stays in a set only if so many labels fell on such classes that coverage needs it."""
+        if self.name == "lac":  # whose score sees to that
+            return members
+        return members & ((_depths(logits) < HUGE) | (_for_each_row(thresholds) >= HUGE))
 
     def _at_depth(self, row: "_Row", depth: Array, draws: Array) -> Array:
         """APS's score less 1, which is minus the probability that lies deeper, and RAPS's penalty."""
@@ -68,6 +76,14 @@ class _Row(NamedTuple):
     def of(cls, logits: Array) -> "_Row":
         depths = materialised(_depths(logits))
         return cls(depths, materialised(jax.nn.softmax(-depths)))
+
+
+def with_rounding(thresholds: Array) -> Array:
+    return thresholds + 8 * rounding(thresholds.dtype) * jnp.abs(thresholds)
+
+
+def _for_each_row(limits: Array) -> Array:
+    return limits[None] if limits.ndim == 1 else limits
 
 
 def _depths(logits: Array) -> Array:

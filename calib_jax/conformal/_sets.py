@@ -1,5 +1,6 @@
 """Split conformal prediction."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +13,18 @@ from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
-from calib_jax._core.numerics import below_top, in_row_blocks, rounding
+from calib_jax._core.numerics import below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
+from calib_jax._core.slack import conformal_slack
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, class_called, percent
 from calib_jax.base import Decision, Promise
-from calib_jax.conformal._scores import NAMES, Score
+from calib_jax.conformal._scores import NAMES, Score, with_rounding
+from calib_jax.conformal._strata import named_strata, positions_in, strata_called
 
-_MOST_NAMED = 10
-_BAD_LUCK = 0.01  # the share of fits whose own coverage lies so low that an audit could call it broken
+_MOST_NAMED, _ENOUGH_TO_TELL = 10, 30
+_FOR_FULL_SETS = "Smaller sets take a lower coverage, more labelled cases or a better model"
+_WORTH_SAYING, _NEARLY_ALL = 0.005, 0.99  # shares of sets that are empty or full
 
 
 @register("conformal_sets")
@@ -28,14 +32,17 @@ class Sets(Decision):
     """What `fit` returns. Printing it states its promise.
 
     `sets(logits)` gives booleans [..., C]: whether each class is in each row's set. If the fit had a `key`, call it as
-    `sets(logits, key=key)` with a fresh one. Without one, it then gives the largest set that any key could.
+    `sets(logits, key=key)` with a fresh one. Without one, it then gives the largest set that any key could. If it had
+    `strata`, so must every call and audit: `sets(logits, strata=ids)`.
 
     Attributes:
         units: the number of rows, or of groups.
         least_units: the fewest, of each class if `by_class`, with which a class can ever be left out.
+        strata: their names as text, if it was fitted with any.
+        empty_share: of its sets for the rows that it was fitted on. Likewise `full_share`, with every class.
     """
 
-    thresholds: Array  # [C] by class, or else [1]
+    thresholds: Array  # [C] by class, or else [1]; with strata, a row of those for each
     units: Array
     alpha: float = static()
     score: str = static()
@@ -46,6 +53,9 @@ class Sets(Decision):
     num_classes: int = static()
     grouped: bool = static()
     class_units: Array | None = None  # shaped like the thresholds; None if saved by release 0.2
+    strata: tuple[str, ...] = static(default=())
+    empty_share: Array | None = None
+    full_share: Array | None = None
 
     @property
     def by_class(self) -> bool:
@@ -55,42 +65,65 @@ class Sets(Decision):
     def least_units(self) -> int:
         return math.ceil(1 / self.alpha - 1 - 1e-9)
 
-    def __call__(self, logits: ArrayLike, *, key: Array | None = None) -> Array:
+    def __call__(self, logits: ArrayLike, *, key: Array | None = None, strata: ArrayLike | None = None) -> Array:
         logits = as_logits(logits)
         check_fitted_on(logits, self.num_classes, np.shape(self.units))
-        key = key if self.randomised else None
-        return on_logits(_members, logits, self, key, exact_rows=key is not None)
+        key, positions = key if self.randomised else None, self._positions(strata, logits.shape[:-1])
+        return on_logits(_members, logits, self, key, positions, exact_rows=key is not None or positions is not None)
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
-        """Coverage is promised on average over fits. That of one fit follows a beta distribution (Vovk, 2012)."""
-        from scipy.special import betaincinv
-
+        """One for each threshold. Coverage is promised on average over fits, so each has some slack."""
         names = [f"coverage of {class_called(name)}" for name in self._named(class_names)]
         names = names if self.by_class else ["coverage"]
+        names = [f"{name} in {strata_called([stratum])}" for stratum in self.strata for name in names] or names
         evenly = np.full(len(names), int(self.units) / len(names))
-        units = evenly if self.class_units is None else np.asarray(self.class_units, float)
-        left_out = np.maximum(np.floor(self.alpha * (units + 1) + 1e-9), 1)
-        worst = betaincinv(left_out, np.maximum(units + 1 - left_out, 1), 1 - _BAD_LUCK / len(names))
-        slacks = np.maximum(worst - self.alpha, 0).tolist()
+        slacks = conformal_slack(self.alpha, evenly if self.class_units is None else np.ravel(self.class_units) + 0.0)
         return [Promise(name, round(1 - self.alpha, 12), slack=x) for name, x in zip(names, slacks, strict=True)]
 
-    def misses(self, logits: Array, labels: Array, *, key: Array | None = None) -> tuple[Any, Any]:
-        members, labels = at_hand(self(logits, key=key), labels)
+    def misses(
+        self, logits: Array, labels: Array, *, key: Array | None = None, strata: ArrayLike | None = None
+    ) -> tuple[Any, Any]:
+        options = self._with_strata(strata)
+        members, labels = at_hand(self(logits, key=key, **(options or {"strata": strata})), labels)
         is_label = labels[:, None] == np.arange(self.num_classes)[None]
+        if self.strata:
+            promise = (
+                options["strata"].values * self.num_classes + labels if self.by_class else options["strata"].values
+            )
+            counted = promise[:, None] == np.arange(self.thresholds.size)[None]
+            return counted, counted & (is_label & ~members).any(axis=1, keepdims=True)
         if self.by_class:
             return is_label, ~members
         missed = (is_label & ~members).any(axis=1, keepdims=True)
         return missed | True, missed
 
-    def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
-        members, names = np.asarray(self(logits)), np.array(self._named(class_names), object)
+    def columns(
+        self, logits: ArrayLike, class_names: Sequence[str] = (), *, strata: ArrayLike | None = None
+    ) -> dict[str, np.ndarray]:
+        members, names = np.asarray(self(logits, strata=strata)), np.array(self._named(class_names), object)
         packed = np.packbits(members, axis=1)
         _, first, kind = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
         texts = np.array([" | ".join(names[members[row]]) for row in first], np.dtypes.StringDType())
         return {"set": texts[kind], "set_size": members.sum(axis=1)}
 
+    def _with_strata(self, strata: Any) -> dict[str, Any]:
+        return {"strata": positions_in(self.strata, strata)} if self.strata and strata is not None else {}
+
+    def _positions(self, strata: Any, shape: tuple[int, ...]) -> Any:
+        if self.strata and strata is None:
+            raise ValueError(
+                f"These sets have a threshold for each stratum ({strata_called(self.strata)}), so they need each "
+                "row's. Pass strata=, or for files fit the model with --coverage-by."
+            )
+        if strata is not None and not self.strata:
+            raise ValueError(
+                "These sets were fitted without strata, so they promise nothing for one. Fit with strata=."
+            )
+        return positions_in(self.strata, strata, shape).values if self.strata else None
+
     def _is_sound(self) -> bool:
-        shapes = [(*np.shape(self.units), count) for count in (1, self.num_classes)]
+        strata = [len(self.strata)] * bool(self.strata)
+        shapes = [(*np.shape(self.units), *strata, count) for count in (1, self.num_classes)]
         return np.shape(self.thresholds) in shapes and self.score in NAMES and 0 < self.alpha < 1
 
     def _is_one_at_hand(self) -> bool:
@@ -113,22 +146,49 @@ class Sets(Decision):
                 f"{'of each class' if self.by_class else 'overall, though not of each class'}. The promise is per "
                 "case, and takes cases as independent."
             )
+        within = f" It holds within each stratum, here {strata_called(self.strata)}." if self.strata else ""
+        extremes = empty_and_full_in_words(float(self.empty_share or 0), float(self.full_share or 0))
+        extremes = f" Among the cases that they were fitted on: {extremes}" if extremes else ""
         return (
             f"Conformal sets ({self.score.upper()}) from {int(self.units):,} {'groups' if self.grouped else 'rows'}: "
-            f"{promise} That is on average over cases and fits, not for a given case. {SAME_SITE}"
+            f"{promise}{within} That is on average over cases and fits, not for a given case. {SAME_SITE}{extremes}"
         )
 
     def _warning(self, names: Sequence[str]) -> str | None:
-        if not len(lacking := np.flatnonzero(np.asarray(self.thresholds) == np.inf)):
-            return None
+        is_lacking = np.asarray(self.thresholds) == np.inf
+        if not is_lacking.any():
+            return self._warning_of_full_sets()
         need = (
             f"Coverage of {percent(1 - self.alpha)} takes {self.least_units:,} {'groups' if self.grouped else 'rows'}"
         )
+        if self.strata:
+            small = strata_called([self.strata[s] for s in np.flatnonzero(is_lacking.any(axis=1))])
+            if self.by_class:
+                return f"{need} of each class in each stratum, so in {small} every set holds the classes with fewer."
+            return f"{need} in each stratum, so in {small} every set holds every class. Merge strata, or label more."
+        lacking = np.flatnonzero(is_lacking)
         if not self.by_class:
             return f"{need} and there are {int(self.units):,}, so every set holds every class."
         more = f" and {len(lacking) - _MOST_NAMED} more" if len(lacking) > _MOST_NAMED else ""
         named = ", ".join(class_called(names[c]) for c in lacking[:_MOST_NAMED])
         return f"{need} of each class, so every set holds {named}{more}."
+
+    def _warning_of_full_sets(self) -> str | None:
+        if self.full_share is None or not self.full_share >= _NEARLY_ALL or self.units < _ENOUGH_TO_TELL:
+            return None
+        remedy = "Pass a key, or use score='lac'" if self.score != "lac" and not self.randomised else _FOR_FULL_SETS
+        return f"{self.full_share:.0%} of these sets hold every class, which says nothing. {remedy}."
+
+
+def empty_and_full_in_words(empty: float, full: float) -> str:
+    """Given their shares of the sets. It is blank if there are hardly any."""
+    sentences = [
+        f"{empty:.1%} of the sets are empty, and each of those is a miss. --keep-top-class prevents that (in Python, "
+        "keep_top_class=True)." * (empty >= _WORTH_SAYING),
+        f"{full:.1%} of the sets hold every class, and so rule nothing out." * (full >= _WORTH_SAYING),
+        f"{_FOR_FULL_SETS}." * (full > 0.5),
+    ]
+    return " ".join(filter(None, sentences))
 
 
 def fit(
@@ -144,12 +204,15 @@ def fit(
     penalty: float = 0.01,
     free_classes: int = 1,
     weights: ArrayLike | None = None,
+    strata: ArrayLike | None = None,
+    num_strata: int | None = None,
 ) -> Sets:
     """Sets that hold the true class with probability at least 1 - `alpha`, for data like these rows.
 
     A set has the classes whose score is at most the ceil((N + 1)(1 - alpha))-th smallest of the true classes' scores
     here. The rows must not have been used to train the model or to fit its calibrator. With too few, every set has
-    every class, and outside `jit` there is a warning. docs/decisions.md has the argument.
+    every class, and outside `jit` there is a warning. A class whose logit is -inf is left out, unless so many labels
+    fell on such classes that the coverage needs them. docs/decisions.md has the argument.
 
     Args:
         logits: [N, C], where N may be any leading shape.
@@ -165,6 +228,9 @@ def fit(
         penalty: for "raps".
         free_classes: for "raps".
         weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
+        strata: [N] numbers or names, such as each row's site, sex or number of options. The promise then holds within
+            each stratum. One that is too small, or that is new when the sets are used, gets every class and a warning.
+        num_strata: needed only where `strata` are traced, as under `jit`. They must then lie in 0..num_strata - 1.
 
     Examples:
         >>> logits = cj.from_probs([[0.6, 0.3, 0.1]] * 20)
@@ -185,6 +251,7 @@ def fit(
     logits = as_logits(logits, ROWS)
     codes = None if groups is None else group_codes(groups, np.shape(labels))
     check_mask(weights, THINNING)
+    names, positions = ((), None) if strata is None else named_strata(strata, np.shape(labels), num_strata)
     sets = on_labelled(
         _fit,
         logits,
@@ -192,7 +259,9 @@ def fit(
         weights,
         codes,
         None if score == "lac" else key,
+        positions,
         exact_rows=True,
+        names=names,
         alpha=float(alpha),
         score=Score(score, float(penalty), int(free_classes)),
         by_class=bool(by_class),
@@ -202,7 +271,7 @@ def fit(
     return sets
 
 
-def _members(logits: Array, sets: Sets, key: Array | None) -> Array:
+def _members(logits: Array, sets: Sets, key: Array | None, strata: Array | None) -> Array:
     rows = jax.lax.stop_gradient(logits).reshape(-1, sets.num_classes)
     if key is None:
         draws = jnp.full_like(rows[:, 0], not sets.randomised)
@@ -210,11 +279,15 @@ def _members(logits: Array, sets: Sets, key: Array | None) -> Array:
         draws = jax.random.uniform(jax.random.fold_in(key, 1), rows.shape[:1], rows.dtype)
     score, thresholds = Score(sets.score, sets.penalty, sets.free_classes), sets.thresholds.astype(rows.dtype)
 
-    def of_block(rows: Array, draws: Array) -> Array:
-        members = score.within(rows, thresholds, draws)
+    def of_block(rows: Array, draws: Array, *strata: Array) -> Array:
+        # The last row, which position -1 picks, is for a new stratum. It is NaN if the fit was spoilt.
+        limits = jnp.concatenate([thresholds, jnp.abs(thresholds[:1]) + jnp.inf])[strata] if strata else thresholds
+        members = score.within(rows, limits, draws)
+        if sets.class_units is not None:  # release 0.2 did not rank impossible classes last
+            members = score.without_impossible(members, rows, limits)
         return members | ((below_top(rows) == 0) & (sets.units > 0)) if sets.keep_top_class else members
 
-    return in_row_blocks(of_block, rows, draws).reshape(logits.shape)
+    return in_row_blocks(of_block, rows, draws, *([] if strata is None else [strata])).reshape(logits.shape)
 
 
 def _shares_of_group(strata: Array, codes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
@@ -246,7 +319,9 @@ def _fit(
     weights: Array,
     codes: Array | None,
     key: Array | None,
+    strata: Array | None,
     *,
+    names: tuple[str, ...],
     alpha: float,
     score: Score,
     by_class: bool,
@@ -257,12 +332,14 @@ def _fit(
     if key is not None:
         draws = jax.random.uniform(jax.random.fold_in(key, 0), labels.shape, logits.dtype)
     scores = in_row_blocks(score.at_labels, logits, labels, draws)
-    used, count = weights > 0, classes if by_class else 1
+    width = classes if by_class else 1
+    used, shape = weights > 0, (len(names), width) if names else (width,)
+    count, cells = math.prod(shape), labels * by_class + (0 if strata is None else strata * width)
     # Rows that are left out form a last stratum, which is then dropped.
-    thresholds, class_units = _quantiles(scores, jnp.where(used, labels * by_class, count), count + 1, codes, alpha)
+    thresholds, class_units = _quantiles(scores, jnp.where(used, cells, count), count + 1, codes, alpha)
     units = used if codes is None else jax.ops.segment_max(used.astype(jnp.int32), codes, len(codes)) > 0
     sets = Sets(
-        thresholds[:-1],
+        thresholds[:-1].reshape(shape),
         units.sum(dtype=jnp.int32),
         alpha,
         *score,
@@ -270,6 +347,18 @@ def _fit(
         randomised=key is not None,
         num_classes=classes,
         grouped=codes is not None,
-        class_units=class_units[:-1],
+        class_units=class_units[:-1].reshape(shape),
+        strata=names,
     )
-    return spoilt_unless(is_mask(weights), sets)
+    ends = _members(logits, sets, key, strata) if by_class else _ends_of_sets(logits, sets, score, draws, strata)
+    empty, full = (weighted_mean(x, jax.lax.stop_gradient(weights)) for x in (~ends.any(axis=1), ends.all(axis=1)))
+    sets = dataclasses.replace(sets, empty_share=empty, full_share=full)
+    return spoilt_unless(is_mask(weights) & ((cells >= 0) | ~used).all(), sets)
+
+
+def _ends_of_sets(logits: Array, sets: Sets, score: Score, draws: Array, strata: Array | None) -> Array:
+    """[N, 2]: whether each set has its most and its least probable class. With one threshold, the rest lie between."""
+    limits = with_rounding(sets.thresholds[0] if strata is None else sets.thresholds[strata, 0])
+    top, bottom = top_class(logits), top_class(-finite(logits))
+    has_top, has_bottom = (in_row_blocks(score.at_labels, logits, x, draws) <= limits for x in (top, bottom))
+    return jnp.stack([has_top | sets.keep_top_class, has_bottom], axis=1)

@@ -133,7 +133,7 @@ class Cutoff(NamedTuple):
 
 
 def has_claims(decision: Any) -> bool:
-    return type(decision) in (Triage, Certificate, Sets)
+    return type(decision) in (Triage, Certificate, Sets) and not getattr(decision, "strata", ())
 
 
 def claim_names(decision: Any, class_names: tuple[str, ...]) -> list[str]:

@@ -17,7 +17,7 @@ from calib_jax._fitting.doubts import labels_are_predictions, labels_missing_by_
 from calib_jax._fitting.site import signs_of_drift, warn_of_drift
 from calib_jax.ensembles import mean_pool
 from calib_jax.predictions._about import about_the_model, rules_in_words
-from calib_jax.predictions._subgroups import by_band, by_value
+from calib_jax.predictions._subgroups import by_band, by_value, strata_for
 from calib_jax.predictions._types import (
     Predictions,
     carried_over,
@@ -75,7 +75,9 @@ def evaluate(
     weight_column = weight_column or carried_over(model, predictions, "weight_column")
     weights = weights_in(predictions, weight_column)
     inputs = predictions.logits if predictions._views is None else predictions._views
-    cases = Cases.of(inputs, required_labels(predictions), groups_of(predictions, group), weights)
+    cases = Cases.of(
+        inputs, required_labels(predictions), groups_of(predictions, group), weights, strata_for(model, predictions)
+    )
     kept = slice(None) if weights is None else weights > 0
     protected = classes_named(predictions, positive) or predictions.positive or positive_of(model)
     columns = [] if subgroup is None else np.ravel(subgroup).tolist()
@@ -90,6 +92,7 @@ def evaluate(
         site=site,
         num_bins=num_bins,
         top_only=predictions.top_only,
+        strata=cases.strata,
     )
     logits = {"before": pooled_logits(predictions)[kept]}
     summary: dict[str, Any] = about_the_cases(predictions, cases, group, weight_column) | {"num_bins": num_bins}

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from calib_jax import conformal
 from calib_jax._core.checks import warn
 from calib_jax._fitting.cases import Cases
@@ -13,6 +15,7 @@ from calib_jax._fitting.job import Decide, as_deciders, fit_job
 from calib_jax._fitting.top_label import TopLabel, wrong_and_right
 from calib_jax.base import Fit
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._subgroups import strata_in
 from calib_jax.predictions._types import (
     Predictions,
     classes_named,
@@ -41,6 +44,8 @@ def fit(
     coverage_by_class: bool = False,
     decision: Decide | Sequence[Decide] | None = None,
     weight_column: str | None = None,
+    coverage_by: str | None = None,
+    keep_top_class: bool = False,
 ) -> tuple[Model, Selection]:
     """A model to `save`, and the comparison of methods behind it.
 
@@ -63,14 +68,18 @@ def fit(
         decision: further decisions, such as your own, as `fit_pipeline` takes them.
         weight_column: the column that holds one over each case's chance of having been labelled. The calibrator is
             weighted by it, and decisions get a random part of the rows in which all cases had the same chance.
+        coverage_by: a column, such as the site, within each of whose values `coverage` holds. Later files need it too.
+        keep_top_class: put the most probable class in every set, so that none is empty.
     """
     labels, weights = required_labels(predictions), weights_in(predictions, weight_column)
-    cases = Cases.of(predictions.logits, labels, groups_of(predictions, group), weights)
+    strata = None if coverage_by is None else _strata(predictions, coverage_by)
+    cases = Cases.of(predictions.logits, labels, groups_of(predictions, group), weights, strata)
     protected = classes_named(predictions, positive) or predictions.positive
     if predictions.top_only and coverage is not None:
         raise ValueError("--coverage needs every class's score, and this file has the predicted class's only.")
     fractions = {"max_risk": max_risk, "min_sensitivity": min_sensitivity, "coverage": coverage}
-    _check_requests(fractions | {"min_specificity": min_specificity}, confidence, protected, coverage_by_class)
+    of_sets = {"coverage-by-class": coverage_by_class, "coverage-by": coverage_by, "keep-top-class": keep_top_class}
+    check_requests(fractions | {"min_specificity": min_specificity}, confidence, protected, of_sets)
     deciders: list[Decide] = []
     if min_sensitivity is not None:
         goals: dict[str, Any] = {"min_sensitivity": min_sensitivity, "min_specificity": min_specificity}
@@ -78,7 +87,8 @@ def fit(
     if max_risk is not None:
         deciders.append(functools.partial(certify, max_risk=max_risk, confidence=confidence))
     if coverage is not None:
-        deciders.append(functools.partial(conformal.fit, alpha=round(1 - coverage, 12), by_class=coverage_by_class))
+        options: dict[str, Any] = {"by_class": coverage_by_class, "keep_top_class": keep_top_class}
+        deciders.append(functools.partial(conformal.fit, alpha=round(1 - coverage, 12), **options))
     deciders += as_deciders(decision)
     if deciders and cases.units < 4:
         raise ValueError("A decision with a guarantee takes far more rows or groups than this file has.")
@@ -86,7 +96,7 @@ def fit(
 
     def calibrate(cases: Cases) -> Model:
         selections.append(_select(cases, predictions.top_only, method=method, seed=seed, fits=fits))
-        return _bare_model(predictions, selections[-1], protected)
+        return _bare_model(predictions, selections[-1], protected, coverage_by)
 
     not_random = weights is None and labels_missing_by_score(predictions.logits, predictions.unlabelled_logits)
     if not_random:
@@ -105,6 +115,16 @@ def fit(
     return model, selections[-1]
 
 
+def _strata(predictions: Predictions, column: str) -> np.ndarray:
+    strata = strata_in(predictions, column, {})
+    if (count := len(np.unique(strata))) > max(len(strata) // 4, 10):
+        raise ValueError(
+            f"--coverage-by needs many rows for each value, but {column!r} has {count:,} values in {len(strata):,} "
+            "rows. Add a column of a few bands, and name that."
+        )
+    return strata
+
+
 def _select(cases: Cases, top_only: bool, **options: Any) -> Selection:
     options |= {"groups": cases.codes, "weights": cases.weights}
     if not top_only:
@@ -115,7 +135,9 @@ def _select(cases: Cases, top_only: bool, **options: Any) -> Selection:
     return dataclasses.replace(found, fitted=TopLabel(found.fitted, least=1.0001 / cases.logits.shape[-1]))
 
 
-def _bare_model(predictions: Predictions, selection: Selection, positive: tuple[int, ...]) -> Model:
+def _bare_model(
+    predictions: Predictions, selection: Selection, positive: tuple[int, ...], coverage_by: str | None
+) -> Model:
     return Model(
         calibrator=selection.fitted,
         certificate=None,
@@ -129,11 +151,14 @@ def _bare_model(predictions: Predictions, selection: Selection, positive: tuple[
         positive=positive,
         layout=predictions.layout,
         percent=predictions.percent,
+        coverage_by=coverage_by,
+        # A file's zeros have been raised, so -inf is left only for an option that a row does not have.
+        keeps_impossible=bool(predictions.paths and np.isneginf(predictions.logits).any()),
     )
 
 
-def _check_requests(
-    fractions: dict[str, float | None], confidence: float, positive: tuple[int, ...], coverage_by_class: bool
+def check_requests(
+    fractions: dict[str, float | None], confidence: float, positive: tuple[int, ...], of_sets: dict[str, Any]
 ) -> None:
     for name, value in fractions.items():
         if value is not None and not 0 < value < 1:
@@ -144,5 +169,6 @@ def _check_requests(
         raise ValueError("--min-sensitivity needs --positive, the class that must not be missed.")
     if fractions["min_specificity"] is not None and fractions["min_sensitivity"] is None:
         raise ValueError("--min-specificity needs --min-sensitivity as well.")
-    if coverage_by_class and fractions["coverage"] is None:
-        raise ValueError("--coverage-by-class needs --coverage, such as 0.9.")
+    for name, value in of_sets.items():
+        if value and fractions["coverage"] is None:
+            raise ValueError(f"--{name} needs --coverage, such as 0.9.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_logits
@@ -38,6 +39,8 @@ class Model(Calibrated):
         method: the calibrator's name.
         class_names: in the order of the logits.
         scores: "logits" or "probs": what the validation file held.
+        coverage_by: the column whose values are the strata of its sets, if any.
+        keeps_impossible: whether a logit of -inf stays so, as it does if that file's rows had different options.
     """
 
     calibrator: Any
@@ -62,6 +65,8 @@ class Model(Calibrated):
     baseline_units: int = static(default=0)
     other_decisions: tuple[Any, ...] = ()
     fitted_on: FittedOn | None = None
+    coverage_by: str | None = static(default=None)
+    keeps_impossible: bool = static(default=False)
 
     @property
     def decisions(self) -> list[Any]:
@@ -113,10 +118,18 @@ class Model(Calibrated):
         logits = as_logits(logits)
         if self.num_members > 1 and (logits.ndim < 3 or len(logits) != self.num_members):
             raise ValueError(f"logits must have shape [{self.num_members}, N, C], as when fitted, got {logits.shape}.")
-        return self.calibrator(logits)
+        if not self.keeps_impossible:
+            return self.calibrator(logits)
+        return _without_impossible(self.calibrator(logits), logits)
 
     def _watched(self, log_probs: np.ndarray) -> np.ndarray:
         return np.asarray(wrong_and_right(log_probs)) if self.top_only else log_probs
 
     def _share_called(self, position: int) -> str:
         return "confidence" if self.top_only else super()._share_called(position)
+
+
+@jax.jit
+def _without_impossible(log_probs: Array, logits: Array) -> Array:
+    impossible = jnp.isneginf(logits).all(axis=tuple(range(logits.ndim - log_probs.ndim)))
+    return jax.nn.log_softmax(jnp.where(impossible, -jnp.inf, log_probs))

@@ -12,6 +12,7 @@ from calib_jax._monitoring.monitor import Monitor
 from calib_jax._tables.dates import dates_of
 from calib_jax.predictions._about import about_the_model, rules_in_words
 from calib_jax.predictions._evaluate import cautions_about, positive_of
+from calib_jax.predictions._subgroups import strata_for
 from calib_jax.predictions._types import (
     Predictions,
     carried_over,
@@ -65,7 +66,8 @@ def monitor(
     dates = dates_of(predictions._origin, date, column_text(predictions, date), predictions.rows)
     codes = group_codes(groups_of(predictions, group), len(labels))
     calibrated, log_probs = model._outputs(predictions.logits)
-    log = replay.in_time_order(replay.Log(dates, calibrated, log_probs, labels, codes), seed)
+    log = replay.Log(dates, calibrated, log_probs, labels, codes, strata_for(model, predictions))
+    log = replay.in_time_order(log, seed)
     complete = replay.count_complete(log, label_delay)
     is_labelled = log.labels[:complete] >= 0
     watched, passed_over = log.take(np.flatnonzero(is_labelled)), log.take(np.flatnonzero(~is_labelled))

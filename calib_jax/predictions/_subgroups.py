@@ -1,12 +1,14 @@
 """Dividing the rows by a column's values, or by bands of a number."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from calib_jax._evaluation.evaluate import Division
-from calib_jax._tables.cells import is_missing, numbers
+from calib_jax._io.tables import find_name
+from calib_jax._tables.cells import is_missing, numbers, tidy_label
 from calib_jax.predictions._types import Predictions, column_text, place
 
 _MOST_SUBGROUPS = 200
@@ -24,6 +26,29 @@ def by_value(predictions: Predictions, column: str) -> Division:
             f"If they are numbers, use --bands {column}."
         )
     return Division(names.tolist(), codes)
+
+
+def strata_for(model: Any, predictions: Predictions) -> np.ndarray | None:
+    """Each row's stratum as the model's sets spell it, if it was fitted with `coverage_by`."""
+    column = getattr(model, "coverage_by", None)
+    known = (
+        {name.casefold(): name for each in model.decisions for name in getattr(each, "strata", ())} if column else {}
+    )
+    if column is None or not known:
+        return None
+    if find_name(column, list(predictions.columns)) is None:
+        raise ValueError(
+            f"The model's sets keep their promise within each value of {column!r}, but {predictions._origin} has no "
+            "such column. Add it."
+        )
+    return strata_in(predictions, column, known)
+
+
+def strata_in(predictions: Predictions, column: str, known: Mapping[str, str]) -> np.ndarray:
+    """Letter case makes no other stratum, and neither does 3.0 for 3. `known` has spellings by their `casefold`."""
+    texts, text = np.unique(column_text(predictions, column), return_inverse=True)
+    spellings = dict(known)
+    return np.array([spellings.setdefault(name.casefold(), name) for name in map(tidy_label, texts.tolist())])[text]
 
 
 def by_band(predictions: Predictions, column: str, edges: Sequence[float] | None) -> Division:

@@ -13,6 +13,7 @@ from calib_jax._io.tables import TEXT, name_key
 from calib_jax._tables.writing import write_table
 from calib_jax.base import Decision
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._subgroups import strata_for
 from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift
 
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
@@ -33,9 +34,7 @@ def write_calibrated(
     Returns the added columns after the probabilities.
     """
     check_output(path, predictions.paths)
-    suffix = Path(path).suffix.lower()
-    if suffix in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
-        raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
+    check_suffix(path)
     check_read_for(model, predictions)
     calibrated, log_probs = model._outputs(predictions.logits)
     classes = predictions.class_names if predictions.top_only else model.class_names or predictions.class_names
@@ -43,7 +42,7 @@ def write_calibrated(
     probs = np.exp(log_probs, dtype=float)
     probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
     added = {"prediction": np.array(classes, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
-    added |= _decision_columns(model, log_probs, classes)
+    added |= _decision_columns(model, log_probs, classes, strata_for(model, predictions))
     columns = predictions.columns
     if predictions.unscored_rows is not None and refer_missing:
         columns, probs, added = _with_unscored(predictions, probs, added, classes)
@@ -52,9 +51,25 @@ def write_calibrated(
             "Cases without a score get no decision, and are missing from the output: "
             f"{len(predictions.unscored_rows):,}. To keep them as referred, pass --refer-missing."
         )
-    by_class = (
-        {} if predictions.top_only else {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
-    )
+    write_columns(path, columns, classes, None if predictions.top_only else probs, added)
+    return added
+
+
+def check_suffix(path: PathLike) -> None:
+    if (suffix := Path(path).suffix.lower()) in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
+        raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
+
+
+def write_columns(
+    path: PathLike,
+    columns: dict[str, np.ndarray],
+    classes: tuple[str, ...],
+    probs: np.ndarray | None,
+    added: dict[str, np.ndarray],
+) -> None:
+    """The input's `columns`, renamed where they clash, then any probabilities [N, C], and then the `added` columns."""
+    suffix = Path(path).suffix.lower()
+    by_class = {} if probs is None else {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     reserved = _NPZ_NAMES if suffix == ".npz" else by_class
     taken = {name_key(name) for name in (*reserved, *added)}
     carried = {}
@@ -64,20 +79,21 @@ def write_calibrated(
         carried[name] = cells
     with atomic_write(path) as file:
         if suffix == ".npz":
-            arrays = {"class_names": np.array(classes)} | ({} if predictions.top_only else {"probs": probs})
+            arrays = {"class_names": np.array(classes)} | ({} if probs is None else {"probs": probs})
             for name, cells in (carried | added).items():
                 arrays |= packed_text(name, cells.tolist()) if cells.dtype == TEXT else {name: cells}
             np.savez(file, allow_pickle=False, **arrays)
         else:
             write_table(file, carried | by_class | added, "\t" if suffix == ".tsv" else ",")
-    return added
 
 
-def _decision_columns(model: Model, log_probs: np.ndarray, classes: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _decision_columns(
+    model: Model, log_probs: np.ndarray, classes: tuple[str, ...], strata: np.ndarray | None
+) -> dict[str, np.ndarray]:
     """A name that an earlier decision took gets a number, but for the second "decision", which is "referral"."""
     columns: dict[str, np.ndarray] = {}
     for decision in (each for each in model.decisions if isinstance(each, Decision)):
-        for name, cells in decision.columns(log_probs, classes).items():
+        for name, cells in decision.columns(log_probs, classes, **decision._with_strata(strata)).items():
             choices = [name, *["referral"] * (name == "decision"), f"{name}_{len(columns) + 1}"]
             columns[next(choice for choice in choices if choice not in columns)] = np.asarray(cells)
     return columns

@@ -30,8 +30,11 @@ def write_html(
         template, values = "compare.html" if isinstance(evaluation, Differences) else "monitor.html", {}
     else:
         raise TypeError(f"Pass what predictions.evaluate, compare or monitor gave, got {type(evaluation).__name__}.")
-    values |= {"title": title, "result": evaluation, "summary": evaluation.summary, "pictures": _pictures}
-    values |= {"over_time": _over_time}
+    write_template(path, template, evaluation, title, values | {"pictures": _pictures, "over_time": _over_time})
+
+
+def write_template(path: PathLike, template: str, result: Any, title: str, values: dict[str, Any]) -> None:
+    values = values | {"title": title, "result": result, "summary": result.summary}
     values |= {"version": importlib.metadata.version("calib_jax"), "today": datetime.date.today().isoformat()}
     write_text(path, _templates().get_template(template).render(values))
 

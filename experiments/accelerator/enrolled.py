@@ -92,6 +92,35 @@ def in_pairs(decide: Callable, **options: Any) -> Callable:
     )
 
 
+def as_findings(logits: Any, labels: Any) -> jax.Array:
+    """Labels of 0 and 1 in the shape of the logits: every second finding, from the first or the second."""
+    return labels[..., None] % 2 == (np.arange(logits.shape[-1]) % 2).reshape((1,) * labels.ndim + (-1,))
+
+
+def multilabel_fit(logits: Any, labels: Any, *, weights: Any = None) -> Callable:
+    fitted = cj.multilabel.fit(logits, as_findings(logits, labels), weights=weights)
+    return lambda logits: jax.nn.log_sigmoid(fitted(logits))
+
+
+def multilabel_sets(logits: Any, labels: Any) -> Any:
+    rows = (-1, logits.shape[-1])
+    return cj.multilabel.fit_sets(logits.reshape(rows), as_findings(logits, labels).reshape(rows), max_missed=0.3)
+
+
+def within_strata(logits: Any, labels: Any) -> Callable:
+    """The strata are traced wherever the logits are."""
+    sets = cj.conformal.fit(logits, labels, alpha=0.2, strata=1 * (logits[..., 0] > 0), num_strata=2)
+    return lambda logits: sets(logits, strata=1 * (logits[..., 0] > 0))
+
+
+def on_soft_labels(function: Callable) -> Callable:
+    def call(logits: Any, labels: Any, *, weights: Any = None) -> Any:
+        shares = 0.8 * jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype) + 0.2 / logits.shape[-1]
+        return function(logits, shares, weights=weights)
+
+    return call
+
+
 def decomposed(logits: Any) -> jax.Array:
     return jnp.stack(
         [*cj.uncertainty.decompose(logits), cj.uncertainty.unfamiliarity(logits, score="confidence", members=True)], -1
@@ -111,5 +140,9 @@ ENTRIES += [
     Entry("conformal", cj.conformal.fit),
     Entry("conformal_aps", functools.partial(cj.conformal.fit, score="aps")),
     Entry("conformal_raps_groups", in_pairs(cj.conformal.fit, alpha=0.2, score="raps", by_class=True)),
+    Entry("conformal_strata", within_strata),
+    Entry("conformal_multilabel_sets", multilabel_sets),
+    Entry("multilabel_fit", multilabel_fit),
+    Entry("soft_temperature", on_soft_labels(cj.calibrators.fit_temperature)),
     Entry("decompose", decomposed, takes_members=True),
 ]

@@ -9,6 +9,7 @@ import calib_jax as cj
 from support import FITS, allows, probs, synthetic
 
 LOGITS, LABELS = synthetic()
+labels_on_zeros = pytest.mark.filterwarnings("ignore:.* have a label that the logits give probability 0")
 ONES = np.ones(120, np.float32)
 WITH_ZEROS = np.where(LOGITS < -3, -np.inf, LOGITS)
 WITH_ZEROS[:2] = [[0, -np.inf, -np.inf, -np.inf], [0, 0, 0, 0]]
@@ -28,6 +29,7 @@ def test_order_weights_and_padding(name):
     assert_allclose(np.exp(weighted(LOGITS)), expected, atol=2e-3 if name in ITERATIVE else 1e-4)
 
 
+@labels_on_zeros
 @pytest.mark.parametrize("name", FITS)
 def test_rows_are_independent_and_zero_probabilities_are_legal(name):
     fitted = FITS[name](WITH_ZEROS, LABELS, weights=ONES)
@@ -38,6 +40,7 @@ def test_rows_are_independent_and_zero_probabilities_are_legal(name):
         fitted(WITH_ZEROS[:, :3])
 
 
+@labels_on_zeros
 @pytest.mark.slow
 def test_zero_probabilities_leave_the_gradient_finite():
     @jax.jit

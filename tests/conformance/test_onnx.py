@@ -20,6 +20,8 @@ SAMPLES = ROOT / "tests" / "samples"
 # A user's classes bring their own graphs (tests/shipping), and a decomposition gives no probabilities.
 ROW_BY_ROW = [x for x in ENTRIES if not x.name.startswith("own_") and x.name != "decompose"]
 ROW_BY_ROW = [x for x in ROW_BY_ROW if x.function.__module__.split(".")[:2] != ["calib_jax", "metrics"]]
+# These wrap their fits in functions, so tests/shipping/test_other_labels.py exports them.
+ROW_BY_ROW = [x for x in ROW_BY_ROW if x.name not in ("multilabel_fit", "conformal_strata")]
 # What each builder has been written for. A new field may change what a fit does, so teach its builder first.
 FIELDS = {
     "adaptation": "sharpness bias shifted method",
@@ -29,11 +31,13 @@ FIELDS = {
     "certificate": "log_odds by_uncertainty certified threshold coverage risk_bound units needed_units least_units "
     "max_risk confidence class_accepted class_errors",
     "chain": "steps",
-    "conformal_sets": "thresholds score penalty free_classes keep_top_class randomised alpha units class_units",
+    "conformal_sets": "thresholds score penalty free_classes keep_top_class randomised alpha units class_units "
+    "strata empty_share full_share",
     "ensemble_temperature": "temperature mixture",
     "histogram": "frequency smoothing",
     "isotonic": "start end value offsets smoothing shared tilt",
     "joint": "temperature pool num_members",
+    "multilabel_sets": "threshold units max_missed",
     "pool": "name trim",
     "pool_then_calibrate": "calibrator pool num_members",
     "sigmoid": "a b c",

@@ -9,7 +9,8 @@ import onnx
 
 from calib_jax._fitting.top_label import TopLabel
 from calib_jax._shipping.facts import decisions_of, meaning_of_scores, promise_of, unused_name, view_names
-from calib_jax._shipping.onnx import decisions
+from calib_jax._shipping.onnx import decisions, multilabel
+from calib_jax._shipping.onnx import numerics as nx
 from calib_jax._shipping.onnx.calibrators import calibrated
 from calib_jax._shipping.onnx.graph import Graph, Shape, Tensor, where
 from calib_jax._shipping.onnx.own import check_own_calibrators, own_graph
@@ -19,6 +20,8 @@ from calib_jax.base import Calibrator
 from calib_jax.calibrators import Chain, IsotonicRegression
 from calib_jax.ensembles import CalibrateThenPool, PoolThenCalibrate
 from calib_jax.ensembles._pools import NamedPool
+from calib_jax.multilabel import SharedScaling
+from calib_jax.multilabel._model import FindingsModel, promise_in_words
 from calib_jax.pipeline._pipeline import Pipeline
 from calib_jax.predictions._cutoffs import AmbiguousCutoffError, RawScale, base_of_logarithm, cutoffs, has_claims
 from calib_jax.predictions._model import Model
@@ -38,11 +41,13 @@ class Assembly:
             self._model(fitted)
         elif isinstance(fitted, Pipeline):
             self._pipeline(fitted)
+        elif isinstance(fitted, SharedScaling | FindingsModel):
+            self._findings(fitted)
         elif decisions_of(fitted):
             self._decide(fitted, [checked(self._input("calibrated logits, as when it was fitted"))], margin=0)
         else:
             self._calibrator(fitted)
-        self.metadata["promise"] = promise_of(fitted, self.class_names)
+        self.metadata.setdefault("promise", promise_of(fitted, self.class_names))
         if isinstance(fitted, Model | Pipeline):
             self.metadata["fingerprint"] = fitted._fingerprint()
         model = self.graph.model(producer_name="calib_jax")
@@ -72,6 +77,21 @@ class Assembly:
         members = [fitted.num_members if isinstance(fitted, CalibrateThenPool) else "K"] if is_pool else []
         logits = checked(self._input("each member's logits" if is_pool else "logits", members).rounded(), len(members))
         self._probabilities(logits.then(calibrated(fitted, logits.values)))
+
+    def _findings(self, fitted: SharedScaling | FindingsModel) -> None:
+        shape, meaning = ["N", self.classes], "each finding's calibrated risk; NaN for a bad score"
+        if isinstance(fitted, SharedScaling):
+            risks = multilabel.risks(fitted, self._input("each finding's log-odds").rounded())
+            self._output("probabilities", risks.astype(np.float32), shape, meaning)
+            return
+        kind = "log-odds" if fitted.scores == "logits" else "percentage" if fitted.percent else "probability"
+        scores = self._input(f"each finding's {kind}")
+        odds = multilabel.with_zeros_raised(fitted, multilabel.exact_odds(fitted, scores))
+        self._output("probabilities", multilabel.risks(fitted.calibrator, odds).astype(np.float32), shape, meaning)
+        if fitted.triages:
+            decided = multilabel.triage(fitted, scores, _MARGIN)
+            self._output("triage", decided, shape, "for each finding, 0 to rule out, 1 to refer, 2 to rule in")
+            self.metadata["promise"] = "\n".join(promise_in_words(fitted))
 
     def _pipeline(self, pipeline: Pipeline) -> None:
         used, members = pipeline._used(), [pipeline.num_members] * (pipeline.num_members > 1)
@@ -124,6 +144,10 @@ class Assembly:
             answer = self.graph.inline(graph, outputs[0].spoilt())
             self._output("decision", answer, shape, f"what {type(decision).__name__} decides")
             return
+        if strata := list(getattr(decision, "strata", ())):
+            if self.metadata.setdefault("strata", strata) != strata:
+                raise ValueError("A graph has one input for the stratum, but these sets have different strata.")
+            self.metadata["input"] += ", with each row's position in `strata` as the input `stratum`"
         builder = decisions.BUILDERS[type(decision)]
         claims = builder.claims(decision, outputs[0].values, margin)
         for other in outputs[1:]:
@@ -159,6 +183,9 @@ def _blended(pipeline: Pipeline, views: Tensor) -> Tensor:
 
 def _through(fitted: Model | Pipeline, logits: Checked) -> Checked:
     log_probs = logits.then(calibrated(fitted.calibrator, logits.values))
+    if isinstance(fitted, Model) and fitted.keeps_impossible:
+        highest = logits.values.max(0).squeeze(0) if fitted.num_members > 1 else logits.values
+        log_probs = log_probs.then(nx.log_softmax(where(highest > -np.inf, log_probs.values, -np.inf)).rounded())
     return log_probs if fitted.adaptation is None else log_probs.then(calibrated(fitted.adaptation, log_probs.values))
 
 

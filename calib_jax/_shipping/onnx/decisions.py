@@ -10,25 +10,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calib_jax._core.numerics import HUGE
 from calib_jax._shipping.onnx import numerics as nx
 from calib_jax._shipping.onnx.graph import Tensor, side_by_side, where
 from calib_jax.conformal import Sets
+from calib_jax.multilabel import RecallSets
 from calib_jax.predictions._cutoffs import Cutoff
 from calib_jax.referral import Certificate, Triage
 
 
-def _moved(cut: Any, margin: float) -> float:
+def moved(cut: Any, margin: float) -> float:
     return float(cut) + margin * max(abs(float(cut)), 1) if np.isfinite(cut) else float(cut)
 
 
 def _triage(triage: Triage, log_probs: Tensor, margin: float) -> Tensor:
     odds = nx.log_odds_of(log_probs, np.isin(np.arange(triage.num_classes), triage.positive))
-    return side_by_side(odds < _moved(triage.low, -margin), odds > _moved(triage.high, margin))
+    return side_by_side(odds < moved(triage.low, -margin), odds > moved(triage.high, margin))
 
 
 def _certificate(certificate: Certificate, log_probs: Tensor, margin: float) -> Tensor:
     if not certificate.by_uncertainty:
-        return nx.top_log_odds(log_probs) > _moved(certificate.log_odds, margin)
+        return nx.top_log_odds(log_probs) > moved(certificate.log_odds, margin)
     uncertainty = log_probs.graph.input("uncertainty", np.float32, ["N"]).unsqueeze(-1).astype(np.float64)
     return (nx.finite(-uncertainty) > certificate.log_odds) & ~uncertainty.is_nan()
 
@@ -42,8 +44,22 @@ def _sets(sets: Sets, log_probs: Tensor, margin: float) -> Tensor:
     else:
         scores = _adaptive_scores(sets, depths, max(margin, nx.ROUNDING))
     thresholds = np.asarray(sets.thresholds, np.float32)
-    left_out = scores > thresholds + 8 * nx.ROUNDING * np.abs(thresholds)
+    limits = thresholds + 8 * nx.ROUNDING * np.abs(thresholds)
+    if sets.score != "lac" and sets.class_units is not None:  # an impossible class ranks last
+        scores = where(depths < HUGE, scores, HUGE)
+    left_out = scores > (_for_each_stratum(limits, log_probs) if sets.strata else limits)
     return left_out & (depths > 0) if sets.keep_top_class else left_out
+
+
+def _for_each_stratum(limits: np.ndarray, rows: Tensor) -> Tensor:
+    """The limits of each row's stratum, whose position is an input. One out of range gets every class."""
+    stratum = rows.graph.input("stratum", np.int64, ["N"])
+    position = where((stratum >= 0) & (stratum < len(limits)), stratum, len(limits))
+    return rows.alike(np.vstack([limits, np.full_like(limits[:1], np.inf)])).take(position)
+
+
+def _unflagged(sets: RecallSets, odds: Tensor, margin: float) -> Tensor:
+    return nx.finite(odds) < moved(sets.threshold, -margin)
 
 
 def _sensitivity(x: Tensor) -> Tensor:
@@ -101,4 +117,5 @@ BUILDERS: dict[type, Builder] = {
     Triage: Builder(_triage, _outcome, "triage", "0 to rule out, 1 to refer, 2 to rule in"),
     Certificate: Builder(_certificate, lambda x: x.any().squeeze(-1), "accepted", "true to accept, false to refer"),
     Sets: Builder(_sets, lambda x: ~x, "set", "whether each class is in the set", for_each_class=True),
+    RecallSets: Builder(_unflagged, lambda x: ~x, "set", "whether each finding is flagged", for_each_class=True),
 }

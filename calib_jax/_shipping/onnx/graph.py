@@ -22,7 +22,8 @@ class Graph:
         self._constants: dict[tuple, Tensor] = {}
 
     def input(self, name: str, dtype: Any, shape: Shape) -> "Tensor":
-        self.proto.input.append(_declared(name, dtype, shape))
+        if name not in [each.name for each in self.proto.input]:
+            self.proto.input.append(_declared(name, dtype, shape))
         return Tensor(self, name, np.dtype(dtype))
 
     def output(self, name: str, value: "Tensor", shape: Shape) -> None:

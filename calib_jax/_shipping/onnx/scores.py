@@ -42,6 +42,9 @@ def has_one_column(model: Model) -> bool:
 def from_file(model: Model, scores: Tensor, predicted: Tensor | None) -> Checked:
     """As `_tables.kinds` reads scores [..., N, columns]. A confidence comes with its `predicted` class [N, 1]."""
     classes, scores = len(model.class_names), scores / 100 if model.percent else scores
+    is_absent = scores.equals(-np.inf)  # an option that a row lacks, if the model knows of such
+    if model.keeps_impossible and model.scores == "probs":
+        scores = where(is_absent, 0, scores)
     if base := base_of_logarithm(model):
         scores = (scores * math.log(base)).exp()
     if predicted is not None:
@@ -60,7 +63,8 @@ def from_file(model: Model, scores: Tensor, predicted: Tensor | None) -> Checked
     logits = where(legal, where(logits < -HUGE, -np.inf, logits.rounded()), np.nan)
     logits, bad = checked(logits, leading_axes=int(model.num_members > 1))
     floor = logits.max() + (np.array(finest_gaps_of(model)) - math.log(classes)).astype(np.float32)
-    return Checked(where(logits.equals(-np.inf), floor.rounded(), logits), bad)
+    is_zero = logits.equals(-np.inf) & ~is_absent if model.keeps_impossible else logits.equals(-np.inf)
+    return Checked(where(is_zero, floor.rounded(), logits), bad)
 
 
 def _from_confidence(confidence: Tensor, predicted: Tensor, classes: int) -> Tensor:
