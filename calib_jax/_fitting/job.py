@@ -139,7 +139,7 @@ def _warn_of_an_uncovered_class(sets: Sets, cases: Cases, names: Sequence[str]) 
 def _warn_of_impossible_options(fitted: Calibrated, cases: Cases, log_probs: np.ndarray) -> None:
     """Most calibrators give a logit of -inf a small probability, after which sets take it for a real option."""
     for sets in (each for each in fitted.decisions if isinstance(each, Sets) and not each.strata):
-        impossible = np.isneginf(cases.logits).reshape(-1, *log_probs.shape).all(axis=0)
+        impossible = np.isneginf(cases.logits.reshape(-1, *log_probs.shape).max(axis=0))
         revived = impossible & np.isfinite(log_probs)
         if not revived.any() or impossible[np.arange(len(log_probs)), cases.labels].any():
             return

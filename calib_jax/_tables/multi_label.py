@@ -63,7 +63,7 @@ def read_findings(
     if twice := [name for name, count in Counter(map(name_key, scores.names)).items() if count > 1]:
         raise ValueError(f"{path} has several scores for {listed(twice)}. Name one for each with --score-column.")
     columns = {name: cells for name, cells in file.columns.items() if name not in scores.headers}
-    labels, left_out, origin = np.full(scores.values.shape, -1, np.int8), {}, ""
+    labels, left_out, origin = np.full(scores.values.shape, -1, np.int8), dict[str, int](), ""
     if with_labels:
         label_file = file._replace(columns=columns) if label_path is None else _opened(label_path, hints, "labels")
         cells, origin = _paired_labels(label_file, scores, hints)

@@ -119,7 +119,7 @@ def findings_called(names: Sequence[str]) -> str:
 
 def _warn_of_one_sided_findings(fitted: SharedScaling, names: Sequence[str]) -> None:
     for side, counts in (("positive", fitted.positives), ("negative", fitted.negatives)):
-        if lacking := [names[finding] for finding in np.flatnonzero(counts == 0)]:
+        if lacking := [names[finding] for finding in np.flatnonzero(counts == 0).tolist()]:
             warn(
                 f"There is no {side} case of {findings_called(lacking)}. Such a finding's map leans on the others, and "
                 "these cases cannot check it. Label more cases."

@@ -49,7 +49,7 @@ class RecallSets(Decision):
         (slack,) = conformal_slack(self.max_missed, np.array([float(self.units)]))
         return [Promise("missed share of a case's true findings", self.max_missed, at_least=False, slack=slack)]
 
-    def misses(self, logits: Array, labels: Array) -> tuple[Any, Any]:
+    def misses(self, logits: ArrayLike, labels: ArrayLike) -> tuple[Any, Any]:
         """For logits and labels [N, ...], two arrays [N, 1]: whether a case has a finding, and the share missed."""
         flagged, labels = (x.reshape(len(x), -1) for x in at_hand(self(logits), labels))
         true, missed = (x.sum(axis=1, keepdims=True) for x in (labels == 1, (labels == 1) & ~flagged))

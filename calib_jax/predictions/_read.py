@@ -95,7 +95,7 @@ def read(
         score_columns=_as_names(score_column),
         classes=None if classes is None else tuple(classes),
         positive=_as_names(positive),
-        ignore=(*ignore, *filter(None, [id_column, case, member_column, model and model.coverage_by])),
+        ignore=(*ignore, *filter(None, [id_column, case, member_column, getattr(model, "coverage_by", None)])),
         id_column=id_column,
         scores=scores,
         sheet=sheet,

@@ -17,7 +17,7 @@ from statsmodels.stats.meta_analysis import combine_effects
 
 import calib_jax as cj
 from calib_jax._fitting.cases import Cases
-from calib_jax._fitting.job import _with_equal_chances
+from calib_jax._fitting.job import with_equal_chances
 from calib_jax.cli import main
 
 pytestmark = pytest.mark.filterwarnings("always::calib_jax.CalibrationWarning")
@@ -153,7 +153,7 @@ def test_a_thinned_sample_keeps_the_guarantee_in_simulation():
     for seed in range(1, 201):
         val = sampled_by_score(seed, 2500).dropna()[:size]
         cases = Cases.of(cj.from_binary_probs(val.p_mel.to_numpy()), 1 * (val.label == "mel"), None, val.weight)
-        kept = _with_equal_chances(cases, seed)
+        kept = with_equal_chances(cases, seed)
         triage = cj.referral.certify_triage(cases.logits, cases.labels, positive=1, min_sensitivity=0.9, weights=kept)
         broken.append(np.searchsorted(risks, float(triage.rule_out_below)) > 0.1 * len(risks))
     assert 0 < np.mean(broken) <= 0.05
