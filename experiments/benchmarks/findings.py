@@ -15,8 +15,9 @@ from scipy.special import expit, logit
 import calib_jax as cj
 
 DRAWS, FEW, MANY = 20, 100, 400
-MAX_MISSED, SET_DRAWS = 0.1, 200
-MAPIE_GRIDS = {"MAPIE": np.arange(0, 1, 0.01), "MAPIE, finer grid": np.arange(0, 0.1, 0.0005)}  # first its default
+MAX_MISSED = 0.1
+# Each has its number of draws. MAPIE's time grows with its grid.
+MAPIE_GRIDS = {"MAPIE's default grid": (np.arange(0, 1, 0.01), 200), "a fine grid": (np.arange(0, 0.1, 0.0001), 5)}
 
 
 def nll(odds: Any, labels: np.ndarray) -> float:
@@ -61,13 +62,14 @@ def mapie_sets(odds: np.ndarray, labels: np.ndarray, new: np.ndarray, thresholds
     return np.asarray(controller.calibrate(odds, labels).predict(new))[..., 0]
 
 
-def sets(odds: np.ndarray, labels: np.ndarray, seed: int, with_mapie: bool) -> dict[str, float]:
+def sets(odds: np.ndarray, labels: np.ndarray, seed: int, grid: np.ndarray | None) -> dict[str, float]:
+    """`grid` has the probabilities that MAPIE tries as thresholds, or is None to leave MAPIE out."""
     rows, test = np.split(np.random.default_rng(seed).permutation(len(odds))[: MANY + 2000], [MANY])
     flagged = {"ours": np.asarray(cj.multilabel.fit_sets(odds[rows], labels[rows], max_missed=MAX_MISSED)(odds[test]))}
-    if with_mapie:
-        for name, thresholds in MAPIE_GRIDS.items():
-            flagged[name] = mapie_sets(odds[rows], labels[rows], odds[test], thresholds)
     found = {}
+    if grid is not None:
+        flagged["MAPIE"] = mapie_sets(odds[rows], labels[rows], odds[test], grid)
+        found["flags that agree"] = np.mean(flagged["ours"] == flagged["MAPIE"])
     for name, flags in flagged.items():
         found[f"{name}: missed"] = np.mean((labels[test] * ~flags).sum(axis=1) / labels[test].sum(axis=1))
         found[f"{name}: flagged a case"] = flags.sum(axis=1).mean()
@@ -106,9 +108,10 @@ def main() -> None:
     }
     print(f"\nMean NLL a finding, over {DRAWS} draws\n{pd.DataFrame(table).T.round(4).to_string()}", flush=True)
     ill, with_mapie = labels.any(axis=1), importlib.util.find_spec("mapie") is not None
-    draws = pd.DataFrame(sets(odds[ill], labels[ill], seed, with_mapie) for seed in range(SET_DRAWS))
-    print(f"\nSets that may miss {MAX_MISSED:.0%}, from {MANY} cases with a finding, over {SET_DRAWS} draws")
-    print(draws.agg(["mean", "sem"]).T.round(4))
+    for name, (grid, count) in MAPIE_GRIDS.items():
+        draws = pd.DataFrame(sets(odds[ill], labels[ill], seed, grid if with_mapie else None) for seed in range(count))
+        print(f"\nSets that may miss {MAX_MISSED:.0%}, from {MANY} cases, over {count} draws, with {name}")
+        print(draws.agg(["mean", "sem"]).T.round(4))
 
 
 if __name__ == "__main__":
