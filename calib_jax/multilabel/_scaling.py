@@ -92,8 +92,9 @@ def fit(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = Non
     Examples:
         >>> logits = np.array([[2.0, -1.0], [-2.0, 1.0]] * 100)
         >>> labels = [[1, 0], [0, 1], [1, 0], [0, 0], [0, 0], [0, 1], [0, 0], [0, 0]] * 25
-        >>> print(np.array(jax.nn.sigmoid(cj.multilabel.fit(logits, labels)(logits[:1]))).round(1))
-        [[0.5 0.1]]
+        >>> risks = jax.nn.sigmoid(cj.multilabel.fit(logits, labels)(logits))
+        >>> print(f"{risks[0, 0]:.1f}")  # the raw risk is 0.88, but half of such cases have the finding
+        0.5
 
     References:
         Gelman and Hill, Data analysis using regression and multilevel/hierarchical models, 2007. MacKay, Bayesian
