@@ -24,7 +24,7 @@ ROW_BY_ROW = [x for x in ROW_BY_ROW if x.function.__module__.split(".")[:2] != [
 ROW_BY_ROW = [x for x in ROW_BY_ROW if x.name not in ("multilabel_fit", "conformal_strata")]
 # What each builder has been written for. A new field may change what a fit does, so teach its builder first.
 FIELDS = {
-    "adaptation": "sharpness bias shifted method",
+    "adaptation": "sharpness bias shifted method refusal",
     "affine": "scale bias floor on_log_probs",
     "bayesian": "weights slopes class_terms scales deepest pilot_slopes centre members",
     "calibrate_then_pool": "calibrators pool num_members",
