@@ -69,6 +69,7 @@ def test_each_transform_has_its_probability(name, magnitude, share):
     assert changed.mean() == approx(share, abs=0.05)
 
 
+@pytest.mark.slow
 def test_lighting_ranges():
     brighter = many(augment.HeklerPolicy(**NOTHING | {"brightness": 0.1}), np.full((1, 1, 1), 0.5, np.float32))
     assert [brighter.min(), brighter.max(), (brighter == 0.5).mean()] == approx([0.4, 0.6, 0.25], abs=0.03)

@@ -114,6 +114,7 @@ def test_the_threshold_is_certified_on_rows_that_the_calibrator_never_saw(files)
     assert not patients & seen["decision"] and len(patients | seen["decision"]) == 1500
 
 
+@pytest.mark.slow
 def test_an_uncertified_model_refers_everything(files, capsys):
     assert main(["fit", "val.csv", "-o", "model.npz", "--method", "none", "--max-risk", "0.0001"]) == 0
     assert "Not certified" in capsys.readouterr().out

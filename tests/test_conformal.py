@@ -95,6 +95,7 @@ def test_a_patient_counts_once_however_many_rows_they_have(by_class):
 
 
 @pytest.mark.parametrize("classes", [4, 40])
+@pytest.mark.slow
 def test_randomised_sets_lie_within_those_without_a_key(classes):
     logits, labels = synthetic(classes=classes)
     sets = conformal.fit(logits, labels, alpha=0.2, score="aps", key=KEY)
@@ -130,6 +131,7 @@ def test_measures_and_the_plot():
     ],
     ids=["sets", "triage"],
 )
+@pytest.mark.slow
 def test_it_can_be_a_saved_pipelines_decision(decision, tmp_path):
     logits, labels = synthetic(rows=240)
     options = {"fit": cj.calibrators.fit_temperature, "groups": np.arange(240) // 2}

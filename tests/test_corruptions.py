@@ -75,6 +75,7 @@ def test_the_steps_inside_random_corruptions():
     assert_allclose(jax.jit(_spatter.distance_to)(edges), ndimage.distance_transform_edt(~edges).clip(0, 20), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_frost_blends_a_photograph_or_a_generated_texture():
     photos = [np.full((200, 300, 3), value, np.uint8) for value in (100, 200)]
     results = jax.vmap(lambda key: corrupt(key, PHOTOS[32], "frost", 5, frost_photos=photos))(KEYS) * 255

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import types
 
@@ -61,3 +62,16 @@ def test_functions_on_one_line_differ_by_their_code():
 def test_another_process_agrees():
     script = "import test_identity as t; print([t.hidden_digest(make(0.5)) for make in t.WAYS.values()])"
     assert succeeds("-c", script, PYTHONHASHSEED="1") == succeeds("-c", script, PYTHONHASHSEED="2")
+
+
+def test_a_record_that_refers_to_itself_has_a_digest():
+    @dataclasses.dataclass
+    class Node:
+        method: object = None
+
+    def digest_with(size):
+        node = Node()
+        node.method = lambda: (node, size)
+        return hidden_digest(node.method)
+
+    assert digest_with(1) == digest_with(1) != digest_with(2)

@@ -7,6 +7,7 @@ from support import nll, synthetic
 
 
 @pytest.mark.parametrize(("temperature", "expected"), [(1.0, "none"), (2.5, "temperature"), (0.4, "temperature")])
+@pytest.mark.slow
 def test_simplest_sufficient_method_wins(temperature, expected):
     selection = select_calibrator(*synthetic(rows=6000, classes=2, temperature=temperature))
     assert selection.name == expected and f"* {expected}" in str(selection)

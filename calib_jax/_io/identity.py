@@ -33,7 +33,8 @@ def describe(value: Any) -> str:
 def is_at_default(owner: Any, field: dataclasses.Field) -> bool:
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     value = getattr(owner, field.name)
-    return (describe(value), hidden_digest(value)) == (describe(default), hidden_digest(default))
+    # The descriptions first: a value that leads back to its owner has no digest that ends, and is no default.
+    return describe(value) == describe(default) and hidden_digest(value) == hidden_digest(default)
 
 
 def is_as_before(owner: Any, field: dataclasses.Field) -> bool:

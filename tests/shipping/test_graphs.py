@@ -49,6 +49,7 @@ def never_bolder(found, expected):
 
 
 @pytest.mark.parametrize("kind", ["probs", "logits", "percent"])
+@pytest.mark.slow
 def test_a_single_score_goes_in_as_its_file_had_it(read, kind):
     scores, labels = cohort(kind)
     model = fitted(read(scores, labels, scores=kind))
