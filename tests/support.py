@@ -84,3 +84,8 @@ def padded(logits, labels):
         "labels": np.resize(np.int32(labels), 120),
         "weights": weights,
     }
+
+
+def lowered_for(platform, function, *arguments):
+    """The program's text for "cpu", "cuda" or "tpu". Lowering needs no such device."""
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
