@@ -17,7 +17,7 @@ from calib_jax.base import Augment, Fit, Pool
 from calib_jax.calibrators import fit_bayesian
 from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.pipeline._blending import choose_view_weights, first, pooled
-from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up
+from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up, match_of
 from calib_jax.pipeline._pipeline import Pipeline
 from calib_jax.selection import select_calibrator
 from calib_jax.tta._views import Predict, as_views
@@ -116,6 +116,7 @@ def fit_pipeline(
             class_names=names,
             inputs_as_given=inputs is not None and inputs.images is None,
             normalises=bool(view_weights[1:].any()),
+            decision_match=match_of(predict),
         )
         members = bare._members(cases.logits)
         if method is None:

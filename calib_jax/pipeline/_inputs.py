@@ -34,6 +34,11 @@ def cached_logits(logits: ArrayLike) -> Any:
     return logits[None, None] if logits.ndim == 2 else logits[:, None] if logits.ndim == 3 else logits
 
 
+def match_of(predict: Predict | None) -> str:
+    """The mark that `shift.FeatureReference.match` leaves on its result, which differs between any two sites."""
+    return getattr(predict, "_match_digest", "")
+
+
 def are_our_images(predict: Any, inputs: Any) -> bool:
     """Whether they are taken for [N, H, W, channels], which `predict` gets as JAX's floats in [0, 1]."""
     if is_tensor(inputs) or not can_have_views(inputs):

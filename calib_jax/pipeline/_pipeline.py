@@ -21,7 +21,7 @@ from calib_jax._fitting.site import adapted, signs_of_drift, warn_of_drift
 from calib_jax.augment import FixedView
 from calib_jax.base import Augment, Decision, Pool
 from calib_jax.pipeline._blending import blended, first, pooled
-from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up
+from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up, match_of
 from calib_jax.shift import Adaptation, Reference
 from calib_jax.tta._views import Predict
 
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from calib_jax.predictions import Evaluation
 
 _DROPPED = "The decision was dropped, because its guarantee was for the old site. Fit another with with_decision."
+_OTHER_MATCH = (
+    "The decision's guarantee does not hold here. It was fitted on the network as it was at another site, before or "
+    "after a match of its features. Label cases at this site, and fit another with with_decision and this predict."
+)
 _FEWEST_TO_WATCH = 100  # cases in a call; a server's small batches would raise a false alarm every few calls
 _MOST_AT_ONCE = 2**22  # cached scores
 
@@ -80,6 +84,7 @@ class Pipeline(Calibrated):
     mean_probs: ArrayLike | None = None
     baseline_units: int = static(default=0)
     fitted_on: FittedOn | None = None
+    decision_match: str = static(default="")  # the match of features, if any, that the decision was fitted with
 
     @property
     def num_passes(self) -> int:
@@ -102,6 +107,8 @@ class Pipeline(Calibrated):
         inputs = self._inputs(predict, images, batch_size=batch_size, mesh=mesh, progress=progress)
         if inputs is not None and not inputs.is_in_order:
             warn("This loader draws its rows in an order of its own, and the output follows that order.")
+        if self.decisions and predict is not None and match_of(predict) != self.decision_match:
+            warn(_OTHER_MATCH)
         calibrated = self._run(inputs, images)
         output = self._adapted(calibrated)
         at_hand = is_concrete(output) and jax.sharding.get_abstract_mesh().empty
@@ -172,7 +179,7 @@ class Pipeline(Calibrated):
             by_row = {name: x for name, x in {"groups": groups, "weights": weights}.items() if x is not None}
             log_probs = self._adapted(self._calibrated(logits))
             result = self._with_decisions([decide(log_probs, labels, **by_row) for decide in deciders])
-        return dataclasses.replace(result, dropped_decision=False)
+        return dataclasses.replace(result, dropped_decision=False, decision_match=match_of(predict))
 
     def evaluate(
         self,
