@@ -13,11 +13,11 @@ from jax.sharding import Mesh
 from calib_jax._core.checks import as_float, as_logits, as_numbers, check_count, is_concrete
 from calib_jax._core.tensors import is_tensor
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._runtime import pytorch, rows
 from calib_jax._runtime.batches import in_batches
 from calib_jax._runtime.images import check_images
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.base import Augment
-from calib_jax.pipeline import _batches, _torch
 from calib_jax.pipeline._tensor_views import can_have_views, looks_like_images, views_like
 from calib_jax.tta._views import Predict, ViewRunner, logits_in
 
@@ -43,7 +43,7 @@ def are_our_images(predict: Any, inputs: Any) -> bool:
     """Whether they are taken for [N, H, W, channels], which `predict` gets as JAX's floats in [0, 1]."""
     if is_tensor(inputs) or not can_have_views(inputs):
         return False
-    return not _torch.is_module(predict) or (inputs.dtype == np.uint8 and inputs.shape[3] <= 4)
+    return not pytorch.is_module(predict) or (inputs.dtype == np.uint8 and inputs.shape[3] <= 4)
 
 
 class Inputs:
@@ -77,35 +77,35 @@ class Inputs:
         self.batches = itertools.chain([first], batches)
         self.look_like_images, self.come_with_labels = looks_like_images(first.inputs), first.labels is not None
 
-    def _batches_of(self, inputs: Any) -> Iterator[_batches.Batch]:
-        if _torch.is_loader(inputs):
-            inputs, self.is_in_order = _torch.in_order(inputs)
-        if _batches.is_stream(inputs):
+    def _batches_of(self, inputs: Any) -> Iterator[rows.Batch]:
+        if pytorch.is_loader(inputs):
+            inputs, self.is_in_order = pytorch.in_order(inputs)
+        if rows.is_stream(inputs):
             self.num_batches = None
             with contextlib.suppress(TypeError):
                 self.num_batches = len(inputs)
-            return _batches.streamed(inputs)
-        inputs = _batches.as_rows(inputs)
-        self.count = _batches.count_rows(inputs)
+            return rows.streamed(inputs)
+        inputs = rows.as_rows(inputs)
+        self.count = rows.count_rows(inputs)
         if not is_concrete(inputs):
             self.num_batches = 1
-            return iter([_batches.Batch(inputs)])
+            return iter([rows.Batch(inputs)])
         self.num_batches = -(-self.count // self.batch_size)
-        return _batches.sliced(inputs, self.count, self.batch_size)
+        return rows.sliced(inputs, self.count, self.batch_size)
 
     def logits(
         self, views: Mapping[int, Augment], seed: int, tail: Tail = lambda logits, _: logits, traced: bool = False
     ) -> Array:
         """What `tail` makes of each batch, joined along the rows."""
-        key, is_module = jax.random.key(seed), _torch.is_module(self.predict)
-        with _torch.in_inference(self.predict) if is_module else contextlib.nullcontext(self.predict) as predict:
+        key, is_module = jax.random.key(seed), pytorch.is_module(self.predict)
+        with pytorch.in_inference(self.predict) if is_module else contextlib.nullcontext(self.predict) as predict:
             if self.images is None:
                 return self._of_batches(predict, key, views, tail)
             runner = ViewRunner(predict, key, views)
 
-            def on_batch(batch: Any, rows: Any) -> list[Any]:
+            def on_batch(batch: Any, positions: Any) -> list[Any]:
                 # All images draw as image 0, so a row does not depend on its place in a set.
-                return tail([_with_members(x) for x in runner(batch, 0 * rows)], rows[0])
+                return tail([_with_members(x) for x in runner(batch, 0 * positions)], positions[0])
 
             options: dict[str, Any] = {"batch_size": self.batch_size, "mesh": self.mesh, "progress": self.progress}
             return in_batches(on_batch, self.images, axis=-2, traced=traced, **options)
@@ -114,7 +114,7 @@ class Inputs:
         parts, labels, first_row = [], [], 0
         with progress_bar("Predicting", self.num_batches, self.progress) as bar:
             for batch in self.batches:
-                count = _batches.count_rows(batch.inputs)
+                count = rows.count_rows(batch.inputs)
                 if views and not can_have_views(batch.inputs):
                     raise ValueError(
                         "Views are for images, as one array or tensor of four axes, and these inputs are "
