@@ -22,6 +22,7 @@ theme:
 
 markdown_extensions:
   - admonition
+  - pymdownx.arithmatex: {generic: true}
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -75,26 +76,32 @@ nav:
       - data.md
       - devices.md
       - architecture.md
-      - API:
-          - calib_jax: api/index.md
-          - augment: api/augment.md
-          - calibrators: api/calibrators.md
-          - conformal: api/conformal.md
-          - corruptions: api/corruptions.md
-          - data: api/data.md
-          - ensembles: api/ensembles.md
-          - metrics: api/metrics.md
-          - models: api/models.md
-          - multilabel: api/multilabel.md
-          - parallel: api/parallel.md
-          - plots: api/plots.md
+  - API:
+      - The main names: api/index.md
+      - Conventions: conventions.md
+      - The rest:
+          - Top level: api/top-level.md
           - predictions: api/predictions.md
-          - referral: api/referral.md
-          - report: api/report.md
+          - calibrators: api/calibrators.md
           - selection: api/selection.md
-          - shift: api/shift.md
-          - sklearn: api/sklearn.md
-          - storage: api/storage.md
-          - training: api/training.md
-          - tta: api/tta.md
+          - metrics: api/metrics.md
           - uncertainty: api/uncertainty.md
+          - referral: api/referral.md
+          - conformal: api/conformal.md
+          - shift: api/shift.md
+          - multilabel: api/multilabel.md
+          - ensembles: api/ensembles.md
+          - tta: api/tta.md
+          - augment: api/augment.md
+          - plots: api/plots.md
+          - report: api/report.md
+          - sklearn: api/sklearn.md
+      - Extending the library:
+          - Contracts: api/extending.md
+          - storage: api/storage.md
+      - For the studies:
+          - data: api/data.md
+          - models: api/models.md
+          - training: api/training.md
+          - corruptions: api/corruptions.md
+          - parallel: api/parallel.md

@@ -1,12 +1,15 @@
-"""MkDocs hooks that bring the studies' results and the notebooks into the site. They lie outside `docs`."""
+"""MkDocs hooks that typeset formulas, and bring in the studies' results and the notebooks from outside `docs`."""
 
+import html
 import re
 from pathlib import Path
 from typing import Any
 
+from latex2mathml.converter import convert
 from mkdocs.structure.files import File, Files
 
 _ROOT = Path(__file__).parents[1]
+_FORMULA = re.compile(r'(?s)<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>')
 
 
 def on_files(files: Files, config: Any) -> Files:
@@ -18,3 +21,13 @@ def on_files(files: Files, config: Any) -> Files:
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Links are written for the repository, where those folders lie one level higher."""
     return re.sub(r"\.\./(?=(experiments|notebooks)/)", "", markdown)
+
+
+def on_page_content(content: str, **_: Any) -> str:
+    """LaTeX becomes MathML, which a browser draws without a script or a network."""
+
+    def typeset(match: re.Match) -> str:
+        mathml = convert(html.unescape(match[2]), display="block" if match[1] == "div" else "inline")
+        return f'<{match[1]} class="formula">{mathml}</{match[1]}>'
+
+    return _FORMULA.sub(typeset, content)

@@ -1,34 +1,26 @@
-"""Run the guides' examples for their pictures, and the notebooks for their outputs: `make pictures`."""
+"""Refresh the pages' outputs and pictures, and the notebooks' outputs: `make pictures`.
+
+Name pages or notebooks to refresh only those.
+"""
 
 import contextlib
-import re
-import shlex
+import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import nbclient
 import nbformat
+from blocks import run_examples, with_outputs, write_photos
 
 from calib_jax.cli import main
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-
-
-def run_examples(page: Path, run_command: Callable[[list[str]], object]) -> None:
-    """A page's Python and shell blocks, in order, in the working directory."""
-    names: dict[str, Any] = {}
-    for language, block in re.findall(r"(?s)```(python|sh)\n(.*?)```", page.read_text()):
-        if language == "python":
-            exec(block, names)
-            continue
-        for line in block.replace("\\\n", "").splitlines():
-            run_command(shlex.split(line, comments=True))
 
 
 def executed(path: Path, folder: Path) -> Any:
@@ -41,19 +33,33 @@ def executed(path: Path, folder: Path) -> Any:
     return notebook
 
 
+def run_command(words: list[str]) -> None:
+    if words[:1] == ["calib-jax"] and words[1] != "demo" and main(words[1:]) == 1:
+        raise RuntimeError(f"This command failed: {' '.join(words)}")
+
+
+def refresh_page(page: Path, folder: Path) -> None:
+    markdown = page.read_text()
+    if "imagenette/" in markdown and page in GUIDES:
+        if "CALIB_JAX_DATA" not in os.environ:
+            print("  left as it is: CALIB_JAX_DATA must name a folder that holds imagenette/")
+            return
+        (folder / "imagenette").symlink_to(Path(os.environ["CALIB_JAX_DATA"], "imagenette"))
+    write_photos(folder / "photos")
+    page.write_text(with_outputs(markdown, run_examples(markdown, run_command)))
+    for picture in folder.glob("*.png"):
+        shutil.copy(picture, page.parent)
+
+
 def redraw(path: Path) -> None:
     print(path.name, flush=True)
-    if path.suffix == ".md" and ".png" not in path.read_text():
-        return
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if path.suffix == ".ipynb":
             nbformat.write(executed(path, Path(folder)), path)
-            return
-        run_examples(path, lambda words: words[:1] == ["calib-jax"] and main(words[1:]))
-        for picture in Path(folder).glob("*.png"):
-            shutil.copy(picture, path.parent)
+        else:
+            refresh_page(path, Path(folder))
 
 
 if __name__ == "__main__":
-    for path in [Path(name).resolve() for name in sys.argv[1:]] or [*GUIDES, *NOTEBOOKS]:
+    for path in [Path(name).resolve() for name in sys.argv[1:]] or [*PAGES, *GUIDES, *NOTEBOOKS]:
         redraw(path)

@@ -1,4 +1,4 @@
-"""Every example in the docstrings, the README, the docs and the notebooks runs."""
+"""Every example in the docstrings, the README, the docs and the notebooks runs, and prints what it shows."""
 
 import doctest
 import importlib
@@ -10,9 +10,9 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from blocks import agree, run_examples, with_outputs, write_photos
 from public_names import public_names
-from redraw import GUIDES, NOTEBOOKS, executed, run_examples
+from redraw import GUIDES, NOTEBOOKS, PAGES, executed
 
 import calib_jax as cj
 from calib_jax._core.frozen import KINDS
@@ -23,12 +23,11 @@ from support import ROOT, members, synthetic
 
 # Examples may show what the library warns of.
 pytestmark = pytest.mark.filterwarnings("ignore::calib_jax.CalibrationWarning")
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_every_module_has_its_page():
     modules = {name for name in cj.__all__ if inspect.ismodule(getattr(cj, name))}
-    assert {page.stem for page in (ROOT / "docs" / "api").iterdir()} == modules | {"index"}
+    assert {page.stem for page in (ROOT / "docs" / "api").iterdir()} == modules | {"index", "top-level", "extending"}
 
 
 def test_the_version_is_the_same_everywhere():
@@ -56,9 +55,7 @@ def users_files(tmp_path, monkeypatch):
         )
         frame.to_csv(f"{name}.csv", index=False)
     np.savez("members.npz", **dict(zip(("logits", "labels"), members(), strict=True)))
-    for index in range(20):
-        (folder := tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (40, 36), (200 * (index % 2), index, 90)).save(folder / f"{index}.png")
+    write_photos(tmp_path / "photos")
 
 
 @pytest.mark.usefixtures("users_files")
@@ -69,7 +66,7 @@ def test_examples_and_links(page, request):
         assert (page.parent / target).exists(), target
     if "load_pretrained(" in page.read_text():
         request.getfixturevalue("shared")  # runs that have the data also reach the hub
-    run_examples(page, run_command)
+    check_examples(page)
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
@@ -81,10 +78,38 @@ def test_a_guide_runs_in_an_empty_folder_and_draws_its_pictures(page, tmp_path, 
         (tmp_path / "imagenette").symlink_to(request.getfixturevalue("shared") / "imagenette")
     monkeypatch.chdir(tmp_path)
     try:
-        run_examples(page, run_command)
+        examples = check_examples(page)
     finally:
         KINDS.pop("mylab.flattening", None)
+    assert all(example.shown is not None for example in examples if example.needs_output), "an output is not shown"
     assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"\]\(([\w-]+\.png)", page.read_text()))
+
+
+def check_examples(page):
+    examples = list(run_examples(page.read_text(), run_command))
+    stale = [f"It shows\n{each.shown}but printed\n{each.printed}" for each in examples if each.is_stale]
+    assert not stale, "\n".join([*stale, f"If the new output is right: make pictures ARGS={page.relative_to(ROOT)}"])
+    return examples
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("Met:  NLL 0.251\non 1,201 rows, on 2031-02-03", True),
+        ("Met: NLL 0.270 on 1,200 rows, on 2026-01-01", False),
+        ("Met: NLL -0.250 on 1,200 rows, on 2026-01-01", False),
+        ("Met: NLL nan on 1,200 rows, on 2026-01-01", False),
+        ("Broken: NLL 0.250 on 1,200 rows, on 2026-01-01", False),
+    ],
+)
+def test_an_output_may_differ_only_in_last_digits_dates_and_spacing(printed, expected):
+    assert agree("Met: NLL 0.250 on 1,200 rows, on 2026-01-01", printed) == expected
+
+
+def test_a_stale_output_is_noticed_and_replaced():
+    page = "```python\nprint(2 * 3)\n```\n\n```text\n9\n```\n\n```sh\nmake test\n```\n\n```text\nkept\n```\n"
+    assert [example.is_stale for example in run_examples(page, run_command)] == [True, False]
+    assert with_outputs(page, run_examples(page, run_command)) == page.replace("9", "6")
 
 
 def run_command(words):
