@@ -1,6 +1,7 @@
 """Made-up inputs and float64 references that several test files use."""
 
 import contextlib
+import ctypes
 import dataclasses
 import os
 import subprocess
@@ -14,6 +15,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 import calib_jax as cj
+from calib_jax._core import backend
 from experiments.accelerator.enrolled import members, synthetic  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -89,3 +91,27 @@ def padded(logits, labels):
 def lowered_for(platform, function, *arguments):
     """The program's text for "cpu", "cuda" or "tpu". Lowering needs no such device."""
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+@contextlib.contextmanager
+def as_on_an_accelerator():
+    """Make every choice as for an accelerator, and list the size of each JAX array that is read on the host.
+
+    On a CPU such a read is no transfer, so JAX's transfer guard misses it, and NumPy takes the memory through the
+    buffer protocol without running any Python. So that protocol is switched off here: a GPU's arrays lack it too.
+    """
+    sizes, array_type = [], type(jax.device_put(0))
+    read = array_type._value
+
+    def counted(array):
+        sizes.append(array.size)
+        return read.fget(array)
+
+    # `tp_as_buffer` is the 21st word of a type object.
+    protocol = ctypes.c_void_p.from_address(id(array_type) + 20 * ctypes.sizeof(ctypes.c_void_p))
+    kept, protocol.value, array_type._value = protocol.value, None, property(counted)
+    try:
+        with backend.choosing("accelerator"):
+            yield sizes
+    finally:
+        protocol.value, array_type._value = kept, read

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 Result = TypeVar("Result")
@@ -29,6 +30,11 @@ def by_backend(*arguments: Any, cpu: Callable[..., Result], accelerator: Callabl
     forced = _forced.get()
     if forced is not None:
         return (cpu if forced == "cpu" else accelerator)(*arguments)
+    return by_compiler(*arguments, cpu=cpu, accelerator=accelerator)
+
+
+def by_compiler(*arguments: Any, cpu: Callable[..., Result], accelerator: Callable[..., Result]) -> Result:
+    """`by_backend` that `choosing` cannot override, for code that only its own platform's compiler gets right."""
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
@@ -36,6 +42,23 @@ def runs_on_cpu(*inputs: Any) -> bool:
     """For a choice that Python makes: whether work on these pytrees of arrays, or on this mesh, runs on a CPU."""
     forced = _forced.get()
     return (forced or _platform_of(inputs)) == "cpu"
+
+
+def on_accelerator(x: Any) -> bool:
+    """Whether `x` is an array that NumPy could read only by waiting for a device and copying it."""
+    return isinstance(x, jax.Array) and not runs_on_cpu(x)
+
+
+def summarised(function: Callable[[Any], Result], x: Any) -> Result:
+    """`function(x)` as NumPy's values, where `x` is not traced and the result is small, such as a flag.
+
+    `function` may use only operators and methods, because it gets an accelerator's array as it is, and any other as
+    NumPy's, which compiles nothing.
+    """
+    if not on_accelerator(x):
+        return function(np.asarray(x))
+    with jax.ensure_compile_time_eval():
+        return jax.device_get(function(x))
 
 
 def _platform_of(inputs: Any) -> str:
@@ -54,6 +77,7 @@ def map_items(function: Callable[[Any], Result], items: Any, *, entries: int) ->
 
     `entries` is about how many numbers `function` holds in memory for one item.
     """
+    function = jax.jit(function, inline=True)  # so that both choices share one trace of it
     return by_backend(
         items,
         cpu=functools.partial(jax.lax.map, function),

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import on_accelerator, summarised
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import Array, ArrayLike
 
@@ -42,7 +43,7 @@ def at_hand(*arrays: Any) -> tuple[Any, ...]:
 
 
 def all_within(values: ArrayLike, low: float, high: float) -> bool:
-    return bool(((np.asarray(values) >= low) & (np.asarray(values) <= high)).all())
+    return bool(summarised(lambda x: ((x >= low) & (x <= high)).all(), values))
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
@@ -150,9 +151,10 @@ def as_soft_labels(labels: Any) -> Any:
     """As floats. One-hot rows that are at hand become class indices, which gives the hard result to the last bit."""
     if not is_concrete(labels) or not getattr(labels, "is_fully_addressable", True):
         return as_float(labels)
-    shares = _as_host_float(labels)
-    is_one_hot = ((shares == 0) | (shares == 1)).all() and (shares.sum(axis=-1) == 1).all()
-    return shares.argmax(axis=-1).astype(np.int32) if is_one_hot else shares
+    shares = labels if on_accelerator(labels) else _as_host_float(labels)
+    if summarised(lambda x: ((x == 0) | (x == 1)).all() & (x.sum(axis=-1) == 1).all(), shares):
+        return shares.argmax(axis=-1).astype(np.int32)
+    return as_float(shares) if on_accelerator(shares) else shares
 
 
 def is_soft(labels: Any) -> bool:
@@ -184,8 +186,8 @@ def as_row_scores(name: str, scores: ArrayLike, shape: tuple[int, ...] | None = 
         check_shape(name, scores, shape, f"{list(shape)}, one number a row")
     if 0 in scores.shape:
         raise ValueError(f"{name} must not be empty.")
-    if is_concrete(scores) and (bad := np.asarray(scores != scores)).any():
-        raise ValueError(f"{name} must be numbers, but {describe_row(bad)} is NaN.")
+    if is_concrete(scores) and summarised(lambda x: (x != x).any(), scores):
+        raise ValueError(f"{name} must be numbers, but {describe_row(np.asarray(scores != scores))} is NaN.")
     return scores
 
 

@@ -4,9 +4,10 @@ A kernel sees clean input: float logits, and rows of weight 0 blanked out. If a 
 spoilt (NaN with a NaN gradient, False or -1); outside a transformation the host then finds the row and raises.
 
 Our own kernels get extra rows (see `padding`), unless they ask for `exact_rows`: those whose result grows with the
-rows, or that take further arrays with a value for each row. Those with `costly_rows` get fewer.
+rows. Those with `costly_rows` get fewer. A further array with a value for each row must be marked as `PerRow`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -35,6 +36,7 @@ from calib_jax._core.padding import can_pad, padded, padded_count, row_by_row
 from calib_jax._core.sharding import WHOLE, varying_like, with_automatic_axes
 from calib_jax._core.status import warn_about
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.waiting import when_known
 
 Result = TypeVar("Result")
 ROWS, MEMBERS_AND_ROWS = "..., N, C", "K, ..., N, C"
@@ -44,6 +46,15 @@ class _Rows(NamedTuple):
     logits: Any
     labels: Any
     weights: Any
+
+
+class PerRow(NamedTuple):
+    """Marks a kernel's further argument that has one value for each row, flat or shaped like the rows, or is None.
+
+    The kernel gets the bare values. If the rows are padded, these are flattened and padded too, with zeros.
+    """
+
+    values: Any
 
 
 def on_labelled(
@@ -108,12 +119,13 @@ def on_logits(
     """
     logits = as_logits(logits, "K, ..., C" if members else "..., C")
 
-    def run(logits: Any) -> tuple[Result, Array]:
-        return compiled(_each_row, logits, arrays, kernel=kernel, options=tuple(options.items()), members=members)
+    def run(logits: Any, count: int | None = None) -> tuple[Result, Array]:
+        bare = _unmarked(arrays, count)
+        return compiled(_each_row, logits, bare, kernel=kernel, options=tuple(options.items()), members=members)
 
     exact_rows |= members and logits.ndim > 3  # padding merges axes, which would hide views among the members
     if not exact_rows and can_pad(logits, arrays) and is_all_ours((kernel, arrays, options)):
-        result, flags = row_by_row(run, logits, range(members, logits.ndim - 1))
+        result, flags = row_by_row(lambda x: run(x, x.shape[-2]), logits, range(members, logits.ndim - 1))
     else:
         result, flags = run(_settled(logits))
     _report(flags, _Rows(logits, None, None))
@@ -149,12 +161,14 @@ def _run(
     costly_rows: bool = False,
 ) -> Result:
     ready = _Rows(_settled(rows.logits), _narrowed(rows.labels), rows.weights)
+    count = None
     if not exact_rows and can_pad(*ready, arrays) and is_all_ours((kernel, arrays, options)):
         ready = _with_weightless_rows(ready, members, costly_rows)
+        count = len(ready.weights)
     result, flags = compiled(
         _all_rows,
         ready,
-        arrays,
+        _unmarked(arrays, count),
         kernel=kernel,
         options=tuple(options.items()),
         members=members,
@@ -169,15 +183,23 @@ def _with_weightless_rows(rows: _Rows, members: bool, costly: bool) -> _Rows:
     logits, labels, weights = rows
     shape = logits.shape[members:-1]
     count, row_axes = padded_count(math.prod(shape), logits.size, costly=costly), range(len(shape))
-    if weights is None or weights.dtype == bool:  # one dtype, so one compilation
-        weights = np.ones(shape, np.float32) if weights is None else np.asarray(weights, np.float32)
+    weights = padded(np.ones(shape, np.float32) if weights is None else weights, row_axes, count)
     return _Rows(
         padded(logits, range(members, logits.ndim - 1), count),
         None
         if labels is None
         else padded(labels, row_axes, count).astype(labels.dtype if is_soft(labels) else np.int32),
-        padded(weights, row_axes, count),
+        weights.astype(np.float32) if weights.dtype == bool else weights,  # one dtype, so one compilation
     )
+
+
+def _unmarked(arrays: tuple, count: int | None) -> tuple:
+    """The kernel's further arguments, with those marked `PerRow` padded to any `count`."""
+
+    def bare(values: Any) -> Any:
+        return values if values is None or count is None else padded(values, range(values.ndim), count)
+
+    return tuple(bare(x.values) if isinstance(x, PerRow) else x for x in arrays)
 
 
 def _settled(logits: Any) -> Any:
@@ -194,9 +216,12 @@ def _narrowed(labels: Any) -> Any:
 
 
 def _report(flags: Array, rows: _Rows) -> None:
-    if not is_concrete(flags):
-        return
-    valid, within_unit_range = np.asarray(flags)
+    if is_concrete(flags):
+        when_known(flags, functools.partial(_explain, rows), entries=rows.logits.size)
+
+
+def _explain(rows: _Rows, flags: np.ndarray) -> None:
+    valid, within_unit_range = flags
     if valid and not within_unit_range:
         return
     if not is_concrete(rows):  # under an eager grad, the values are still there

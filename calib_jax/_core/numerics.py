@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import by_backend, by_compiler
 from calib_jax._core.loops import repeat
 from calib_jax._core.types import Array
 
@@ -32,7 +33,7 @@ def materialised(x: Array) -> Array:
     def through_a_branch(x: Array) -> Array:
         return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
-    return jax.lax.platform_dependent(x, cpu=through_a_branch, default=jax.lax.optimization_barrier)
+    return by_compiler(x, cpu=through_a_branch, accelerator=jax.lax.optimization_barrier)
 
 
 def sum_of_products(a: Array, b: Array, *, axis: int) -> Array:
@@ -61,16 +62,20 @@ def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
     if jax.export.is_symbolic_dim(count := arrays[0].shape[0]):
         return function(*arrays)
     size = max(_CACHED_ENTRIES * count // arrays[0].size, 1)
-    if jax.default_backend() != "cpu" or count <= 2 * size:
+    if count <= 2 * size:
         return function(*arrays)
+    at_once = jax.jit(function, inline=True)  # whose one trace also gives the shapes
 
-    def fill(block: Array, results: Any) -> Any:
-        start = block * size  # both calls clamp this, so the last block overlaps the one before
-        part = function(*(jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays))
-        return jax.tree.map(lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part)
+    def block_by_block(*arrays: Array) -> Any:
+        def fill(block: Array, results: Any) -> Any:
+            start = block * size  # both calls clamp this, so the last block overlaps the one before
+            part = function(*(jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays))
+            return jax.tree.map(lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part)
 
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
-    return repeat(fill, empty, times=-(-count // size))
+        empty = jax.tree.map(jnp.zeros_like, at_once.eval_shape(*arrays))
+        return repeat(fill, empty, times=-(-count // size))
+
+    return by_backend(*arrays, cpu=block_by_block, accelerator=at_once)
 
 
 def class_index(logits: Array) -> Array:

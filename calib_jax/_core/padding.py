@@ -1,13 +1,21 @@
-"""Rounding row counts up to a few sizes on the host, so that nearby counts share one compilation."""
+"""Rounding row counts up to a few sizes, so that nearby counts share one compilation.
 
+On a CPU, NumPy adds and removes the rows, which compiles nothing. An accelerator's arrays stay where they are, and a
+new count compiles only the small programs that pad and cut them.
+"""
+
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import on_accelerator
 from calib_jax._core.checks import is_concrete
+from calib_jax._core.sharding import is_on_one_device
 
 Result = TypeVar("Result")
 
@@ -24,13 +32,8 @@ def can_pad(scores: Any, *others: Any) -> bool:
         is_concrete(arrays)
         and scores.size <= _MOST_ENTRIES
         and jax.sharding.get_abstract_mesh().empty
-        and all(map(_is_on_one_device, arrays))
+        and all(map(is_on_one_device, arrays))
     )
-
-
-def _is_on_one_device(x: jax.Array) -> bool:
-    """With no spec either, so that an array of another shape can take its sharding."""
-    return x.sharding.num_devices == 1 and not getattr(x.sharding, "spec", ())
 
 
 def padded_count(rows: int, entries: int, *, costly: bool = False) -> int:
@@ -42,6 +45,9 @@ def padded_count(rows: int, entries: int, *, costly: bool = False) -> int:
 
 def padded(x: Any, row_axes: range, count: int, *, copies: bool = False) -> Any:
     """`x` with `row_axes` merged into one of `count` rows. The new rows are zeros, or `copies` of the first."""
+    if on_accelerator(x):
+        is_ready = x.shape[row_axes.start : row_axes.stop] == (count,)
+        return x if is_ready else _padded_on_device(x, row_axes, count, copies)
     values, axis = np.asarray(x), row_axes.start
     values = values.reshape(*values.shape[:axis], -1, *values.shape[row_axes.stop :])
     whole = np.zeros((*values.shape[:axis], count, *values.shape[axis + 1 :]), values.dtype)
@@ -50,6 +56,15 @@ def padded(x: Any, row_axes: range, count: int, *, copies: bool = False) -> Any:
     if copies:
         by_row[rows:] = by_row[:1]
     return jax.device_put(whole, x.sharding) if isinstance(x, jax.Array) and x.committed else whole
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _padded_on_device(x: jax.Array, row_axes: range, count: int, copies: bool) -> jax.Array:
+    axis = row_axes.start
+    values = x.reshape(*x.shape[:axis], -1, *x.shape[row_axes.stop :])
+    first = jax.lax.slice_in_dim(values, 0, 1, axis=axis)
+    added = jnp.repeat(first if copies else jnp.zeros_like(first), count - values.shape[axis], axis)
+    return jnp.concatenate([values, added], axis)
 
 
 def row_by_row(function: Callable[[Any], tuple[Result, Any]], scores: Any, row_axes: range) -> tuple[Result, Any]:
@@ -61,9 +76,14 @@ def row_by_row(function: Callable[[Any], tuple[Result, Any]], scores: Any, row_a
     result, rest = function(padded(scores, row_axes, count, copies=True))
 
     def cut(x: Any) -> Any:
-        if not is_concrete(x):  # a constant inside a user's transformation
-            return x[:rows].reshape(shape + x.shape[1:])
+        if not is_concrete(x) or on_accelerator(x):  # a constant inside a user's transformation gives a tracer
+            return x if shape == (count,) else _first_rows(x, shape)
         # On the host, because slicing a JAX array compiles for each shape too.
         return jax.device_put(np.asarray(x)[:rows].reshape(shape + x.shape[1:]), x.sharding if x.committed else None)
 
     return jax.tree.map(cut, result), rest
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _first_rows(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x[: math.prod(shape)].reshape(shape + x.shape[1:])

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import summarised
 from calib_jax._core.checks import SUM_TOLERANCE, as_float, as_logits, as_numbers, describe_row, is_concrete
 from calib_jax._core.numerics import log_or_minus_infinity, nan_unless
 from calib_jax._core.padding import can_pad, row_by_row
@@ -25,7 +26,7 @@ def from_probs(probs: ArrayLike) -> Array:
     """
     probs = as_logits(probs, name="probs")
     logits, bad = _by_row(_from_probs, probs, probs.ndim - 1)
-    if is_concrete(bad) and np.asarray(bad).any():
+    if is_concrete(bad) and summarised(lambda x: x.any(), bad):
         raise ValueError(
             f"probs must be non-negative and sum to 1, but {describe_row(np.asarray(bad))} does not. "
             "Logits need no conversion; divide other scores by their sum."
@@ -61,7 +62,8 @@ def from_binary_probs(p: ArrayLike) -> Array:
         [[0.0, 1.0]]
     """
     p = _binary("p", p)
-    if is_concrete(p) and (bad := (np.asarray(p) < 0) | (np.asarray(p) > 1)).any():
+    if is_concrete(p) and summarised(lambda x: ((x < 0) | (x > 1)).any(), p):
+        bad = (np.asarray(p) < 0) | (np.asarray(p) > 1)
         raise ValueError(
             f"p must lie in [0, 1], but {describe_row(bad)} does not. For log-odds use from_binary_logits."
         )

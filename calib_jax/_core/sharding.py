@@ -22,6 +22,11 @@ def with_automatic_axes(function: Callable[..., T], *arguments: Any, result: Any
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arguments)
 
 
+def is_on_one_device(x: jax.Array) -> bool:
+    """With no spec either, so that an array of another shape can take its sharding."""
+    return x.sharding.num_devices == 1 and not getattr(x.sharding, "spec", ())
+
+
 def is_in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import as_weights, describe_row, is_concrete, warn
+from calib_jax._core.backend import on_accelerator, summarised
+from calib_jax._core.checks import as_float, as_weights, describe_row, is_concrete, warn
 from calib_jax._core.types import Array, ArrayLike
 
 _MANY_COPIES, _MANY_FRACTIONAL_COPIES = 3, 2  # the mean weight above which counts are in doubt
@@ -32,10 +34,10 @@ def weights_as_evidence(weights: np.ndarray) -> np.ndarray:
 def warn_unless_counts(weights: ArrayLike | None) -> None:
     if weights is None or not is_concrete(weights):
         return
-    used = np.asarray(weights, float)[np.asarray(weights) > 0]
-    if len(used) and used.mean() > (_MANY_FRACTIONAL_COPIES if (used % 1).any() else _MANY_COPIES):
+    used, total, fractional = summarised(lambda x: ((x > 0).sum(), x.sum(), (x % 1).any()), _as_floats(weights))
+    if total > used * (_MANY_FRACTIONAL_COPIES if fractional else _MANY_COPIES):
         warn(
-            f"weights count as rows, so these {len(used):,} rows are taken as the evidence of {used.sum():,.0f}. "
+            f"weights count as rows, so these {used:,} rows are taken as the evidence of {total:,.0f}. "
             "Unless each really stands for that many labelled cases, the fit will be too sure of itself: "
             "pass weights * weights.sum() / (weights**2).sum(), which sum to the effective sample size."
         )
@@ -61,6 +63,13 @@ def is_mask(weights: Any) -> Any:
 def check_mask(weights: ArrayLike | None, advice: str) -> None:
     """Negative weights and NaN are left for the guard to name."""
     if weights is not None and is_concrete(weights):
-        values = np.asarray(weights, float)
-        if values.size and (values >= 0).all() and not is_mask(values):
+        values = _as_floats(weights)
+        if values.size and summarised(lambda x: (x >= 0).all() & ~is_mask(x), values):
             raise ValueError(f"The guarantee counts each case once, so weights must be a mask of 0 and 1. {advice}")
+
+
+def _as_floats(weights: Any) -> Any:
+    if not on_accelerator(weights):
+        return np.asarray(weights, float)
+    with jax.ensure_compile_time_eval():
+        return as_float(weights)
