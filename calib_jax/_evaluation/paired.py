@@ -13,6 +13,7 @@ from calib_jax._evaluation.resampling import CONFIDENCE, Sample, ends, plain
 from calib_jax._evaluation.risks import counter, exact_tally, odds_of
 from calib_jax._evaluation.row_scores import RowScores
 from calib_jax._evaluation.tally import Tally
+from calib_jax._io.options import option
 
 LABELS = {"auroc": "AUROC", "nll": "NLL", "brier": "Brier", "accuracy": "Accuracy"}
 LOWER_IS_BETTER = ("nll", "brier")
@@ -48,7 +49,8 @@ class Differences:
         if summary["positive"]:
             text += f" AUROC, Brier and net benefit are about the risk of {any_of(summary['positive'])}."
         else:
-            text += " Brier is summed over the classes. For AUROC and net benefit, name a class with --positive."
+            text += " Brier is summed over the classes."
+            text += f" For AUROC and net benefit, name a class with {option('positive')}."
         text += " Lower is better for NLL and Brier."
         return f"{text} Each interval stands alone, and the headline allows for there being several."
 

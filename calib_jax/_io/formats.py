@@ -16,6 +16,7 @@ import numpy as np
 
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.delimited import split_lines
+from calib_jax._io.options import option
 from calib_jax._io.tables import MAX_BYTES, TEXT, Table, as_cell, from_rows, listed, name_key
 
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]  # the first that decodes counts
@@ -99,7 +100,7 @@ def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: s
         visible = [x.name for x in book.sheets_metadata if x.visible == SheetVisibleEnum.Visible and x.name in filled]
         choices = [name for name in visible if _holds_numbers(sheets[name])] or visible
     if len(choices) != 1:
-        raise ValueError(f"{path} has the sheets {listed(sheets)}. Name the one to read with --sheet.")
+        raise ValueError(f"{path} has the sheets {listed(sheets)}. Name the one to read with {option('sheet')}.")
     cells = (list(map(as_cell, row)) for row in sheets[choices[0]])
     rows = ((line, row) for line, row in enumerate(cells, 1) if "".join(row).strip())
     return dataclasses.replace(from_rows(path, rows, known_columns), sheet=choices[0])

@@ -1,4 +1,7 @@
-"""How a message names an option: as a keyword in Python, and as a flag while the command runs."""
+"""How a message names an option: as a keyword in Python, and as a flag while the command runs.
+
+Every flag is its keyword with dashes. Call these functions when the message is written, never at import.
+"""
 
 import contextlib
 import contextvars
@@ -14,7 +17,7 @@ _TAKE_LISTS = ("classes", "drop_label", "ignore", "positive", "score_column")  #
 
 @contextlib.contextmanager
 def naming_flags() -> Iterator[None]:
-    """Messages that are written inside it are for a user of the command."""
+    """Messages that are written inside this block are for a user of the command."""
     token = _IN_COMMAND.set(True)
     try:
         yield
@@ -23,17 +26,17 @@ def naming_flags() -> Iterator[None]:
 
 
 def either(*, command: str, python: str) -> str:
-    """For advice that differs by more than the spelling of an option."""
+    """Pick the wording of advice that differs by more than the spelling of an option."""
     return command if _IN_COMMAND.get() else python
 
 
 def option(keyword: str) -> str:
-    """`label_column=` or `--label-column`."""
+    """Name an option without a value: `label_column=` or `--label-column`."""
     return either(command=_flag(keyword), python=f"{keyword}=")
 
 
 def setting(**values: Any) -> str:
-    """Advice that can be pasted into a call or a shell: `scores='probs'` or `--scores probs`."""
+    """Give options that can be pasted into a call or a shell: `scores='probs'` or `--scores probs`."""
     return either(
         command=" ".join(_as_flag(keyword, value) for keyword, value in values.items()),
         python=", ".join(f"{keyword}={_plain(value)!r}" for keyword, value in values.items()),
@@ -45,7 +48,7 @@ def _flag(keyword: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Without NumPy's types, whose `repr` names them."""
+    """Turn NumPy's strings into Python's, because their `repr` names their type."""
     if isinstance(value, list | tuple):
         return [str(item) for item in value]
     return str(value) if isinstance(value, str) else value

@@ -10,6 +10,7 @@ from calib_jax._core.frozen import KINDS, class_of, fields_of, is_builtin
 from calib_jax._core.status import unsound_part
 from calib_jax._io.atomic import PathLike, atomic_write
 from calib_jax._io.npz import array_bytes, read_npz
+from calib_jax._io.options import either
 from calib_jax._io.upgrades import from_version_1
 
 FORMAT_VERSION = 3
@@ -50,9 +51,8 @@ def load(path: PathLike) -> Any:
     """
     sizes = array_bytes(path)
     if not {"format_version", "structure"} <= set(sizes) or sum(sizes.values()) > _MAX_BYTES:
-        raise ValueError(
-            f"{path} is not a saved calib_jax model, or is damaged. Make one with calib_jax.save or calib-jax fit."
-        )
+        maker = either(command="calib-jax fit", python="calib_jax.save")
+        raise ValueError(f"{path} is not a saved calib_jax model, or is damaged. Make one with {maker}.")
     arrays = read_npz(path)
     try:
         if (version := int(arrays["format_version"])) <= FORMAT_VERSION:

@@ -2,14 +2,11 @@
 
 import array
 import contextlib
-import csv
 import dataclasses
 import decimal
 import functools
-import io
 import itertools
 import re
-import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -82,14 +79,6 @@ class Table:
 
 def listed(names: Collection[object], most: int = 12) -> str:
     return ", ".join(repr(str(name)) for name in itertools.islice(names, most)) + (", ..." if len(names) > most else "")
-
-
-def flag(name: str, *values: str) -> str:
-    """Advice that can be pasted into a shell. Several values make a list."""
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(values)
-    text = values[0] if name.endswith("-column") and name != "--score-column" else line.getvalue()
-    looks_like_a_flag = text.startswith("-") and not text[1:].isdecimal()
-    return name + ("=" if looks_like_a_flag else " ") + shlex.quote(text)
 
 
 def as_cell(value: Any) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from calib_jax._io.formats import check_size
 from calib_jax._io.npz import array_bytes, read_npy, read_npz, with_text_unpacked
+from calib_jax._io.options import option
 from calib_jax._io.tables import TEXT, find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import binary_names, distinct_labels, with_positive_last, without_labels
@@ -87,7 +88,7 @@ def read_labels_arrays(path: Path, hints: Hints, score_names: Collection[str]) -
     else:
         labels = _labels_among(path, arrays, hints, first_score)
     if labels is None:
-        raise ValueError(f"{path} has the arrays {listed(arrays)}. Name the labels with --label-column.")
+        raise ValueError(f"{path} has the arrays {listed(arrays)}. Name the labels with {option('label_column')}.")
     others = columns_among({name: x for name, x in arrays.items() if name != labels.name}, len(labels.cells))
     return LabelFile(path, Labels(labels.cells, labels.locate, str(path)), others)
 
@@ -137,7 +138,9 @@ def score_arrays(path: Path, arrays: Arrays, hints: Hints) -> list[str]:
     found = [name for name in known if _is_fractional(arrays[name]) and find_name(name, hints.ignore) is None]
     named = [name for name in found if any(x.fullmatch(name_key(name)) for x in (names.ANY_SCORE, names.CONFIDENCE))]
     if len(named or found) != 1:
-        raise ValueError(f"{path} has no array 'logits' or 'probs'. Name one of {listed(known)} with --score-column.")
+        raise ValueError(
+            f"{path} has no array 'logits' or 'probs'. Name one of {listed(known)} with {option('score_column')}."
+        )
     return named or found
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._io.tables import Table, as_text, find_name, flag, listed, name_key
+from calib_jax._io.options import either, option, setting
+from calib_jax._io.tables import Table, as_text, find_name, listed, name_key
 from calib_jax._tables.names import split_name
 from calib_jax._tables.source import Labels
 
@@ -69,7 +70,7 @@ def check_scores(table: Table, position: int, values: np.ndarray, allow_missing:
     if bad.any():
         cell = cells[bad.argmax()].strip()
         problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
-        way_on = "pass --drop-missing" if cell in _MISSING else "remove the row"
+        way_on = f"pass {setting(drop_missing=True)}" if cell in _MISSING else "remove the row"
         raise ValueError(f"{table.where(int(bad.argmax()), position)} {problem}. Correct it or {way_on}.")
     _check_decimal_marks(cells, lambda row: table.where(row, position))
 
@@ -112,7 +113,7 @@ def tidy_label(label: str) -> str:
 
 
 def without_labels(labels: Labels, unwanted: Sequence[str]) -> Labels:
-    """With the cells of --drop-label blank, so that those values are never taken for classes."""
+    """Blank the labels that are to be dropped, so that those values are never taken for classes."""
     if not unwanted:
         return labels
     spellings = {text: tidy_label(text) for text in set(labels.cells.tolist())}
@@ -158,7 +159,11 @@ def advice_to_drop(strays: Collection[str]) -> str:
     """Nothing for fractions, or for so many values that they are no marks of a missing label."""
     if not 0 < len(strays) <= 4 or any(len(label) > 40 or _number(label) % 1 > 0 for label in strays):
         return ""
-    return f" To leave out such cases because their class is unknown, pass {flag('--drop-label', *sorted(strays))}."
+    return f" To leave out such cases because their class is unknown, pass {setting(drop_label=sorted(strays))}."
+
+
+def how_to_take_all_findings() -> str:
+    return either(command="read them all with --multi-label", python="give them all to multilabel.fit as arrays")
 
 
 def label_indices(labels: Labels, class_names: Sequence[str], first_number: int | None) -> LabelReading:
@@ -180,13 +185,16 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
             where = labels.locate(texts.index(text))
             if label in _MISSING:
                 problem = f"holds {label!r}" if label else "is empty"
-                raise ValueError(f"{where} {problem}. Fill it in, or leave out such rows with --drop-missing.")
+                raise ValueError(
+                    f"{where} {problem}. Fill it in, or leave out such rows with {setting(drop_missing=True)}."
+                )
             if len(parts := re.split(r" *[|;,+] *", label)) > 1 and all(
                 find_name(part, class_names) is not None and not part.isdecimal() for part in parts
             ):
                 raise ValueError(
                     f"{where} holds {label[:40]!r}, so the file looks multi-label. Give each finding a column of 0 and "
-                    "1. Then read them all with --multi-label, or one at a time with --score-column and --label-column."
+                    f"1. Then {how_to_take_all_findings()}, or read one at a time with {option('score_column')} and "
+                    f"{option('label_column')}."
                 )
             strays = {spellings[text] for text in index if index[text] is None} - set(_MISSING)
             raise ValueError(
@@ -198,7 +206,7 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
     if not stated and None not in other.values() and other != index and sorted(class_names) != sorted(positions):
         raise ValueError(
             f"{labels.locate(0)}: the labels could be class names ({listed(class_names)}) or positions from 0. "
-            "Say where they count from, with --labels-from 1 or --labels-from 0."
+            f"Say where they count from, with {setting(labels_from=1)} or {setting(labels_from=0)}."
         )
     indices = np.array([index[text] for text in texts], np.int32)
     return LabelReading(indices, index is by_position, first, binary_names(class_names) is not None)

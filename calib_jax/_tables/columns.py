@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calib_jax._io.options import option, setting
 from calib_jax._io.tables import Table, find_name, listed, name_key
 from calib_jax._tables import names as called
 from calib_jax._tables.cells import binary_names, is_numeric, numbers, with_positive_last
 from calib_jax._tables.names import split_name, without_percent
 from calib_jax._tables.source import Hints
-
-_ASK = "Name a single score with --score-column, the classes' columns with --classes, or the others with --ignore."
 
 
 class Layout(NamedTuple):
@@ -58,6 +57,12 @@ class ColumnFinder:
                 return self._named(positions)
         return self._single(positions)
 
+    def _ask(self, doubt: str) -> ValueError:
+        return ValueError(
+            f"{self.table.path}{doubt}. Name a single score with {option('score_column')}, the classes' columns with "
+            f"{option('classes')}, or the others with {option('ignore')}."
+        )
+
     def _names(self, positions: Sequence[int]) -> str:
         return listed([self.table.header[i] for i in positions])
 
@@ -95,7 +100,7 @@ class ColumnFinder:
             if unknown and split_name(name)[0] == prefix and (prefix or name.isdecimal() or not self._whole(i)):
                 raise ValueError(
                     f"{self.table.path}, column {name!r} looks like a class that the model does not know "
-                    f"({listed(class_names)}). If it is not a score, pass --ignore {name!r}."
+                    f"({listed(class_names)}). If it is not a score, pass {setting(ignore=[name])}."
                 )
         return Layout(positions, class_names)
 
@@ -144,10 +149,7 @@ class ColumnFinder:
         if families and not (len(lone) == 1 and len(named) < 2 and len(self.labels) == 2):
             kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
             if len(families) > 1 and kinds != ["l", "p"]:
-                raise ValueError(
-                    f"{self.table.path} has several sets of score columns: {self._names([f[0] for f in families])}. "
-                    f"{_ASK}"
-                )
+                raise self._ask(f" has several sets of score columns: {self._names([f[0] for f in families])}")
             return families[0]
         if len(lone) == 1 and len(named) < 2 and len(self.labels) <= 2:
             return lone
@@ -155,12 +157,10 @@ class ColumnFinder:
         if not has_classes and (single := self._named_as_a_score(candidates, named)):
             return single
         if not candidates:
-            raise ValueError(f"{self.table.path} has no columns of scores among {listed(self.table.header)}. {_ASK}")
+            raise self._ask(f" has no columns of scores among {listed(self.table.header)}")
         found = self._without_metadata(candidates, named)
         if len(found) == 1 and found != named and self._may_be_a_measurement(found[0]):
-            raise ValueError(
-                f"{self.table.path}: column {self._names(found)} may be a measurement, not a score. {_ASK}"
-            )
+            raise self._ask(f": column {self._names(found)} may be a measurement, not a score")
         return found
 
     def _may_be_a_measurement(self, i: int) -> bool:
@@ -179,11 +179,11 @@ class ColumnFinder:
         rivals = [i for i in candidates if i in fractional and i not in found]
         if named or any(self._in_unit_range(i) or (self.values(i) < 0).any() for i in rivals):
             if len(rivals) == 1 and found and not named and not any(self._key(i) == "confidence" for i in found):
-                raise ValueError(f"{self.table.path}: any of {self._names(found + rivals)} could be the score. {_ASK}")
+                raise self._ask(f": any of {self._names(found + rivals)} could be the score")
             return []
         found = [i for i in found if not called.CONFIDENCE.fullmatch(self._key(i))] or found
         if len(found) > 1:
-            raise ValueError(f"{self.table.path}: any of {self._names(found)} could be the score. {_ASK}")
+            raise self._ask(f": any of {self._names(found)} could be the score")
         return found
 
     def _without_metadata(self, candidates: list[int], named: list[int]) -> list[int]:
@@ -205,9 +205,7 @@ class ColumnFinder:
         ):
             doubtful = []
         if doubtful:
-            raise ValueError(
-                f"{self.table.path}: cannot tell whether column {self._names(doubtful)} holds a class's scores. {_ASK}"
-            )
+            raise self._ask(f": cannot tell whether column {self._names(doubtful)} holds a class's scores")
         return candidates
 
     def _named(self, positions: list[int]) -> Layout:
@@ -219,7 +217,7 @@ class ColumnFinder:
             positions, rests if len(set(prefixes)) == 1 else list(map(without_percent, headers))
         )
         if len(set(names)) < len(names):
-            raise ValueError(f"{self.table.path} has two score columns for one class among {listed(headers)}. {_ASK}")
+            raise self._ask(f" has two score columns for one class among {listed(headers)}")
         if all(name.isdecimal() for name in names):  # so that p10 does not come before p2
             order = sorted(range(len(names)), key=lambda i: int(names[i]))
             return Layout([positions[i] for i in order], tuple(str(int(names[i])) for i in order))

@@ -1,4 +1,4 @@
-"""Checking a reading against the data. Each check stops with the flag that settles its doubt."""
+"""Checking a reading against the data. Each check stops with the option that settles its doubt."""
 
 import math
 
@@ -6,7 +6,8 @@ import numpy as np
 
 from calib_jax._core.checks import warn
 from calib_jax._fitting.doubts import luck_of_a_step
-from calib_jax._io.tables import flag, listed, name_key
+from calib_jax._io.options import either, option, setting
+from calib_jax._io.tables import listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import LabelReading, distinct_labels, indices_by_name
 from calib_jax._tables.source import Hints, Source
@@ -31,7 +32,13 @@ def note_if_calibrated(source: Source) -> Source:
     as_written = source.score_columns in (tuple(f"p_{name}" for name in source.class_names), source.class_names)
     if not (as_written and {"prediction", "confidence"} <= source.columns.keys()):
         return source
-    return source.noting("These are the columns that apply writes. If it did, fit on the original scores instead.")
+    return source.noting(
+        f"These are the columns that {_writer()} writes. If it did, fit on the original scores instead."
+    )
+
+
+def _writer() -> str:
+    return either(command="apply", python="write_calibrated")
 
 
 def check_not_calibrated(source: Source, hints: Hints) -> None:
@@ -49,8 +56,9 @@ def check_not_calibrated(source: Source, hints: Hints) -> None:
             or set(as_written) <= {*source.columns, *source.score_columns}
         ):
             raise ValueError(
-                f"{source.path} looks like the output of apply, which would be calibrated twice. Give the original "
-                "scores, or evaluate it without a model. If it is not calibrated, pass --uncalibrated."
+                f"{source.path} looks like the output of {_writer()}, which would be calibrated twice. Give the "
+                "original scores, or evaluate it without a model. "
+                f"If it is not calibrated, pass {setting(uncalibrated=True)}."
             )
 
 
@@ -76,7 +84,7 @@ def _check_first_number(source: Source, logits: np.ndarray, labels: np.ndarray, 
     if could_shift and (predicted == labels - 1).sum() > (predicted == labels).sum():
         raise ValueError(
             f"{source.path}: no label is 0, and they fit the scores better when 1 means {source.class_names[0]!r}. "
-            "Say where they count from, with --labels-from 1 or --labels-from 0."
+            f"Say where they count from, with {setting(labels_from=1)} or {setting(labels_from=0)}."
         )
 
 
@@ -97,9 +105,9 @@ def two_models(source: Source, evidence: str) -> ValueError:
     first, *_ = columns = source.score_columns
     return ValueError(
         f"{source.path}: {listed(columns)} {evidence}, so they look like the scores of models, not of classes. Read "
-        f"one with {flag('--score-column', first)}, or all as members with {flag('--score-column', *columns)}. If the "
-        "file is multi-label, read one finding with --score-column and --label-column. If they are classes, pass "
-        f"{flag('--classes', *columns)}."
+        f"one with {setting(score_column=first)}, or all as members with {setting(score_column=columns)}. If the "
+        f"file is multi-label, read one finding with {option('score_column')} and {option('label_column')}. "
+        f"If they are classes, pass {setting(classes=columns)}."
     )
 
 
@@ -109,7 +117,7 @@ def _check_sides(source: Source, odds: np.ndarray, labels: np.ndarray, reading: 
     if area >= 0.5 or (clarity > -CLEAR and not (assumed and hints.model is None)):
         return
     first, second = source.class_names
-    swapped, as_read = flag("--classes", second, first), flag("--classes", first, second)
+    swapped, as_read = setting(classes=[second, first]), setting(classes=[first, second])
     problem = f"{source.path}: as read, the scores are worse than chance (AUROC {area:.2f})."
     if reading.by_position:
         raise ValueError(
@@ -137,7 +145,7 @@ def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None
     misplaced = (better - own > 5 + np.sqrt(np.log(len(fit)))) & (own < better / 3)
     mostly_right = np.mean(best[labels] == logits.argmax(axis=1)) > 0.9 > 2 * np.mean(labels == logits.argmax(axis=1))
     if misplaced.sum() >= 2 or (mostly_right and len(labels) >= 3 * len(fit)):
-        order = flag("--classes", *(source.class_names[c] for c in best)) if len(best) <= 30 else "--classes A,B,..."
+        order = setting(classes=[source.class_names[c] for c in best] if len(best) <= 30 else ["A", "B", "..."])
         raise ValueError(
             f"{source.path}: the labels are numbers, and in the columns' order they do not fit the scores. Name the "
             f"classes in the order of their numbers. This fits best: {order}"
@@ -199,10 +207,10 @@ def _agreement(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
 
 def own_predictions(source: Source, problem: str, rival: str | None) -> ValueError:
     assert source.labels is not None
-    advice = "Name the true labels with --label-column."
+    advice = f"Name the true labels with {option('label_column')}."
     if rival is not None:
-        advice = f"Column {rival!r} differs from them: if it holds the truth, pass {flag('--label-column', rival)}."
+        advice = f"Column {rival!r} differs from them: if it holds the truth, pass {setting(label_column=rival)}."
     return ValueError(
         f"{problem}, so they look like the model's own predictions. {advice} If these labels are the true ones, pass "
-        f"{flag('--label-column', source.labels.name or 'NAME')}."
+        f"{setting(label_column=source.labels.name or 'NAME')}."
     )

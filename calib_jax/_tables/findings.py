@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._io.tables import flag, listed, name_key
+from calib_jax._io.options import setting
+from calib_jax._io.tables import listed, name_key
 from calib_jax._tables import names
-from calib_jax._tables.cells import binary_names, distinct_labels, indices_by_name
+from calib_jax._tables.cells import binary_names, distinct_labels, how_to_take_all_findings, indices_by_name
 from calib_jax._tables.doubts import CLEAR, ranking
 from calib_jax._tables.source import Hints, Source
 
@@ -15,13 +16,13 @@ _MOST_FINDINGS = 1000  # more columns add time, but no evidence
 
 
 def multi_label(path: Path, evidence: str, score: str, label: str, otherwise: str = "") -> ValueError:
-    advice = f"{flag('--score-column', score)} {flag('--label-column', label)}"
+    example: dict[str, object] = {"score_column": score, "label_column": label}
     if names.split_name(score)[1] == "0" and names.finding_of(label) != "0":
-        advice += " --classes 0,1"  # or else it is taken for the score of class 0
+        example["classes"] = ["0", "1"]  # or else it is taken for the score of class 0
     return ValueError(
-        f"{path} looks multi-label: {evidence}. If every finding has its own labels, --multi-label reads them "
-        f"all. Or read one finding at a time, with its own score and its own labels. "
-        f"For example, pass {advice}.{otherwise}"
+        f"{path} looks multi-label: {evidence}. If every finding has its own labels, {how_to_take_all_findings()}. "
+        "Or read one finding at a time, with its own score and its own labels. "
+        f"For example, pass {setting(**example)}.{otherwise}"
     )
 
 
@@ -61,7 +62,7 @@ def check_not_findings(source: Source, kind: str, hints: Hints) -> None:
     label = next(iter(own), "") or "label"
     if kind == "probs":
         says_probs = source.declared or name_key(score).startswith(("p_", "prob"))
-        otherwise = "" if says_probs else " If they are the logits of classes, pass --scores logits."
+        otherwise = "" if says_probs else f" If they are the logits of classes, pass {setting(scores='logits')}."
         raise multi_label(source.path, "its probabilities do not sum to 1", score, label, otherwise)
 
     # As classes, the labels would mean the first two columns, and the second's lead would rank them best.
@@ -69,7 +70,7 @@ def check_not_findings(source: Source, kind: str, hints: Hints) -> None:
     (area, clarity), (lead_area, _) = rankings[best], ranking(scores[:, 1] - scores[:, 0], hits)
     if others_win or (best != 1 and clarity > CLEAR and area > lead_area):
         evidence = f"it has {scores.shape[1]} columns of scores, but the labels are only {listed(labels)}"
-        otherwise = " If they are positions of classes, pass --labels-from 0."
+        otherwise = f" If they are positions of classes, pass {setting(labels_from=0)}."
         raise multi_label(source.path, evidence, score, label, otherwise)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib_jax._core.numerics import HUGE
+from calib_jax._io.options import setting
 from calib_jax._io.tables import name_key
 from calib_jax._tables import names
 from calib_jax._tables.doubts import two_models
@@ -13,8 +14,11 @@ from calib_jax._tables.findings import check_not_findings, rise_together
 from calib_jax._tables.source import Hints, Source
 
 KINDS = ("logits", "probs", "percent", "confidence")
-_SAY_WHICH = "Correct it, or pass --scores logits if the scores are logits."
 _ZERO_MASS = 1e-5
+
+
+def _unless_logits() -> str:
+    return f"Correct it, or pass {setting(scores='logits')} if the scores are logits."
 
 
 def _fail(source: Source, bad: np.ndarray, problem: str) -> ValueError:
@@ -59,7 +63,7 @@ def _is_percent(source: Source, hints: Hints) -> bool:
             return bool(np.median(values.sum(axis=-1)) > 2 or values.shape[-1] == 1)
         raise ValueError(
             f"{source.path} should hold percentages, but none is above 1. "
-            "Say which they are with --scores percent or --scores probs."
+            f"Say which they are with {setting(scores='percent')} or {setting(scores='probs')}."
         )
     if values.shape[-1] > 1:
         return bool(values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2 + 0.5 * values.shape[-1] ** 0.5).all())
@@ -67,7 +71,7 @@ def _is_percent(source: Source, hints: Hints) -> bool:
     if values.min() >= 0 and too_many and values.max() <= 100:
         raise ValueError(
             f"{source.path} may hold percentages: its scores run from {values.min():g} to {values.max():g}. "
-            "Say what they are with --scores percent or --scores logits."
+            f"Say what they are with {setting(scores='percent')} or {setting(scores='logits')}."
         )
     return False
 
@@ -81,10 +85,11 @@ def with_logarithm_undone(source: Source, score_names: Sequence[str], hints: Hin
     if (bad := source.values > 1e-6).any():
         if hints.scores is not None:
             return source
-        raise _fail(source, bad, "holds {:g}, but the logarithm of a probability is never above 0. " + _SAY_WHICH)
+        raise _fail(source, bad, "holds {:g}, but the logarithm of a probability is never above 0. " + _unless_logits())
     base = next((float(match["base"]) for match in matches if match and match["base"]), np.e)
     return dataclasses.replace(source, values=base**source.values, declared="probs").noting(
-        f"{score_names[0]!r} was read as the logarithm of a probability. If it is a logit, pass --scores logits."
+        f"{score_names[0]!r} was read as the logarithm of a probability. "
+        f"If it is a logit, pass {setting(scores='logits')}."
     )
 
 
@@ -102,7 +107,8 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
     values = source.values
     # An infinite binary logit is a certainty; among several classes only -inf has a meaning.
     if (bad := np.isnan(values) | ((values > HUGE) & (values.shape[-1] > 1))).any():
-        raise _fail(source, bad, "holds {}, which is not a score. Correct it, or for NaN pass --drop-missing.")
+        advice = f"Correct it, or for NaN pass {setting(drop_missing=True)}."
+        raise _fail(source, bad, "holds {}, which is not a score. " + advice)
     if values.shape[-1] > 1 and (bad := values.max(axis=-1) < -HUGE).any():
         raise _fail(source, bad, "gives every class the score -inf. Correct it or remove the row.")
     resembles, expected = _resembles_probabilities(values), hints.model.scores if hints.model else None
@@ -116,7 +122,7 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
     ):
         raise ValueError(
             f"{source.path} calls its scores logits, but every row sums to 1. "
-            "Say which they are with --scores probs or --scores logits."
+            f"Say which they are with {setting(scores='probs')} or {setting(scores='logits')}."
         )
     if kind is None and expected == "logits":
         # A few logits can fall between 0 and 1 by chance.
@@ -130,7 +136,7 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
     if _off_sum(values).mean() > 0.5 and not (kind == "probs" and _outside(values).any()):
         check_not_findings(source, kind, hints)
     if kind == "probs":
-        advice = "The model was fitted on probabilities." if expected else _SAY_WHICH
+        advice = "The model was fitted on probabilities." if expected else _unless_logits()
         if (bad := _outside(values)).any():
             raise _fail(source, bad, "holds {:g}, but probabilities lie between 0 and 1. " + advice)
         if (bad := _off_sum(values)).any():
@@ -176,7 +182,11 @@ def finest_gaps(logits: np.ndarray) -> tuple[float, ...]:
     return tuple(finest.tolist()) if len(finest) == 2 else (float(finest.min()),)
 
 
+def zero_floor(logits: np.ndarray, finest: Sequence[float]) -> np.ndarray:
+    """The logit that a zero probability gets in each row: a C-th of the least that `finest` tells from 0."""
+    return logits.max(axis=-1, keepdims=True) + (np.array(finest) - np.log(logits.shape[-1])).astype(np.float32)
+
+
 def with_zeros_raised(logits: np.ndarray, finest: Sequence[float]) -> np.ndarray:
-    """In a file a zero is nearly always a rounded number. It stays below every other, but NLL becomes finite."""
-    floor = logits.max(axis=-1, keepdims=True) + (np.array(finest) - np.log(logits.shape[-1])).astype(np.float32)
-    return np.where(logits == -np.inf, floor, logits)
+    """Raise zero probabilities to the floor, so that NLL is finite. In a file they are nearly always rounded ones."""
+    return np.where(logits == -np.inf, zero_floor(logits, finest), logits)

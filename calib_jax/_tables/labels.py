@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._core.checks import warn
+from calib_jax._io.options import option, setting
 from calib_jax._io.tables import TEXT, find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import distinct_labels, is_fractional, numbers
@@ -44,7 +45,7 @@ def label_column(path: Path, columns: Columns, hints: Hints, *, required: bool) 
     if len(found) > 1 and not all(_same_labels(columns[name], columns[found[0]]) for name in found):
         raise ValueError(
             f"{path}: any of {listed(found)} could hold the true labels, and they differ; 'label' is often a model's "
-            "prediction. Name the true ones with --label-column."
+            f"prediction. Name the true ones with {option('label_column')}."
         )
     return next(iter(found), None)
 
@@ -69,7 +70,7 @@ class LabelFile:
             if len(self.labels.cells) != rows:
                 raise ValueError(
                     f"{self.path} has {len(self.labels.cells)} labels, but {path} has {rows} rows. To join them by an "
-                    "id, give its column one name in both files, and name it with --id-column."
+                    f"id, give its column one name in both files, and name it with {option('id_column')}."
                 )
             return dataclasses.replace(self.labels, origin=f"{self.labels.origin}, in the rows' order"), self.columns
         name, wanted, present = keys
@@ -81,7 +82,7 @@ class LabelFile:
         if (differs := self.labels.cells != self.labels.cells[[position[id_] for id_ in present]]).any():
             raise ValueError(
                 f"{self.path}, column {name!r} gives {present[differs.argmax()]!r} several labels. "
-                "Name a column that is unique to a case with --id-column."
+                f"Name a column that is unique to a case with {option('id_column')}."
             )
         found = np.array([position.get(id_, -1) if id_ else -1 for id_ in wanted])
 
@@ -106,7 +107,7 @@ class LabelFile:
             ]
             if not all(sides) or [hints.id_column] not in sides:
                 raise ValueError(
-                    f"{path} and {self.path} must both have the column {hints.id_column!r} of --id-column."
+                    f"{path} and {self.path} must both have the column {hints.id_column!r} of {option('id_column')}."
                 )
         else:
             sides = [
@@ -148,7 +149,7 @@ class LabelFile:
             return None
         raise ValueError(
             f"{path} and {self.path} number their rows in different orders, and the numbers may not be ids. To join by "
-            f"them, pass --id-column {name}. To join in the rows' order, remove that column."
+            f"them, pass {setting(id_column=name)}. To join in the rows' order, remove that column."
         )
 
 

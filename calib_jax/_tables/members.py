@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._core.checks import warn
+from calib_jax._io.options import option, setting
 from calib_jax._io.tables import find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import is_missing
@@ -45,7 +46,7 @@ def row_order(source: Source, first: Source, id_column: str | None) -> np.ndarra
         if len(set(ids)) < len(ids):
             raise ValueError(
                 f"{file.path}, column {name!r} repeats ids, so the files' rows cannot be matched. "
-                "Name a unique column with --id-column."
+                f"Name a unique column with {option('id_column')}."
             )
     if odd := sorted(set(wanted) ^ set(present)):
         raise ValueError(
@@ -140,10 +141,11 @@ def warn_of_repeated_cases(path: Path, columns: dict[str, np.ndarray], ignored: 
         if member != case and len(set(zip(ids(case), ids(member), strict=True))) == rows:
             return warn(
                 f"{path} seems to have a row for each member: {rows:,} rows, but {count:,} values of {case!r}. "
-                f"They now count as separate cases. To pool them, pass --case {case} --member-column {member}."
+                f"They now count as separate cases. To pool them, pass {setting(case=case, member_column=member)}."
             )
     if names.CASE_ID.fullmatch(name_key(case)) and find_name(case, ignored) is None:
         warn(
             f"{path} has {rows:,} rows but {count:,} values of {case!r}, and each row counts as a case. Keep "
-            f"them together with --group {case}, or pool members with --case and --member-column."
+            f"them together with {setting(group=case)} when you fit or evaluate, or pool members with "
+            f"{option('case')} and {option('member_column')}."
         )

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from calib_jax._io.formats import read_table
-from calib_jax._io.tables import TEXT, as_text, find_name, flag, listed, name_key
+from calib_jax._io.options import option, setting
+from calib_jax._io.tables import TEXT, as_text, find_name, listed, name_key
 from calib_jax._tables import arrays, names
 from calib_jax._tables.cells import check_scores, is_fractional, is_missing, is_numeric, numbers, tidy_label
 from calib_jax._tables.kinds import finest_gaps, settle_kind, to_logits, with_logarithm_undone, with_zeros_raised
@@ -61,7 +62,9 @@ def read_findings(
     """`hints.model` is a `FindingsModel`, in whose order the findings then come."""
     file, scores = _read_scores(path, hints, drop_missing)
     if twice := [name for name, count in Counter(map(name_key, scores.names)).items() if count > 1]:
-        raise ValueError(f"{path} has several scores for {listed(twice)}. Name one for each with --score-column.")
+        raise ValueError(
+            f"{path} has several scores for {listed(twice)}. Name one for each with {option('score_column')}."
+        )
     columns = {name: cells for name, cells in file.columns.items() if name not in scores.headers}
     labels, left_out, origin = np.full(scores.values.shape, -1, np.int8), dict[str, int](), ""
     if with_labels:
@@ -79,9 +82,8 @@ def read_findings(
     scored = ~np.isnan(scores.values)
     left_out["labels without a score"] = int(((labels >= 0) & ~scored).sum())
     logits, kind, percent = _as_logits(file, scores, hints)
-    finest = finest_gaps(logits)
-    if hints.model is not None:  # so that a zero means the same in every file that it can
-        finest = tuple(map(min, finest, hints.model.finest_gaps))
+    # A model keeps the floor of its validation file, so that a zero means the same whatever the other rows hold.
+    finest = finest_gaps(logits) if hints.model is None else hints.model.finest_gaps
     odds, exact_odds = (np.diff(x)[..., 0].T for x in (with_zeros_raised(logits, finest), logits))
     held = "percentages" if percent else "probabilities" if kind == "probs" else "logits"
     notes = [
@@ -143,7 +145,8 @@ def _scores_in_arrays(file: _File, hints: Hints, drop_missing: bool) -> tuple[_F
         raise ValueError(f"{file.path} must have one array of scores, with a column for each of {listed(given)}.")
     if not drop_missing and (bad := np.argwhere(np.isnan(values))).size:
         raise ValueError(
-            f"{file.row_called(bad[0, 0])}, column {bad[0, 1]} of {key!r} is NaN. Correct it or pass --drop-missing."
+            f"{file.row_called(bad[0, 0])}, column {bad[0, 1]} of {key!r} is NaN. "
+            f"Correct it or pass {setting(drop_missing=True)}."
         )
     return file, _Scores(tuple(given), (), values, key)
 
@@ -189,7 +192,7 @@ def _score_columns(path: Path, columns: Columns, hints: Hints) -> tuple[str, ...
     prefixes = {_words(name).replace(_finding(name), "") for name in named}
     found = [name for name in in_play if _words(name).replace(_finding(name), "") in prefixes]
     if not (found := [name for name in found if _is_named_as_a_score(name)] or fractional):
-        raise ValueError(f"{path} has no columns of scores such as 'p_edema'. Name them with --score-column.")
+        raise ValueError(f"{path} has no columns of scores such as 'p_edema'. Name them with {option('score_column')}.")
     return tuple(found)
 
 
@@ -198,14 +201,17 @@ def _paired_labels(file: _File, scores: _Scores, hints: Hints) -> tuple[Columns,
     if file.matrices or arrays.is_numpy_file(file.path):
         return _labels_by_position(file, scores, hints)
     if hints.label_column is not None:
-        raise ValueError("With --multi-label, labels are paired with scores by their names. Leave out --label-column.")
+        raise ValueError(f"Findings are paired with their labels by name. Leave out {option('label_column')}.")
     by_finding, ignored = defaultdict(list), set(map(name_key, hints.ignore))
     for name in file.columns:
         if name_key(name) not in ignored and not _is_named_as_a_score(name):
             by_finding[_finding(name)].append(name)
     partners = [by_finding.get(_finding(name), []) if _finding(name) else [] for name in scores.names]
     if rivals := next((each for each in partners if len(each) > 1), None):
-        raise ValueError(f"{file.path}: any of {listed(rivals)} could be one finding's labels. --ignore the others.")
+        raise ValueError(
+            f"{file.path}: any of {listed(rivals)} could be one finding's labels. "
+            f"Name the others with {option('ignore')}."
+        )
     paired = [each[0] for each in partners if each]
     lone_scores = [name for name, each in zip(scores.headers or scores.names, partners, strict=True) if not each]
     was_chosen = hints.score_columns or hints.model
@@ -221,11 +227,11 @@ def _unpaired(
 ) -> ValueError:
     faults = [f"no labels for the scores {listed(lone_scores)}"] * bool(lone_scores)
     faults += [f"no scores for the labels {listed(lone_labels)}"] * bool(lone_labels)
-    advice = "A score such as 'p_edema' needs a column such as 'edema', in this file or in that of --labels."
+    advice = f"A score such as 'p_edema' needs a column such as 'edema', in this file or in that of {option('labels')}."
     if not scores.headers:
-        advice = "Name the array's columns with --classes."
+        advice = f"Name the array's columns with {option('classes')}."
     elif any_pair and not (lone_scores and lone_labels):
-        advice += f" If they are no findings, pass {flag('--ignore', *lone_scores, *lone_labels)}."
+        advice += f" If they are no findings, pass {setting(ignore=lone_scores + lone_labels)}."
     return ValueError(f"{path} has {', and '.join(faults)}. {advice}")
 
 
@@ -242,7 +248,10 @@ def _labels_by_position(file: _File, scores: _Scores, hints: Hints) -> tuple[Col
     else:
         found = [name for name in known if name.lower() == "labels" or names.TRUTH.fullmatch(name_key(name))] or known
     if len(found) != 1:
-        raise ValueError(f"{file.path} needs an array 'labels' [N, L]. Name another with --label-column, or --labels.")
+        raise ValueError(
+            f"{file.path} needs an array 'labels' [N, L]. "
+            f"Name another with {option('label_column')}, or a file of them with {option('labels')}."
+        )
     labels = file.matrices[found[0]]
     if labels.shape[1] != len(scores.names):
         raise ValueError(f"{file.path}: {found[0]!r} has shape {labels.shape}, but the scores {scores.values.shape}.")
@@ -280,11 +289,11 @@ def _as_sides(cells: Columns, file: _File, hints: Hints, drop_missing: bool) -> 
 def _no_label(place: str, text: str, is_blank: bool) -> ValueError:
     if is_blank:
         return ValueError(
-            f"{place} has no label. If that means absent, write 0. If it means unknown, pass --drop-missing, which "
-            "keeps the row's other findings."
+            f"{place} has no label. If that means absent, write 0. If it means unknown, pass "
+            f"{setting(drop_missing=True)}, which keeps the row's other findings."
         )
     is_fraction = numbers(np.array([text], TEXT))[0] % 1 > 0
-    advice = "" if is_fraction else f" If it means unknown, pass {flag('--drop-label', tidy_label(text))}."
+    advice = "" if is_fraction else f" If it means unknown, pass {setting(drop_label=tidy_label(text))}."
     return ValueError(f"{place} holds {text[:40]!r}, but a finding's label is 0 or 1, or no or yes.{advice}")
 
 
@@ -295,7 +304,9 @@ def _joined(
     numbering = Labels(np.arange(len(labels)).astype(TEXT), theirs.row_called, str(theirs.path))
     found, others = LabelFile(theirs.path, numbering, theirs.columns).joined(ours.path, ours.columns, rows, hints)
     if (absent := found.cells == "").any() and not drop_missing:
-        raise ValueError(f"{found.locate(int(absent.argmax()))} is missing. Add it, or pass --drop-missing.")
+        raise ValueError(
+            f"{found.locate(int(absent.argmax()))} is missing. Add it, or pass {setting(drop_missing=True)}."
+        )
     positions = np.where(absent, "0", found.cells).astype(int)
     return np.where(absent[:, None], -1, labels[positions]), others, found.origin
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib_jax._io.tables import find_name, flag, name_key
+from calib_jax._io.options import option, setting
+from calib_jax._io.tables import find_name, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import binary_names, distinct_labels, indices_by_name, is_fractional
 from calib_jax._tables.doubts import own_predictions, ranking, rival_labels
@@ -31,7 +32,9 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
     column = predicted_column(source.columns, source.labels)
     if source.values.shape[-1] > 1 or (len(source.values) > 1 and len(source.class_names) == 2):
         if hints.scores == "confidence":
-            raise ValueError(f"{source.path} has several score columns. Name the confidence with --score-column.")
+            raise ValueError(
+                f"{source.path} has several score columns. Name the confidence with {option('score_column')}."
+            )
         return source if source.values.shape[-1] > 1 else with_two_classes(source, "", hints)
     name = score_name or source.score_columns[0]
     if column is None and hints.label_column is None and hints.scores not in ("logits", "probs"):
@@ -42,7 +45,7 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
     if column is None and (stated or (called_so and hints.scores is None and not hints.score_columns)):
         raise ValueError(
             f"{source.path} needs a column 'prediction' with the class that {name!r} is the confidence of. If it is "
-            f"the probability of one class, pass {flag('--score-column', name)} --scores probs."
+            f"the probability of one class, pass {setting(score_column=name, scores='probs')}."
         )
     if (
         column is not None
@@ -105,7 +108,7 @@ def _is_confidence(source: Source, column: str, name: str, called_so: bool) -> b
         return False
     raise ValueError(
         f"{source.path}: {name!r} is never below a half, so it could be the confidence in the class of {column!r}, or "
-        "the probability of one class. Say which with --scores confidence or --scores probs."
+        f"the probability of one class. Say which with {setting(scores='confidence')} or {setting(scores='probs')}."
     )
 
 
@@ -129,7 +132,8 @@ def _spread(source: Source, column: str, hints: Hints) -> Source:
         raise ValueError(
             f"{source.locate(0, int(bad.argmax()), 0)} holds {source.values[0, bad.argmax(), 0]:g}, but the confidence "
             f"in the top one of {len(classes)} classes lies between {1 / len(classes):.3g} and 1. If there are more "
-            "classes, name them all with --classes. If it is one class's score, pass --scores probs or --scores logits."
+            f"classes, name them all with {option('classes')}. If it is one class's score, pass "
+            f"{setting(scores='probs')} or {setting(scores='logits')}."
         )
     confidence = confidence.clip(1 / len(classes) + 1e-6, 1)[:, None]
     probs = np.where(np.arange(len(classes)) == predicted[:, None], confidence, (1 - confidence) / (len(classes) - 1))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calib_jax._io.tables import TEXT, find_name, flag, listed, name_key
+from calib_jax._io.options import option, setting
+from calib_jax._io.tables import TEXT, find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import advice_to_drop, binary_names, distinct_labels, indices_by_name
 from calib_jax._tables.source import Hints, Source
@@ -29,14 +30,14 @@ def with_two_classes(source: Source, score_name: str, hints: Hints) -> Source:
         row = int((indices_by_name(source.labels.cells, shares) >= 0).argmax())
         raise ValueError(
             f"{source.labels.locate(row)} holds {source.labels.cells[row]!r}, but a label must be one class, not a "
-            "share. Name a column of classes with --label-column."
+            f"share. Name a column of classes with {option('label_column')}."
         )
     if not source.class_names and len(labels) > 2:
         source = dataclasses.replace(source, class_names=_sides(source, labels, score_name, hints))
     if len(classes := source.class_names) != 2:
         raise ValueError(
             f"{source.path} has one score column, {score_name!r}, and the labels {listed(labels)}. A single score "
-            "needs two classes; say which it stands for with --classes NEGATIVE,POSITIVE."
+            f"needs two classes; say which it stands for with {setting(classes=['NEGATIVE', 'POSITIVE'])}."
         )
     rest = next((i for i in (0, 1) if name_key(classes[i]) == name_key(_rest_of(classes[1 - i]))), None)
     is_rest_named = rest is not None and find_name(classes[rest], labels) is None
@@ -52,13 +53,15 @@ def _sides(source: Source, labels: list[str], score_name: str, hints: Hints) -> 
     problem = f"{source.path} has one score column, {score_name!r}, and the labels {listed(labels)}."
     if not hints.positive:
         unknown = [label for label in labels if names.UNKNOWN.fullmatch(name_key(label))]
-        example = "--positive CLASS" if own is None else flag("--positive", labels[own])
+        example = setting(positive="CLASS" if own is None else labels[own])
         raise ValueError(f"{problem}{advice_to_drop(unknown)} To judge one class against the rest, pass {example}.")
     if len(named) < len(hints.positive) or len(set(named)) == len(labels):
-        raise ValueError(f"{problem} --positive must name some of those, but it names {listed(hints.positive)}.")
+        raise ValueError(
+            f"{problem} {option('positive')} must name some of those, but it names {listed(hints.positive)}."
+        )
     if own is not None and named != [labels[own]] and not labels[own].isdecimal():
         raise ValueError(
-            f"{problem} The score seems to be that of {labels[own]!r} alone, so pass {flag('--positive', labels[own])}."
+            f"{problem} The score seems to be that of {labels[own]!r} alone, so pass {setting(positive=labels[own])}."
         )
     return _rest_of(any_of(named)), any_of(named)
 
@@ -80,7 +83,7 @@ def _pooled(source: Source, labels: list[str], rest: int, is_stated: bool) -> So
             raise ValueError(
                 f"{source.labels.locate(row)} holds {source.labels.cells[row][:40]!r}, which is not a class. Correct "
                 f"it if it is misspelt.{advice_to_drop(doubtful)} If every label but {positive!r} is a negative case, "
-                f"pass {flag('--classes', _rest_of(positive), positive)}."
+                f"pass {setting(classes=[_rest_of(positive), positive])}."
             )
     found = indices_by_name(source.labels.cells, labels)
     renamed = np.array([positive if is_so else classes[rest] for is_so in is_positive], TEXT)

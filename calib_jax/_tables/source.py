@@ -33,7 +33,7 @@ class Labels:
     locate: Callable[[int], str]
     origin: str  # for the notes
     name: str | None = None  # of their column, if it lies beside the scores
-    dropped: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # marks the rows of each --drop-label
+    dropped: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the rows of each label to drop
 
     def take(self, rows: np.ndarray) -> "Labels":
         return dataclasses.replace(

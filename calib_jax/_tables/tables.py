@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._io.formats import read_table
+from calib_jax._io.options import option
 from calib_jax._io.tables import Table, as_text, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import check_scores, distinct_labels, without_labels
@@ -90,7 +91,9 @@ def read_labels_table(path: Path, hints: Hints, score_names: Collection[str]) ->
             return LabelFile(path, labels, {name: cells for name, cells in columns.items() if name not in marked[1]})
         check_one_class_a_case(path, [x for x in score_names if not names.ID.fullmatch(name_key(x))], columns)
         if len(columns) > 1:
-            raise ValueError(f"{path} has the columns {listed(columns)}. Name the labels with --label-column.")
+            raise ValueError(
+                f"{path} has the columns {listed(columns)}. Name the labels with {option('label_column')}."
+            )
         name = next(iter(columns))
     labels = dataclasses.replace(_labels_in(table, columns, name), origin=f"column {name!r} of {path}", name=None)
     return LabelFile(path, labels, {other: cells for other, cells in columns.items() if other != name})

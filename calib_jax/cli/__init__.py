@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from calib_jax._io.options import naming_flags
 from calib_jax.cli._parser import build_parser
 from calib_jax.cli._process import quick_start
 
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     flags = build_parser().parse_args(argv)
     try:
-        with warnings.catch_warnings(), quick_start() if argv is None else contextlib.nullcontext():
+        with naming_flags(), warnings.catch_warnings(), quick_start() if argv is None else contextlib.nullcontext():
             # Only now, so that help and usage errors come at once.
             module = "_multilabel" if getattr(flags, "multi_label", False) else "_commands"
             commands = importlib.import_module(f"calib_jax.cli.{module}")

@@ -14,6 +14,7 @@ from calib_jax._evaluation.resampling import Sample
 from calib_jax._evaluation.risks import measure_risks
 from calib_jax._evaluation.verdict import ANSWERS, verdict_of
 from calib_jax._fitting.doubts import rows_were_fitted_on
+from calib_jax._io.options import option
 from calib_jax._runtime.progress import progress_bar
 from calib_jax._tables.multi_label import Findings
 from calib_jax.metrics._risks import CERTAIN
@@ -132,7 +133,7 @@ def evaluate_findings(
         summary["triage_confidence"] = {"level": model.triages[0].confidence, "holds_for": "each finding"}
         if model.triages[0].grouped and group is None:
             summary["cautions"].append(
-                "The promise is per patient, but no --group was named, so each row counts as one."
+                f"The promise is per patient, but no {option('group')} was named, so each row counts as one."
             )
     summary["verdict"] = _verdict(summary, model.doubts if model else ())
     return FindingsEvaluation(summary, curves, findings.notes, promise_in_words(model) if model else [])

@@ -14,7 +14,8 @@ from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.doubts import labels_are_predictions, labels_missing_by_score
 from calib_jax._fitting.job import with_equal_chances
 from calib_jax._fitting.record import FittedOn
-from calib_jax._io.tables import TEXT, find_name, flag, listed, name_key
+from calib_jax._io.options import setting
+from calib_jax._io.tables import TEXT, find_name, listed, name_key
 from calib_jax._runtime.progress import progress_bar
 from calib_jax._tables.cells import is_missing, place_of, weights_of
 from calib_jax._tables.members import repeated_cases
@@ -45,7 +46,7 @@ def doubts_about(findings: Findings, group: str | None) -> list[str]:
     return [
         f"The {len(findings.odds):,} rows have only {count:,} values of {name!r}, but each row counts as an "
         f"independent case, which claims more certainty than there is. "
-        f"If those are patients, pass {flag('--group', name)}."
+        f"If those are patients, pass {setting(group=name)}."
     ]
 
 
@@ -123,5 +124,6 @@ def check_not_calibrated(findings: Findings, model: FindingsModel) -> None:
     if list(map(name_key, findings.score_columns)) in ([], written) and findings.scores == "probs":
         raise ValueError(
             f"{findings.path} has the risks of {listed(model.names)} and a column 'prediction', as the output of apply "
-            "does, so it may be calibrated already. Give the raw scores, or if these are raw, pass --uncalibrated."
+            "does, so it may be calibrated already. "
+            f"Give the raw scores, or if these are raw, pass {setting(uncalibrated=True)}."
         )

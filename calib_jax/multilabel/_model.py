@@ -10,6 +10,7 @@ from scipy.special import expit
 from calib_jax._core.frozen import register, static
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import SAME_SITE, in_columns, isolated, percent, threshold
+from calib_jax._io.options import setting
 from calib_jax.multilabel._scaling import SharedScaling
 from calib_jax.referral import Triage
 
@@ -99,7 +100,9 @@ def promise_in_words(model: FindingsModel) -> list[str]:
     together = 1 - count * (1 - first.confidence)
     joint = f"For all {count} together it is at least {percent(round(together, 8))}." if together > 0.5 else ""
     needed = np.ceil(1e8 * (1 - 0.05 / count)) / 1e8
-    remedy = f"For 95% for all together, fit with --confidence {needed:.8g}." if together < 0.95 - 1e-9 else ""
+    remedy = (
+        f"For 95% for all together, fit with {setting(confidence=float(needed))}." if together < 0.95 - 1e-9 else ""
+    )
     per = "patient (group), who counts as missed if any positive case of theirs is" if first.grouped else "case"
     sentences = [
         f"Each certified triage promises {goal}, per {per}{' ruled out' * first.grouped}.",

@@ -11,6 +11,7 @@ from calib_jax._core.types import ArrayLike
 from calib_jax._core.words import numbered
 from calib_jax._fitting.cases import as_class_names, label_positions
 from calib_jax._io.tables import TEXT, listed
+from calib_jax._tables.kinds import finest_gaps
 from calib_jax.predictions._types import Predictions
 
 
@@ -52,6 +53,7 @@ def from_arrays(
         score_columns=(),
         paths=(),
         notes=(f"Given {rows:,} rows of logits; {count} classes: {listed(names)}.",),
+        finest_gaps=finest_gaps(logits.reshape(-1, rows, count)),
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from calib_jax._evaluation.paired import Differences, paired_figures
 from calib_jax._evaluation.resampling import Sample
 from calib_jax._fitting.cases import Cases
+from calib_jax._io.options import option
 from calib_jax._io.tables import find_name, listed, name_key
 from calib_jax._tables import names
 from calib_jax.predictions._evaluate import about_the_cases, checked_thresholds, doubts_about, pooled_logits
@@ -88,7 +89,7 @@ def _class_order(old: Predictions, new: Predictions) -> list[int]:
     if not len(set(order)) == len(old.class_names) == len(new.class_names):
         raise ValueError(
             f"{old._origin} has the classes {listed(old.class_names)}, but {new._origin} has "
-            f"{listed(new.class_names)}. Name them with --classes."
+            f"{listed(new.class_names)}. Name them with {option('classes')}."
         )
     return order
 
@@ -101,7 +102,7 @@ def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.
         if is_table or counts[0] != counts[1]:
             raise ValueError(
                 f"{old._origin} has {counts[0]:,} rows and {new._origin} has {counts[1]:,}, and no column that names "
-                "each case in both. Add one, and name it with --id-column."
+                f"each case in both. Add one, and name it with {option('id_column')}."
             )
         return np.arange(counts[0])
     ids = [column_text(each, name).tolist() for each in (old, new)]
@@ -110,7 +111,7 @@ def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.
         if (row := next((row for row, id_ in enumerate(own) if position[id_] != row or not id_), None)) is not None:
             raise ValueError(
                 f"{place(predictions, name, row)} holds {own[row]!r}, which does not name one case alone. "
-                "Name a column that does with --id-column."
+                f"Name a column that does with {option('id_column')}."
             )
     for predictions, own, rival, known in zip((old, new), ids, (new, old), positions[::-1], strict=True):
         if (row := next((row for row, id_ in enumerate(own) if id_ not in known), None)) is not None:

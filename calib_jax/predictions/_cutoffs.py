@@ -16,9 +16,10 @@ from scipy.special import expit, logit
 from calib_jax._core.words import class_called
 from calib_jax._io.tables import name_key
 from calib_jax._tables import names
-from calib_jax._tables.kinds import finest_gaps, to_logits, with_zeros_raised
+from calib_jax._tables.kinds import to_logits, with_zeros_raised
 from calib_jax.conformal import Sets
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._zeros import finest_gaps_of
 from calib_jax.referral import Certificate, Triage
 
 _DIGITS = 6
@@ -48,11 +49,6 @@ def base_of_logarithm(model: Model) -> float | None:
     if not (is_one_column and model.scores == "probs" and matches and all(matches)):
         return None
     return next((float(match["base"]) for match in matches if match and match["base"]), math.e)
-
-
-def finest_gaps_of(model: Model) -> tuple[float, ...]:
-    """What a zero probability is read by, in a file that has no finer scores than the validation file had."""
-    return model.finest_gaps or finest_gaps(np.zeros((1, 1, len(model.class_names))))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ from calib_jax._fitting.calibrated import Calibrated
 from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.doubts import labels_are_predictions, labels_missing_by_score, rows_were_fitted_on
 from calib_jax._fitting.site import signs_of_drift, warn_of_drift
+from calib_jax._io.options import either, option
 from calib_jax.ensembles import mean_pool
 from calib_jax.predictions._about import about_the_model, rules_in_words
 from calib_jax.predictions._subgroups import by_band, by_value, strata_for
@@ -29,6 +30,7 @@ from calib_jax.predictions._types import (
     required_labels,
     weights_in,
 )
+from calib_jax.predictions._zeros import with_floor_of
 from calib_jax.referral import Triage
 
 THRESHOLDS = (0.05, 0.1, 0.2, 0.5)
@@ -71,6 +73,7 @@ def evaluate(
     check_count("num_bins", num_bins)
     if model is not None:
         check_read_for(model, predictions)
+        predictions = with_floor_of(model, predictions)
     group = group or carried_over(model, predictions, "group_column")
     weight_column = weight_column or carried_over(model, predictions, "weight_column")
     weights = weights_in(predictions, weight_column)
@@ -125,10 +128,12 @@ def positive_of(model: Calibrated | None) -> tuple[int, ...]:
 
 def checked_thresholds(thresholds: Sequence[float] | None, positive: tuple[int, ...]) -> np.ndarray:
     if thresholds is not None and not positive:
-        raise ValueError("--thresholds are risks of a class: name it with --positive.")
+        raise ValueError(f"{option('thresholds')} takes risks of a class: name it with {option('positive')}.")
     values = np.unique(np.asarray(THRESHOLDS if thresholds is None else thresholds, float))
     if not len(values) or not ((values >= 0) & (values < 1)).all():
-        raise ValueError(f"--thresholds are fractions from 0 to below 1, such as 0.2 for 20%, got {values.tolist()}.")
+        raise ValueError(
+            f"{option('thresholds')} takes fractions from 0 to below 1, such as 0.2 for 20%, got {values.tolist()}."
+        )
     return values
 
 
@@ -165,10 +170,12 @@ def cautions_about(predictions: Predictions, model: Calibrated | None, group: st
     cautions = [None if group else repeated_patients(predictions)]
     if model and not group and any(getattr(decision, "grouped", False) for decision in model.decisions):
         cautions.append("The promise is per patient, but no patients were named, so each row counts as another one.")
-        warn(f"{cautions[-1]} Name their column with --group, or give a pipeline groups=.")
+        how = either(command="--group", python="group=, or give a pipeline groups=")
+        warn(f"{cautions[-1]} Name their column with {how}.")
     if predictions.num_members > 1:
         cautions.append(
             f"The scores of {predictions.num_members} models were averaged as the members of one ensemble, so no "
-            "figure here is any one model's. To compare two models, use calib-jax compare."
+            "figure here is any one model's. "
+            f"To compare two models, use {either(command='calib-jax compare', python='predictions.compare')}."
         )
     return list(filter(None, cautions))

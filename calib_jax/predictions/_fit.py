@@ -13,6 +13,7 @@ from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.doubts import labels_missing_by_score
 from calib_jax._fitting.job import Decide, as_deciders, fit_job
 from calib_jax._fitting.top_label import TopLabel, wrong_and_right
+from calib_jax._io.options import option, setting
 from calib_jax.base import Fit
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._subgroups import strata_in
@@ -76,9 +77,11 @@ def fit(
     cases = Cases.of(predictions.logits, labels, groups_of(predictions, group), weights, strata)
     protected = classes_named(predictions, positive) or predictions.positive
     if predictions.top_only and coverage is not None:
-        raise ValueError("--coverage needs every class's score, and this file has the predicted class's only.")
+        raise ValueError(
+            f"{option('coverage')} needs every class's score, and this file has the predicted class's only."
+        )
     fractions = {"max_risk": max_risk, "min_sensitivity": min_sensitivity, "coverage": coverage}
-    of_sets = {"coverage-by-class": coverage_by_class, "coverage-by": coverage_by, "keep-top-class": keep_top_class}
+    of_sets = {"coverage_by_class": coverage_by_class, "coverage_by": coverage_by, "keep_top_class": keep_top_class}
     check_requests(fractions | {"min_specificity": min_specificity}, confidence, protected, of_sets)
     deciders: list[Decide] = []
     if min_sensitivity is not None:
@@ -119,8 +122,8 @@ def _strata(predictions: Predictions, column: str) -> np.ndarray:
     strata = strata_in(predictions, column, {})
     if (count := len(np.unique(strata))) > max(len(strata) // 4, 10):
         raise ValueError(
-            f"--coverage-by needs many rows for each value, but {column!r} has {count:,} values in {len(strata):,} "
-            "rows. Add a column of a few bands, and name that."
+            f"{option('coverage_by')} needs many rows for each value, but {column!r} has {count:,} values in "
+            f"{len(strata):,} rows. Add a column of a few bands, and name that."
         )
     return strata
 
@@ -162,13 +165,13 @@ def check_requests(
 ) -> None:
     for name, value in fractions.items():
         if value is not None and not 0 < value < 1:
-            raise ValueError(f"Limits are fractions, such as 0.95 for 95%, but --{name.replace('_', '-')} is {value}.")
+            raise ValueError(f"Limits are fractions, such as 0.95 for 95%, but got {setting(**{name: value})}.")
     if not 0.5 <= confidence < 1:
-        raise ValueError(f"Limits are fractions: --confidence must be from 0.5 to below 1, got {confidence}.")
+        raise ValueError(f"Limits are fractions: {option('confidence')} must be from 0.5 to below 1, got {confidence}.")
     if fractions["min_sensitivity"] is not None and not positive:
-        raise ValueError("--min-sensitivity needs --positive, the class that must not be missed.")
+        raise ValueError(f"{option('min_sensitivity')} needs {option('positive')}, the class that must not be missed.")
     if fractions["min_specificity"] is not None and fractions["min_sensitivity"] is None:
-        raise ValueError("--min-specificity needs --min-sensitivity as well.")
+        raise ValueError(f"{option('min_specificity')} needs {option('min_sensitivity')} as well.")
     for name, value in of_sets.items():
         if value and fractions["coverage"] is None:
-            raise ValueError(f"--{name} needs --coverage, such as 0.9.")
+            raise ValueError(f"{option(name)} needs {option('coverage')}, such as 0.9.")

@@ -7,6 +7,7 @@ from calib_jax._core.groups import group_codes
 from calib_jax._fitting.calibrated import Calibrated
 from calib_jax._fitting.cases import Cases
 from calib_jax._fitting.doubts import labels_are_predictions, labels_missing_by_score, rows_were_fitted_on
+from calib_jax._io.options import option
 from calib_jax._monitoring import replay
 from calib_jax._monitoring.monitor import Monitor
 from calib_jax._tables.dates import dates_of
@@ -21,6 +22,7 @@ from calib_jax.predictions._types import (
     groups_of,
     required_labels,
 )
+from calib_jax.predictions._zeros import with_floor_of
 
 _MOST_HELD_BACK = 0.2  # of the labelled cases, without a word of doubt
 
@@ -60,6 +62,7 @@ def monitor(
         True
     """
     check_read_for(model, predictions)
+    predictions = with_floor_of(model, predictions)
     if label_delay is not None:
         check_range("label_delay", label_delay, 0, 1e5)
     labels, group = required_labels(predictions), group or carried_over(model, predictions, "group_column")
@@ -85,7 +88,7 @@ def monitor(
     if label_delay is None and np.sum(log.labels[complete:] >= 0) > _MOST_HELD_BACK * np.sum(labels >= 0):
         doubts.append(
             f"{np.sum(log.labels[complete:] >= 0):,} labelled cases are held back, so a recent fault would go unseen. "
-            "If labels do not take that long, give the days that they take with --label-delay."
+            f"If labels do not take that long, give the days that they take with {option('label_delay')}."
         )
     unwatched = {"without a label": len(passed_over.labels), "too recent to be watched": len(labels) - complete}
     summary = outcome | about_the_model(model)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._io.atomic import PathLike
+from calib_jax._io.options import option
 from calib_jax._io.tables import find_name, listed
 from calib_jax._tables.arrays import is_numpy_file, read_labels_arrays, read_scores_arrays
 from calib_jax._tables.cells import label_indices
@@ -20,6 +21,7 @@ from calib_jax._tables.source import Hints, Source
 from calib_jax._tables.tables import read_labels_table, read_scores_table
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, classes_named
+from calib_jax.predictions._zeros import with_floor_of
 
 
 class _Unstated(str):
@@ -52,8 +54,8 @@ def read(
 ) -> Predictions:
     """Read files of scores: CSV and its kin, Excel, Parquet, JSON lines, NPZ or NPY. Several are an ensemble's members.
 
-    It infers only what a file proves, and checks that against the labels. `.notes` says what was read. Errors name the
-    command's flags, each of which is a keyword here.
+    It infers only what a file proves, and checks that against the labels. `.notes` says what was read. Where a file
+    is ambiguous, the error names the keyword that settles the doubt.
 
     Args:
         paths: the files, of up to 2 GiB each.
@@ -89,7 +91,10 @@ def read(
     if labels_from not in (None, 0, 1):
         raise ValueError(f"labels_from must be 0, 1 or None, got {labels_from!r}.")
     if (case is None) != (member_column is None):
-        raise ValueError("--case and --member-column go together: one names each row's case, and one its member.")
+        raise ValueError(
+            f"{option('case')} and {option('member_column')} go together: "
+            "one names each row's case, and one its member."
+        )
     hints = Hints(
         label_column=None if label_column is _LABEL else label_column,
         score_columns=_as_names(score_column),
@@ -113,6 +118,8 @@ def read(
         sources = [with_rows_as_members(source, case, member_column) for source in sources]
     sources[1:] = [source.take(row_order(source, sources[0], id_column or case)) for source in sources[1:]]
     predictions = _without_rows_left_out(sources, hints, drop_missing, allow_unlabelled)
+    if model is not None:
+        predictions = with_floor_of(model, predictions)
     if case is None:
         warn_of_repeated_cases(files[0], predictions.columns, hints.ignore)
     pooled = find_name(any_of(hints.positive), predictions.class_names) is not None and len(hints.positive) > 1
@@ -120,7 +127,7 @@ def read(
         model.positive if model else ()
     )
     names = [predictions.class_names[c] for c in protected]
-    note = f"Positive class: {listed(names)}." if names else "Positive class: none was named (--positive)."
+    note = f"Positive class: {listed(names)}." if names else f"Positive class: none was named ({option('positive')})."
     notes = (predictions.notes[0], note, *predictions.notes[1:])
     return dataclasses.replace(
         predictions, paths=(*files, *filter(None, [label_path])), positive=protected, notes=notes
@@ -210,8 +217,6 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
     if model is not None and len(logits) != model.num_members:
         raise ValueError(f"The model was fitted on {model.num_members} members, but the input has {len(logits)}.")
     finest = finest_gaps(logits)
-    if model is not None and model.finest_gaps:  # so that a zero means the same in every file that it can
-        finest = tuple(map(min, finest, model.finest_gaps))
     notes = _about(first, logits.shape, class_names, kind) + notes
     absent = np.concatenate(lacking)
     if short := int(absent.any(axis=(0, 2)).sum()):

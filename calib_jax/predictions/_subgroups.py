@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from calib_jax._evaluation.evaluate import Division
+from calib_jax._io.options import either, option, setting
 from calib_jax._io.tables import find_name
 from calib_jax._tables.cells import is_missing, numbers, tidy_label
 from calib_jax.predictions._types import Predictions, column_text, place
@@ -21,9 +22,10 @@ def by_value(predictions: Predictions, column: str) -> Division:
     kept, codes = np.unique([commonest[name.casefold()] for name in spellings], return_inverse=True)
     names, codes = spellings[kept], codes[spelling]
     if len(names) > _MOST_SUBGROUPS:
+        as_bands = either(command=setting(bands=column), python=setting(bands={column: None}))
         raise ValueError(
             f"Column {column!r} has {len(names):,} values. A subgroup column may have {_MOST_SUBGROUPS} at most. "
-            f"If they are numbers, use --bands {column}."
+            f"If they are numbers, use {as_bands}."
         )
     return Division(names.tolist(), codes)
 
@@ -58,12 +60,12 @@ def by_band(predictions: Predictions, column: str, edges: Sequence[float] | None
     if (bad := np.isnan(values) & ~is_missing(cells)).any() or np.isnan(values).all():
         raise ValueError(
             f"{place(predictions, column, int(bad.argmax()))} holds {cells[bad.argmax()]!r}, "
-            "but --bands needs numbers. Correct it, or use --subgroup."
+            f"but {option('bands')} needs numbers. Correct it, or use {option('subgroup')}."
         )
     if edges is None or not len(edges):
         edges = np.nanquantile(values, [0.25, 0.5, 0.75], method="higher").tolist()
     if not np.isfinite(cuts := np.unique(np.asarray(edges, float))).all():
-        raise ValueError(f"--bands needs finite edges for {column!r}, got {edges}.")
+        raise ValueError(f"{option('bands')} needs finite edges for {column!r}, got {edges}.")
     inner = (f"{low:.10g} to under {high:.10g}" for low, high in itertools.pairwise(cuts))
     names = [f"under {cuts[0]:.10g}", *inner, f"{cuts[-1]:.10g} and over", ""]
     return Division(names, np.where(np.isnan(values), len(cuts) + 1, np.searchsorted(cuts, values, "right")))

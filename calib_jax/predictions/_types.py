@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from calib_jax._fitting.calibrated import Calibrated
-from calib_jax._io.tables import find_name, flag, listed
+from calib_jax._io.options import either, option, setting
+from calib_jax._io.tables import find_name, listed
 from calib_jax._tables.cells import place_of, weights_of
 from calib_jax._tables.members import repeated_cases
 from calib_jax.predictions._model import Model
@@ -69,8 +70,8 @@ class Predictions:
 def required_labels(predictions: Predictions) -> np.ndarray:
     if predictions.labels is None:
         advice = (
-            "Add a column 'label' (in .npz, an array 'labels'), name another with --label-column, or give a file of "
-            "them with --labels."
+            "Add a column 'label' (in .npz, an array 'labels'), "
+            f"name another with {option('label_column')}, or give a file of them with {option('labels')}."
         )
         raise ValueError(f"{predictions._origin} has no labels. {advice if predictions.paths else 'Pass labels=.'}")
     return predictions.labels
@@ -81,14 +82,14 @@ def classes_named(predictions: Predictions | Model, names: str | Sequence[str] |
     known, found = predictions.class_names, set()
     if predictions.top_only and np.size(() if names is None else names):
         raise ValueError(
-            "--positive needs that class's score in every row, and this file has the predicted class's only."
+            f"{option('positive')} needs that class's score in every row, and this file has the predicted class's only."
         )
     for name in map(str, [] if names is None else np.ravel(names)):
         if (position := find_name(name, known)) is None:
-            raise ValueError(f"--positive names {name!r}, but the classes are {listed(known)}.")
+            raise ValueError(f"{option('positive')} names {name!r}, but the classes are {listed(known)}.")
         found.add(position)
     if len(found) == len(known):
-        raise ValueError("--positive names every class. Leave out at least one.")
+        raise ValueError(f"{option('positive')} names every class. Leave out at least one.")
     return tuple(sorted(found))
 
 
@@ -126,7 +127,7 @@ def repeated_patients(predictions: Predictions) -> str | None:
     return (
         f"The {predictions.logits.shape[-2]:,} rows have only {count:,} values of {name!r}, but each row counts as an "
         "independent case, which claims more certainty than there is. "
-        f"If those are patients, pass {flag('--group', name)}."
+        f"If those are patients, pass {setting(group=name)}."
     )
 
 
@@ -150,4 +151,4 @@ def carried_over(model: Calibrated | None, predictions: Predictions, setting: st
 def remedy_for_drift(predictions: Predictions) -> str:
     if predictions.top_only:
         return "label some cases and fit again"
-    return "run calib-jax update" if predictions.paths else "use predictions.update, or a pipeline's adapt"
+    return either(command="run calib-jax update", python="use predictions.update, or a pipeline's adapt")

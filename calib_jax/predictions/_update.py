@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from calib_jax._fitting.site import adapted, reference_of
+from calib_jax._io.options import either, option, setting
 from calib_jax._io.tables import find_name, listed
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, carried_over, check_read_for, groups_of, weights_in
+from calib_jax.predictions._zeros import with_floor_of
 
 
 def update(
@@ -39,11 +41,12 @@ def update(
             "This model knows the top class's confidence only. Label 50 of the site's cases, and fit again."
         )
     if predictions is None and prevalence is None:
-        raise ValueError("An update needs the new site's predictions, or its --prevalence.")
+        raise ValueError(f"An update needs the new site's predictions, or its {option('prevalence')}.")
     shares = None if prevalence is None else _shares(model, prevalence, predictions)
     if predictions is None:
         return adapted(model, None, shares=shares, labels=None, groups=None, weights=None, seed=seed)
     check_read_for(model, predictions)
+    predictions = with_floor_of(model, predictions)
     return adapted(
         model,
         model._outputs(predictions.logits)[0],
@@ -61,18 +64,22 @@ def _shares(model: Model, prevalence: float | Mapping[str, float], predictions: 
     if isinstance(prevalence, Mapping):
         stated = {(c,): share for name, share in prevalence.items() if (c := find_name(str(name), names)) is not None}
         if len(stated) < len(prevalence):
-            raise ValueError(f"--prevalence names {listed(prevalence)}, but the classes are {listed(names)}.")
+            raise ValueError(f"{option('prevalence')} names {listed(prevalence)}, but the classes are {listed(names)}.")
     elif positive := (predictions.positive if predictions else ()) or model.positive or _scored_class(model):
         stated = {positive: prevalence}
     else:
-        raise ValueError(f"Say whose prevalence that is, as in --prevalence {names[-1]}={prevalence}.")
+        example = either(
+            command=setting(prevalence=f"{names[-1]}={prevalence}"), python=setting(prevalence={names[-1]: prevalence})
+        )
+        raise ValueError(f"Say whose prevalence that is, as in {example}.")
     shares, rest = np.zeros(len(names)), 1 - sum(stated.values())
     for classes, share in stated.items():
         shares[list(classes)] = share * old[list(classes)] / old[list(classes)].sum()
     unstated = shares == 0
     if not all(0 < share < 1 for share in stated.values()) or not (rest > 0 if unstated.any() else abs(rest) < 0.02):
         raise ValueError(
-            f"--prevalence takes fractions above 0, such as 0.05, that sum to 1 over all classes. Got {prevalence}."
+            f"{option('prevalence')} takes fractions above 0, such as 0.05, that sum to 1 over all classes. "
+            f"Got {prevalence}."
         )
     shares[unstated] = rest * old[unstated] / old[unstated].sum()
     return (shares / shares.sum()).astype(np.float32)

@@ -9,12 +9,14 @@ from calib_jax._core.checks import warn
 from calib_jax._fitting.site import signs_of_drift, warn_of_drift
 from calib_jax._io.atomic import PathLike, atomic_write, check_output
 from calib_jax._io.npz import packed_text
+from calib_jax._io.options import setting
 from calib_jax._io.tables import TEXT, name_key
 from calib_jax._tables.writing import write_table
 from calib_jax.base import Decision
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._subgroups import strata_for
 from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift
+from calib_jax.predictions._zeros import with_floor_of
 
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
 
@@ -36,6 +38,7 @@ def write_calibrated(
     check_output(path, predictions.paths)
     check_suffix(path)
     check_read_for(model, predictions)
+    predictions = with_floor_of(model, predictions)
     calibrated, log_probs = model._outputs(predictions.logits)
     classes = predictions.class_names if predictions.top_only else model.class_names or predictions.class_names
     warn_of_drift(model, signs_of_drift(model, calibrated, log_probs), remedy_for_drift(predictions))
@@ -49,7 +52,7 @@ def write_calibrated(
     elif predictions.unscored_rows is not None and model.decisions:
         warn(
             "Cases without a score get no decision, and are missing from the output: "
-            f"{len(predictions.unscored_rows):,}. To keep them as referred, pass --refer-missing."
+            f"{len(predictions.unscored_rows):,}. To keep them as referred, pass {setting(refer_missing=True)}."
         )
     write_columns(path, columns, classes, None if predictions.top_only else probs, added)
     return added

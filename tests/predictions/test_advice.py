@@ -1,5 +1,6 @@
-"""The flags that a message suggests, pasted into the command as they stand, give the right result."""
+"""What a message suggests, pasted into a call or into the command as it stands, gives the right result."""
 
+import ast
 import re
 import shlex
 
@@ -12,6 +13,8 @@ from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 import calib_jax as cj
+from calib_jax._io.options import naming_flags
+from calib_jax.cli._parser import build_parser
 from calib_jax.predictions import Model, read
 from support import probs
 
@@ -20,17 +23,21 @@ RISK = expit(RNG.normal(-0.5, 1.8, 300))
 SICK = 1 * (RNG.random(300) < RISK)
 P = RNG.dirichlet([0.4] * 3, 300)
 TRUTH = (RNG.random((300, 1)) > P.cumsum(axis=1)).sum(axis=1)
-LISTS = ("classes", "score_column", "drop_label", "positive")
 
 
 def advice(path, doubt, **options):
-    """The keywords of the first run of flags with values in the message."""
-    with pytest.raises(ValueError, match=doubt) as caught:
+    """The first keywords that the message says to pass. The flags that the command suggests must mean the same."""
+    with pytest.raises(ValueError, match=doubt) as in_python:
         read(path, **options)
-    run = re.search(r"pass ((?:--[a-z-]+[ =](?:'[^']*'|\S*[^\s.,]) ?)+)", str(caught.value))[1]
-    words = [part for word in shlex.split(run) for part in word.split("=", 1)]
-    flags = {name[2:].replace("-", "_"): value for name, value in zip(words[::2], words[1::2], strict=True)}
-    return options | {name: value.split(",") if name in LISTS else value for name, value in flags.items()}
+    with pytest.raises(ValueError, match=doubt) as in_command, naming_flags():
+        read(path, **options)
+    arguments = re.search(r"pass ((?:\w+=(?:'[^']*'|\[.*?\]|\w+)(?:, )?)+)", str(in_python.value))[1]
+    keywords = {each.arg: ast.literal_eval(each.value) for each in ast.parse(f"f({arguments})").body[0].value.keywords}
+    words = re.search(r"pass ((?:--[a-z-]+[ =](?:'[^']*'|\S*[^\s.,]) ?)+)", str(in_command.value))[1]
+    flags = build_parser().parse_args(["check", str(path), *shlex.split(words)])
+    for name, value in keywords.items():
+        assert_array_equal(np.ravel(getattr(flags, name)), np.ravel(value))
+    return options | keywords
 
 
 def advised(path, doubt, **options):
@@ -206,14 +213,14 @@ def test_two_of_three_classes_are_not_findings(saved):
     found = read(saved(findings(np.log(P), "logit_{}").assign(label=TRUTH)[rows]))
     assert_array_equal(found.labels, TRUTH[rows])
     chance = saved(findings(ODDS, "logit_{}").assign(label=SICK))
-    with pytest.raises(ValueError, match="--labels-from 0"):
+    with pytest.raises(ValueError, match="labels_from=0"):
         read(chance)
     assert_allclose(read(chance, labels_from=0).logits, ODDS, rtol=1e-6)
 
 
 def test_the_file_of_three_findings(shared):
     options = advice(path := shared.parent / "cases" / "three_findings.csv", "looks multi-label")
-    assert options["score_column"] == ["p_effusion"] and accuracy(read(path, **options)) == approx(0.95)
+    assert options["score_column"] == "p_effusion" and accuracy(read(path, **options)) == approx(0.95)
 
 
 DIAGNOSES = np.where(SICK, "mel", RNG.choice(["nv", "bkl", "bcc"], 300))
@@ -269,6 +276,6 @@ def test_the_score_of_another_class_is_not_taken_for_the_positive_one(saved):
     with pytest.raises(ValueError, match="that of 'nv' alone"):
         read(saved(pd.DataFrame({"p_nv": 1 - RISK, "label": DIAGNOSES})), positive="mel")
     path = saved(pd.DataFrame({"score": 1 - RISK, "label": DIAGNOSES}))
-    with pytest.raises(ValueError, match="--classes 'mel,not mel'"):
+    with pytest.raises(ValueError, match=r"classes=\['mel', 'not mel'\]"):
         read(path, positive="mel")
     assert_reads(read(path, positive="mel", classes=["mel", "not mel"]), 1 - RISK, 1 - SICK)

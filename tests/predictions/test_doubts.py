@@ -46,7 +46,7 @@ def test_what_a_file_proves_needs_no_flag(saved, name):
 @pytest.mark.parametrize(
     ("frame", "doubt", "flags", "positive"),
     [
-        (table(mel=RISK, nv=1 - RISK, label=SICK), "--classes nv,mel", {"classes": ["nv", "mel"]}, "mel"),
+        (table(mel=RISK, nv=1 - RISK, label=SICK), r"classes=\['nv', 'mel'\]", {"classes": ["nv", "mel"]}, "mel"),
         (table(p_benign=1 - RISK, label=SICK), "worse than chance", {"classes": ["1", "0"]}, "1"),
         (table(label=GUESS, prob=RISK, biopsy=SICK), "own predictions", {"label_column": "biopsy"}, "1"),
         (table(logit_a=logit(RISK), logit_b=logit(RISK) + RNG.normal(size=200), label=SICK), "members",
@@ -63,7 +63,7 @@ def test_a_doubt_stops_and_its_flag_settles_it(saved, frame, doubt, flags, posit
 def test_numbered_labels_in_another_order_than_the_columns(saved):
     logits, labels = synthetic(rows=600, classes=3)
     path = saved(pd.DataFrame(probs(logits)[:, [2, 0, 1]], columns=["c", "a", "b"]).assign(label=labels))
-    with pytest.raises(ValueError, match="--classes a,b,c"):
+    with pytest.raises(ValueError, match=r"classes=\['a', 'b', 'c'\]"):
         read(path)
     assert nll((found := read(path, classes=list("abc"))).logits, found.labels) == approx(nll(logits, labels))
 
@@ -83,7 +83,7 @@ def test_labels_are_joined_by_id(saved, truth):
 
 def test_a_row_for_each_member(saved):
     path = saved(pd.concat([CLEAN.assign(model="a"), CLEAN.assign(model="b", prob=RISK**2)[::-1]]))
-    with pytest.warns(cj.CalibrationWarning, match="--member-column"):
+    with pytest.warns(cj.CalibrationWarning, match="member_column="):
         read(path)
     found = read(path, case="id", member_column="model")
     assert_allclose(probs(found.logits)[..., 1], [RISK, RISK**2], atol=1e-6)
@@ -92,7 +92,7 @@ def test_a_row_for_each_member(saved):
 
 def test_missing_rows_are_dropped_only_on_request_and_counted(saved):
     path = saved(CLEAN.to_csv(index=False) + "a,0.5,\nb,0.5,NA\nc,,1\n")
-    with pytest.raises(ValueError, match="--drop-missing"):
+    with pytest.raises(ValueError, match="drop_missing=True"):
         read(path)
     assert_is_the_clean_file(found := read(path, drop_missing=True))
     assert any("Dropped 3 of 203 rows" in note for note in found.notes)
@@ -122,11 +122,11 @@ def test_sheets_and_arrays_are_chosen_by_name(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
         CLEAN[::-1].to_excel(book, sheet_name="old", index=False)
         CLEAN.to_excel(book, sheet_name="new", index=False)
-    with pytest.raises(ValueError, match="--sheet"):
+    with pytest.raises(ValueError, match="sheet="):
         read(path)
     assert_is_the_clean_file(read(path, sheet="new"))
     np.savez(path := tmp_path / "a.npz", first=RISK**2, second=RISK, biopsy=SICK)
-    with pytest.raises(ValueError, match="--score-column"):
+    with pytest.raises(ValueError, match="score_column="):
         read(path)
     assert_is_the_clean_file(read(path, score_column="second", label_column="biopsy"))
 
@@ -141,7 +141,7 @@ def test_the_output_is_not_calibrated_twice(saved, tmp_path, model_for, name):
     cj.predictions.write_calibrated(tmp_path / name, found, model)
     with pytest.raises(ValueError, match="calibrated twice"):
         read(tmp_path / name, model=model)
-    assert any("columns that apply writes" in note for note in read(tmp_path / name).notes)
+    assert any("columns that write_calibrated writes" in note for note in read(tmp_path / name).notes)
 
 
 def test_one_long_cell_does_not_widen_every_row(saved, tmp_path, model_for):
@@ -170,13 +170,13 @@ def test_a_confidence_alone_is_calibrated_and_gives_no_figure_that_needs_the_oth
     ("name", "doubt", "flags", "accuracy"),
     [
         ("named_columns_numbered_labels", "worse than chance", {"classes": ["nv", "mel"]}, 1),
-        ("label_is_the_prediction", "--label-column", {"label_column": "groundtruth"}, 0.75),
+        ("label_is_the_prediction", "label_column=", {"label_column": "groundtruth"}, 0.75),
         ("score_beside_covariate", None, {}, 1),
         ("y_pred_only", None, {}, 0.75),
         ("probability_of_predicted_class", None, {}, 0.75),
-        ("score_of_negative_class", "--classes 1,0", {"classes": ["1", "0"]}, 1),
-        ("two_models", "--score-column", {"score_column": "logit_vit"}, 1),
-        ("labels_from_one", "--labels-from", {"labels_from": 1}, 1),
+        ("score_of_negative_class", r"classes=\['1', '0'\]", {"classes": ["1", "0"]}, 1),
+        ("two_models", "score_column=", {"score_column": "logit_vit"}, 1),
+        ("labels_from_one", "labels_from=", {"labels_from": 1}, 1),
         ("submission", None, {"labels": "truth_other_order"}, 0.75),
         ("submission_by_class", None, {"labels": "truth_one_hot"}, 0.75),
     ],

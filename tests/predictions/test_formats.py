@@ -45,7 +45,7 @@ def test_an_unnamed_index_that_holds_the_ids_is_not_passed_over(saved, tmp_path)
     frame = FRAME.set_index(pd.RangeIndex(500, 580))
     frame[["prob"]].to_parquet(scores := tmp_path / "a.parquet")
     labels = saved(frame.reset_index(names="id")[["id", "label"]][::-1])
-    with pytest.raises(ValueError, match="--id-column id"):
+    with pytest.raises(ValueError, match="id_column='id'"):
         read(scores, labels=labels)
     assert_is_the_frame(read(scores, labels=labels, id_column="id"))
 
@@ -70,7 +70,7 @@ def test_a_hidden_sheet_is_read_only_by_name(tmp_path, state):
         FRAME[:30].to_excel(book, sheet_name="old", index=False)
         book.sheets["old"].sheet_state = state
     if state == "visible":
-        with pytest.raises(ValueError, match="--sheet"):
+        with pytest.raises(ValueError, match="sheet="):
             read(path)
     else:
         assert_is_the_frame(read(path))

@@ -55,7 +55,7 @@ def test_a_whole_file_leaves_nothing_out(saved):
 
 
 def test_dropping_a_label_does_not_drop_blanks(saved):
-    with pytest.raises(ValueError, match=r"row 5, column 'label' is empty.*--drop-missing"):
+    with pytest.raises(ValueError, match=r"row 5, column 'label' is empty.*drop_missing=True"):
         read(saved(with_gaps().assign(p_dog=P[:, 1])), drop_label=["pending", "-1"])
 
 

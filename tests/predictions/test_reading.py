@@ -106,7 +106,7 @@ REFUSED = {
     "whether column 'bmi'": RAW.assign(bmi=np.linspace(18, 35, 40)),
     "class names .* or positions": numbered(RAW, "V{}", 1)[LABELS > 0],
     "whether column 'flag'": RAW.assign(flag=0),
-    "NEGATIVE,POSITIVE": "score,label\n0.9,mel\n0.2,nv\n",
+    "'NEGATIVE', 'POSITIVE'": "score,label\n0.9,mel\n0.2,nv\n",
     "more than one column": "a,b,label,Label\n1,2,a,a\n",
     "no data": "",
     "workbook": b"PK\x03\x04....",

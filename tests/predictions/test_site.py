@@ -32,7 +32,7 @@ def test_a_stated_prevalence_alone_is_bayes_rule(model):
         assert_allclose(probs(updated(cj.from_binary_probs([0.2, 0.8])))[:, 1], [0.027027, 0.307692], atol=1e-4)
         assert model.decisions and not updated.decisions
     for prevalence in (10, 0, {"bcc": 0.1}, {"mel": 0.1, "nv": 0.1}):
-        with pytest.raises(ValueError, match="--prevalence"):
+        with pytest.raises(ValueError, match="prevalence="):
             cj.predictions.update(model, prevalence=prevalence)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from calib_jax._core.numerics import HUGE
 from calib_jax._shipping.onnx import numerics as nx
 from calib_jax._shipping.onnx.graph import Tensor, side_by_side, where
-from calib_jax.predictions._cutoffs import base_of_logarithm, finest_gaps_of, has_single_score
+from calib_jax.predictions._cutoffs import base_of_logarithm, has_single_score
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._zeros import finest_gaps_of
 
 
 class Checked(NamedTuple):
