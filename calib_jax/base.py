@@ -1,4 +1,8 @@
-"""The contracts that our calibrators, decisions, pools and views are built on, and that yours can be."""
+"""The public contracts for calibrators, decisions, pools and views.
+
+The members with a leading underscore are hooks for the library's own classes, and no part of a contract.
+docs/api/extending.md lists what those classes gain by them.
+"""
 
 import dataclasses
 import functools
@@ -78,19 +82,28 @@ class Calibrator:
         # Once for each object, as it reads the arrays back from the device. A spoilt fit returns NaN instead.
         if "_was_checked" not in vars(self) and is_concrete(self):
             on_host = jax.device_get(self)  # inside a user's jit, even a concrete JAX array compares to a tracer
-            if status_of(on_host) != Status.INVALID.value and (part := unsound_part(on_host)):
+            part = None if status_of(on_host) == Status.INVALID.value else unsound_part(on_host)
+            if part:
                 raise ValueError(f"This {part} holds impossible values, which no fit gives. Fit it again.")
             object.__setattr__(self, "_was_checked", True)
         return logits
 
     def apply(self, logits: Array) -> Array:
-        """The formula, for float logits [..., C] that may hold -inf. To use a calibrator, call it instead."""
+        """The formula, which a subclass writes. To use a calibrator, call it instead.
+
+        Args:
+            logits: floats [..., C], which may hold -inf.
+
+        Returns:
+            Log-probabilities [..., C].
+        """
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, logits).")
 
 
 def _apply(logits: Array, calibrator: Calibrator) -> Array:
     log_probs = calibrator.apply(logits)
-    if (shape := np.shape(log_probs)) != (expected := logits.shape[calibrator._takes_members :]):
+    shape, expected = np.shape(log_probs), logits.shape[1:] if calibrator._takes_members else logits.shape
+    if shape != expected:
         raise ValueError(f"{type(calibrator).__name__}.apply must return shape {expected}, got {shape}.")
     return spoilt_unless(status_of(calibrator) != Status.INVALID.value, log_probs.astype(logits.dtype))
 
@@ -126,23 +139,43 @@ class Decision:
         frozen(cls)
 
     def promises(self, class_names: Sequence[str] = ()) -> Sequence[Promise]:
-        """What it promises, as a list of `Promise`. `class_names` is empty where the classes have no names."""
+        """State what it promises. A subclass writes this.
+
+        Args:
+            class_names: for the wording. It is empty where the classes have no names.
+
+        Returns:
+            A list of `Promise`, in the order of the columns of `misses`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define promises(self, class_names=()).")
 
     def misses(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        """For logits [N, C] and labels [N], two boolean arrays [N, promises].
+        """Say which cases the decision failed. A `Monitor` calls this under `jit`, so write it with `jax.numpy`.
 
-        The first says whether a promise is about that case, and the second whether the decision failed the case.
-        A `Monitor` calls this under `jit`, so write it with `jax.numpy`.
+        Args:
+            logits: [N, C].
+            labels: [N].
+
+        Returns:
+            Two boolean arrays [N, promises]. The first says whether a promise is about that case, and the second
+            whether the decision failed the case.
         """
         raise NotImplementedError(f"{type(self).__name__} must define misses(self, logits, labels).")
 
     def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
-        """What it decides for logits [N, C], as the columns [N] of a table, by name."""
+        """Say what it decides for logits [N, C], as `predictions.write_calibrated` writes it.
+
+        Returns:
+            The columns [N] of a table, by name. Unless a subclass writes this method, there are none.
+        """
         return {}
 
     def describe(self, class_names: Sequence[str] = ()) -> str:
-        """The rule and its promise in words, followed by any `doubts`."""
+        """Put the decision into words, with `class_names` in place of the classes' positions.
+
+        Returns:
+            The rule and its promise as text, followed by a line for each of its `doubts`.
+        """
         decision = jax.device_get(self)
         return "\n".join([decision._in_words(self._named(class_names)), *(f"Caution: {x}" for x in self.doubts)])
 
@@ -201,7 +234,7 @@ class Decision:
         return bool(getattr(self, "certified", True))
 
     def _is_one_at_hand(self) -> bool:
-        """Neither traced nor a batch of them."""
+        """Whether its values can be read as those of one decision: it is neither traced nor a batch."""
         return is_concrete(self)
 
     def _named(self, class_names: Sequence[str]) -> Sequence[str]:
@@ -218,7 +251,8 @@ class Decision:
         return {}
 
     def _warn(self, class_names: Sequence[str] = ()) -> None:
-        if self._is_one_at_hand() and (message := jax.device_get(self)._warning(self._named(class_names))):
+        message = jax.device_get(self)._warning(self._named(class_names)) if self._is_one_at_hand() else None
+        if message:
             warn(message)
 
     def _checked_misses(self, logits: Any, labels: Any, **options: Any) -> tuple[Any, Any]:
@@ -242,7 +276,7 @@ class Decision:
 
 
 def guarded(function: Callable[..., Result]) -> Callable[..., Result]:
-    """A decorator that gives your fit or metric the input checks, compilation and warnings that ours have.
+    """A decorator that gives your fit or metric the library's input checks and warnings, and compiles it.
 
     Write `function(logits, labels, *, weights)`, or without labels `function(logits, *, weights)`. It receives
     float logits [N, C] whatever leading shape the caller had, and always weights [N]. Rows of weight 0 hold
@@ -251,6 +285,9 @@ def guarded(function: Callable[..., Result]) -> Callable[..., Result]:
     It may return any pytree, such as a calibrator, a number, or a rule that makes sets or decisions. Bad values
     raise an error that names the row. Under `jit` they turn the result's floats to NaN, its booleans to False
     and its integers to -1.
+
+    Returns:
+        The checked function. It takes logits [..., C] and any labels [...], and its `weights` are optional.
 
     Examples:
         >>> @cj.guarded

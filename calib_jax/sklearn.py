@@ -84,7 +84,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         super().__setattr__("_fit_calibrator" if name == "fit" else name, value)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The arguments of the constructor, and with `deep` those of `estimator` too."""
+        """List the parameters, as scikit-learn's searches and `clone` need them.
+
+        Returns:
+            The constructor's arguments by name, and with `deep` those of `estimator` too.
+        """
         return super().get_params(deep) | {"fit": self._fit_calibrator}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -97,6 +101,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 Weight 0 leaves a row out. The probabilities and any guarantee are for the weighted population, so
                 do not use it to balance classes. A decision keeps each row with a chance in proportion to its weight.
             groups: [N] patient ids. A patient is never split between folds, or between the decision and the rest.
+
+        Returns:
+            This classifier, fitted.
         """
         self._check_parameters()
         y = column_or_1d(y, warn=True)
@@ -135,18 +142,31 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated probabilities [N, C], in the order of `classes_`."""
+        """Predict each class's probability for the N rows of `X`.
+
+        Returns:
+            Calibrated probabilities [N, C], in the order of `classes_`.
+        """
         probs = np.exp(self._log_probs(X), dtype=float)
         return probs / probs.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label [N] with the highest calibrated probability, which need not be `estimator`'s."""
+        """Predict a label for each of the N rows of `X`.
+
+        Returns:
+            The labels [N] with the highest calibrated probability, which need not be those that `estimator` predicts.
+        """
         best = self.predict_proba(X).argmax(axis=1)  # first, as it says so if this is not fitted
         return self.classes_[best]
 
     @available_if(lambda self: self.decision is not None)
     def decide(self, X: Any) -> np.ndarray:
-        """What the decision gives for each row: a triage's `decide`, a certificate's `accepts`, or the sets [N, C]."""
+        """Apply the decision to the N rows of `X`.
+
+        Returns:
+            For a triage, integers [N]: 0 to rule out, 1 to refer and 2 to rule in. For a certificate, booleans [N] that
+            are True to accept. For conformal sets, booleans [N, C].
+        """
         log_probs = self._log_probs(X)
         if self.decision_ is None:
             raise ValueError("This was fitted without a decision. Call fit again.")

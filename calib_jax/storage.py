@@ -9,9 +9,12 @@ __all__ = ["atomic_write", "identify"]
 
 
 def identify(setting: Any) -> str:
-    """Text that is the same in every process for equal settings, and differs otherwise.
+    """Make a key for a cache from a setting, such as a dataclass, a function or an array.
 
     A function counts by its bytecode and by what it reads, and an array by its values.
+
+    Returns:
+        Text that is the same in every process for equal settings, and differs otherwise.
 
     Examples:
         >>> dimming = lambda factor: lambda key, image: factor * image

@@ -71,9 +71,12 @@ class Summary(TypedDict):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """`summary` is plain JSON values. `logits` holds the log-probabilities "before" and "after".
+    """What `evaluate` returns. Printing it gives what `calib-jax evaluate` prints.
 
-    Printing it gives what `calib-jax evaluate` prints.
+    Attributes:
+        summary: every figure, as plain JSON values. It is what `calib-jax evaluate --json` prints.
+        logits: the log-probabilities [N, C] under "before", and with a model also under "after".
+        labels: [N].
     """
 
     summary: Summary
@@ -85,7 +88,11 @@ class Evaluation:
     _rules: tuple[str, ...] = ()  # the decisions, in words
 
     def table(self) -> list[list[str]]:
-        """The metrics with their intervals, as text with a header row."""
+        """Lay out the metrics with their intervals.
+
+        Returns:
+            Rows of text cells: a header, a row for each metric, and the ECE that perfect calibration would give.
+        """
         summary = self.summary
         sides = [side for side in SIDES if side in summary]
 
@@ -160,7 +167,11 @@ class Evaluation:
         return self.summary["cautions"] + drift
 
     def findings(self) -> list[str]:
-        """The answer in words. The last line says how it was measured."""
+        """Say whether calibration helped, and what each decision did with the cases.
+
+        Returns:
+            Lines of text. The last says how the figures were measured.
+        """
         summary = self.summary
         lines = [_verdict(summary)] if "change" in summary else []
         lines += decisions_in_words(summary)

@@ -17,6 +17,9 @@ _ABANDONED_AFTER = 3600  # seconds without a write
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Open a binary scratch file beside `path` that replaces it only if the block succeeds.
 
+    Returns:
+        A context manager that gives the open file.
+
     Examples:
         >>> with cj.storage.atomic_write("logits.npy") as file:
         ...     np.save(file, np.zeros(3))

@@ -48,6 +48,9 @@ def load(path: PathLike) -> Any:
     """Read what `save` or `calib-jax fit` wrote, with this or any earlier release.
 
     It runs no code from the file and imports none, so import your own registered classes first.
+
+    Returns:
+        The object that was saved, such as a calibrator, a pipeline or a `predictions.Model`, with JAX arrays.
     """
     sizes = array_bytes(path)
     if not {"format_version", "structure"} <= set(sizes) or sum(sizes.values()) > _MAX_BYTES:

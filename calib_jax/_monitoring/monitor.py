@@ -77,13 +77,16 @@ class Monitor:
     def start(
         cls, decision: Any = None, *, confidence: float = 0.95, positive: int | Sequence[int] | None = None
     ) -> "Monitor":
-        """A monitor that has seen no case.
+        """Make a monitor that has seen no case.
 
         Args:
             decision: a `Decision`, a list of them, or a model or pipeline, whose decisions it then watches.
             confidence: the probability of never raising a false alarm. The promises share half of the rest.
             positive: the class whose risks to watch, or several. The default is a triage's or a model's, and
                 otherwise class 1 of two. With more classes and none named, only the confidence is watched.
+
+        Returns:
+            A `Monitor`, to `update` as labels arrive.
         """
         check_range("confidence", confidence, 0.5, 1 - 1e-9)
         decisions, names = _watchable(decision), getattr(decision, "class_names", ())
@@ -114,7 +117,7 @@ class Monitor:
         strata: ArrayLike | None = None,
         **options: Any,
     ) -> "Monitor":
-        """The monitor after more cases, in the order in which they were seen. How they are batched changes nothing.
+        """Show it more cases, in the order in which they were seen. How they are batched changes nothing.
 
         Args:
             log_probs: [N, C], the calibrated output that the decisions take.
@@ -125,6 +128,9 @@ class Monitor:
             weights: [N] of 0 and 1, to leave rows out. A batch may be all padding.
             strata: [N], for conformal sets that were fitted with strata.
             options: what the decision needs to decide, such as `uncertainty`.
+
+        Returns:
+            A new `Monitor` that has seen these cases too. This one is unchanged.
         """
         log_probs = as_logits(log_probs, ROWS, "log_probs")
         classes = log_probs.shape[-1]

@@ -21,10 +21,13 @@ _KEYS = {
 
 
 def load_npz(path: PathLike) -> ImageSet:
-    """An .npz file with `image` ([N, H, W, channels] or grey [N, H, W]) and `label`.
+    """Read an .npz file with `image` ([N, H, W, channels] or grey [N, H, W]) and `label`.
 
     `class_names`, `group` and `site` are optional, and plural names work too. Images are uint8, uint16,
     or floats in [0, 1].
+
+    Returns:
+        An `ImageSet` with images [N, H, W, channels] in memory. Those of 16 bits are rounded to uint8.
     """
     stored = {name.lower(): x for name, x in read_npz(path, [k for keys in _KEYS.values() for k in keys]).items()}
     found = {field: stored[key] for field, keys in _KEYS.items() for key in keys if key in stored}
@@ -55,6 +58,9 @@ def load_corrupted(folder: PathLike, name: str, severity: int) -> ImageSet:
         folder: holds `labels.npy` and a `NAME.npy` for each corruption, with severities 1 to 5 stacked.
         name: one of `corruptions.NAMES`.
         severity: 1 to 5.
+
+    Returns:
+        An `ImageSet` with that severity's images [N, 32, 32, 3]. Its classes are named by their numbers.
     """
     check_count("severity", severity)
     if severity > 5:

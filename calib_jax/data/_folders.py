@@ -21,6 +21,9 @@ def load_folder(folder: PathLike, *, size: int | None = None, classes: Sequence[
         size: crop each image to its central square and scale it to this side. Needed when sizes differ.
         classes: the names in the order of their labels, such as the training set's `class_names`. A class may
             then lack images. The default is the folders in name order, in which "10" comes before "2".
+
+    Returns:
+        An `ImageSet` whose uint8 images [N, H, W, 3] are decoded when indexed. Its `ids` are their paths in `folder`.
     """
     root = Path(folder)
     found = _folder_names(root)

@@ -91,7 +91,11 @@ class ImageSet:
         return f"ImageSet(images {tuple(self.images.shape)}, classes {listed(self.class_names)})"
 
     def take(self, indices: Any) -> "ImageSet":
-        """The images at `indices`: positions, a mask or a slice."""
+        """Select images by positions, by a mask [N] or by a slice.
+
+        Returns:
+            An `ImageSet` of those images, with the same classes.
+        """
         rows = np.arange(len(self))[indices]
         if rows.size == 0:
             raise ValueError("The selection leaves no images.")
@@ -104,11 +108,19 @@ class ImageSet:
         return ImageSet(images, self.labels[rows], self.class_names, **extras)
 
     def at_sites(self, *sites: str) -> "ImageSet":
-        """The images taken at any of `sites`."""
+        """Select images by their site.
+
+        Returns:
+            An `ImageSet` of the images that were taken at any of `sites`.
+        """
         return self.take(select("site", self.sites, sites))
 
     def relabel(self, classes: Mapping[str, Sequence[str]]) -> "ImageSet":
-        """Merge, rename and order classes: each new name lists its old ones. Other images are dropped."""
+        """Merge, rename and order classes. Each new name lists its old ones.
+
+        Returns:
+            An `ImageSet` with the new classes. Images of a class that is not listed are dropped.
+        """
         new_label = np.full(len(self.class_names), -1)
         for label, old_names in enumerate(classes.values()):
             new_label[select("class", np.array(self.class_names), old_names)] = label
@@ -116,13 +128,21 @@ class ImageSet:
         return dataclasses.replace(kept, labels=new_label[kept.labels], class_names=tuple(classes))
 
     def batches(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """(images, labels) in order, with the next batches decoded in the background."""
+        """Go through the set in order, while the next batches are decoded in the background.
+
+        Returns:
+            An iterator of images [batch_size, H, W, channels] with their labels [batch_size]. The last may be shorter.
+        """
         check_count("batch_size", batch_size)
         rows = (slice(start, start + batch_size) for start in range(0, len(self), batch_size))
         return read_ahead(lambda part: (np.asarray(self.images[part]), self.labels[part]), rows)
 
     def in_memory(self) -> "ImageSet":
-        """The same set, decoded once. Worth it before training, when it fits."""
+        """Decode every image once. That is worth it before training, if the set fits in memory.
+
+        Returns:
+            The same `ImageSet`, with its images [N, H, W, channels] as a NumPy array.
+        """
         images = np.empty(self.images.shape, self.images.dtype)
         with progress_bar("Decoding", len(self)) as bar:
             for start, (batch, _) in zip(range(0, len(self), 256), self.batches(256), strict=True):

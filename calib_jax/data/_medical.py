@@ -47,6 +47,10 @@ def load_skin_lesions(
         biopsy_verified: keep diagnoses confirmed by histopathology. Only HAM10000 records this.
         sites: values of HAM10000's `dataset` column, or for ISIC 2019 "BCN20000", "HAM10000" and "MSK".
         ids: image ids to keep, for tables that record no site.
+
+    Returns:
+        An `ImageSet` whose uint8 images [N, H, W, 3] are decoded when indexed. Its `groups` are lesions, or for
+        ISIC 2020 patients.
     """
     rows = read_table(table, ["image_id", "image", "image_name"])
     lesions = _recognise(rows)
@@ -115,6 +119,9 @@ def load_retinopathy(
         images: the folder to search, at any depth. The default is the table's folder.
         size: crop each image to its central square and scale it to this side.
         binary: grades 2 and above against the rest, as in Rahaman and Thiery. Otherwise all five grades.
+
+    Returns:
+        An `ImageSet` whose uint8 images [N, H, W, 3] are decoded when indexed. Its `groups` are patients.
     """
     rows = read_table(table, ["image", "level"])
     ids, levels, grades = column(rows, "image"), column(rows, "level"), list("01234")

@@ -9,7 +9,11 @@ from calib_jax.data._image_set import ImageSet
 
 
 def balanced_subset(dataset: ImageSet, size: int, *, seed: int = 0) -> ImageSet:
-    """`size` random images, in random order, with class counts that differ by at most one."""
+    """Draw a subset with equally many images of each class.
+
+    Returns:
+        An `ImageSet` of `size` random images in random order, whose class counts differ by at most one.
+    """
     check_count("size", size)
     rng = np.random.default_rng(seed)
     classes = len(dataset.class_names)
@@ -34,6 +38,9 @@ def split(dataset: ImageSet, shares: Sequence[float], *, seed: int = 0) -> tuple
         shares: the parts' relative sizes, such as (0.8, 0.2) or (950, 50). Whole groups can make a part
             miss its size by a group.
         seed: fixes the split.
+
+    Returns:
+        A tuple with an `ImageSet` for each of `shares`, in random order within each.
 
     Examples:
         >>> dataset = cj.data.ImageSet(np.zeros((10, 8, 8, 3), np.uint8), np.arange(10) % 2, ("a", "b"))

@@ -35,6 +35,9 @@ def load_table(
         site_column: holds the site.
         size: crop each image to its central square and scale it to this side.
         classes: the names in the order of their labels, for a table that may lack some class.
+
+    Returns:
+        An `ImageSet` in the table's order, whose uint8 images [N, H, W, 3] are decoded when indexed.
     """
     rows = read_table(table, [image_column, label_column])
     labels = column(rows, label_column)

@@ -36,6 +36,9 @@ def load_tfds(
         size: crop each image to its central square and scale it to this side.
         image_key: the feature that holds the image.
         label_key: the feature that holds the class.
+
+    Returns:
+        An `ImageSet` whose uint8 images [N, H, W, 3] are decoded when indexed.
     """
     try:
         import tensorflow_datasets as tfds

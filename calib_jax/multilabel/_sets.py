@@ -45,12 +45,20 @@ class RecallSets(Decision):
         return on_odds(_flagged, as_odds(logits, 1), self)
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
-        """It holds on average over fits. Its slack is that of cases which are missed wholly or not at all."""
+        """State the promise, which holds on average over fits.
+
+        Returns:
+            A list of one `Promise`. Its slack is that of cases which are missed wholly or not at all.
+        """
         (slack,) = conformal_slack(self.max_missed, np.array([float(self.units)]))
         return [Promise("missed share of a case's true findings", self.max_missed, at_least=False, slack=slack)]
 
     def misses(self, logits: ArrayLike, labels: ArrayLike) -> tuple[Any, Any]:
-        """For logits and labels [N, ...], two arrays [N, 1]: whether a case has a finding, and the share missed."""
+        """Say how much the sets miss, for log-odds and labels [N, ...].
+
+        Returns:
+            Two arrays [N, 1]: whether a case has a true finding, and the share of those that is missed.
+        """
         flagged, labels = (x.reshape(len(x), -1) for x in at_hand(self(logits), labels))
         true, missed = (x.sum(axis=1, keepdims=True) for x in (labels == 1, (labels == 1) & ~flagged))
         return true > 0, missed / true.clip(1)
@@ -68,6 +76,9 @@ class RecallSets(Decision):
         """As `Decision.audit`, for logits and labels [N, ...].
 
         `weights` may also have their shape, to leave out missing labels. A case then weighs as its heaviest entry.
+
+        Returns:
+            An `Audit`, whose `.verdict` is "met", "not shown" or "broken".
         """
         check_range("confidence", confidence, 0.5, 1 - 1e-9)
         odds, labels, weights = map(np.asarray, checked_entries(logits, labels, weights, masks=True))

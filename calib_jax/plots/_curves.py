@@ -24,9 +24,13 @@ def reliability(
     weights: ArrayLike | None = None,
     **style: Any,
 ) -> "Axes":
-    """Accuracy against confidence, a point for each bin with more than `min_count` rows.
+    """Draw accuracy against confidence for logits [N, C] and labels [N].
 
+    Each bin with more than `min_count` rows gets a point.
     With `gap`, the height is accuracy minus confidence, so that under-confidence lies above 0.
+
+    Returns:
+        `ax`, with the curve on it.
     """
     count, confidence, accuracy = map(
         np.asarray, metrics.reliability(logits, labels, num_bins=num_bins, weights=weights)
@@ -49,7 +53,11 @@ def smooth_reliability(
     weights: ArrayLike | None = None,
     **style: Any,
 ) -> "Axes":
-    """The curve of `metrics.smooth_reliability`, with its 95% band."""
+    """Draw the curve of `metrics.smooth_reliability` for logits [N, C] and labels [N].
+
+    Returns:
+        `ax`, with the curve and its 95% band on it.
+    """
     curve = metrics.smooth_reliability(
         logits, labels, positive_class=positive_class, bandwidth=bandwidth, weights=weights
     )
@@ -69,7 +77,11 @@ def _mark_calibrated(ax: "Axes", end: float) -> None:
 def confidence_histogram(
     ax: "Axes", logits: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None, **style: Any
 ) -> "Axes":
-    """The number of rows in each bin of confidence."""
+    """Draw how many rows of logits [N, C] lie in each bin of confidence.
+
+    Returns:
+        `ax`, with the histogram on it.
+    """
     count = metrics.reliability(logits, np.zeros(np.shape(logits)[:-1], int), num_bins=num_bins, weights=weights).count
     style = {"linewidth": 1.5, **style}
     ax.stairs(np.asarray(count), np.linspace(0, 1, num_bins + 1), **style)
@@ -80,7 +92,13 @@ def confidence_histogram(
 def risk_coverage(
     ax: "Axes", logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None, **style: Any
 ) -> "Axes":
-    """The error rate among accepted rows against the share accepted, most confident first."""
+    """Draw the error rate among accepted rows against the share accepted, for logits [N, C] and labels [N].
+
+    The most confident rows are accepted first.
+
+    Returns:
+        `ax`, with the curve on it.
+    """
     coverage, risk, _ = map(np.asarray, metrics.risk_coverage(logits, labels, weights=weights))
     shown = np.unique(np.linspace(0, len(risk) - 1, _MOST_POINTS).astype(int))
     ax.plot(coverage[shown], risk[shown], **style)

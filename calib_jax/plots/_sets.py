@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def set_sizes(ax: "Axes", sets: ArrayLike, labels: ArrayLike, **style: Any) -> "Axes":
-    """The share of `sets`, booleans [N, C], of each size, split by whether they hold the true class."""
+    """Draw the share of `sets`, booleans [N, C], of each size, split by whether they hold the label [N].
+
+    Returns:
+        `ax`, with the bars and a legend on it.
+    """
     covered = float(conformal.coverage(sets, labels))
     sizes = np.sum(sets, axis=-1).ravel()
     hits = np.ravel(at_label(np.asarray(sets), np.asarray(labels, int)))  # type: ignore[arg-type]

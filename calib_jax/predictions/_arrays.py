@@ -22,13 +22,16 @@ def from_arrays(
     classes: Sequence[Any] | None = None,
     columns: Mapping[str, ArrayLike] | None = None,
 ) -> Predictions:
-    """What `read` gives, from arrays or tensors in memory: for `fit`, `evaluate`, `update` and a report.
+    """Make predictions from arrays or tensors in memory, as `read` does from a file.
 
     Args:
         logits: [N, C], or [K, N, C] for the members of an ensemble. Convert probabilities with `from_probs`.
         labels: [N], as positions from 0 or as names from `classes`.
         classes: the classes' names, in the order of the logits. The default is their positions.
         columns: further values [N] by name, such as patients, sites or weights. A DataFrame will do.
+
+    Returns:
+        `Predictions` for `fit`, `evaluate`, `compare`, `monitor` and `update`, with logits [N, C] or [K, N, C].
 
     Examples:
         >>> predictions = cj.predictions.from_arrays([[2.0, 0.0]] * 10, ["cat"] * 9 + ["dog"], classes=["cat", "dog"])

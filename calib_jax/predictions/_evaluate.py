@@ -68,7 +68,7 @@ def evaluate(
         site: the column that names each row's site, to compare the sites and give the range to expect at a new one.
 
     Returns:
-        An object whose `.summary` is what `calib-jax evaluate --json` prints. `report.write_html` takes it.
+        An `Evaluation` to print, or to give to `report.write_html`. Its `.summary` holds every figure.
     """
     check_count("num_bins", num_bins)
     if model is not None:

@@ -48,7 +48,7 @@ def fit(
     coverage_by: str | None = None,
     keep_top_class: bool = False,
 ) -> tuple[Model, Selection]:
-    """A model to `save`, and the comparison of methods behind it.
+    """Choose and fit a calibrator on validation predictions, and fit any decisions.
 
     With a decision, a random fifth of the rows or groups fits the calibrator (200 rows at least, half at most), and
     the rest fit the decisions. A triage alone on one binary score needs no split: see docs/decisions.md.
@@ -71,6 +71,10 @@ def fit(
             weighted by it, and decisions get a random part of the rows in which all cases had the same chance.
         coverage_by: a column, such as the site, within each of whose values `coverage` holds. Later files need it too.
         keep_top_class: put the most probable class in every set, so that none is empty.
+
+    Returns:
+        The pair (model, selection). The `Model` turns logits into log-probabilities [N, C], holds the decisions and
+        can be saved. Printing the `selection.Selection` shows how the methods compared.
     """
     labels, weights = required_labels(predictions), weights_in(predictions, weight_column)
     strata = None if coverage_by is None else _strata(predictions, coverage_by)

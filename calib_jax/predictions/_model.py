@@ -90,15 +90,28 @@ class Model(Calibrated):
         weights: ArrayLike | None = None,
         seed: int = 0,
     ) -> "Model":
-        """The model with `decision` in place of its own, as `Pipeline.with_decision` does it.
+        """Fit new decisions on cases other than those that the model was fitted or updated on.
 
-        The cases must be others than those that it was fitted or updated on. `labels` are positions in `class_names`.
+        Args:
+            decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`, or a list.
+            logits: [N, C], or [K, N, C] for members, before calibration.
+            labels: [N] positions in `class_names`.
+            groups: [N] patient ids.
+            weights: [N], one over each case's chance of having been labelled.
+            seed: fixes which cases of a weighted sample are kept.
+
+        Returns:
+            A new `Model` with the same calibrator, and these decisions in place of its own.
         """
         cases = Cases.of(as_logits(logits, "..., N, C"), labels, groups, weights)
         return with_new_decisions(self, as_deciders(decision), cases, seed)
 
     def export(self, *, platforms: Sequence[str] | None = None) -> jax.export.Exported:
-        """One JAX program from any number of rows of float32 logits to log-probabilities. See `Pipeline.export`."""
+        """Export the calibration as one JAX program, as `Pipeline.export` does.
+
+        Returns:
+            A `jax.export.Exported` from float32 logits [N, C] or [K, N, C] to log-probabilities [N, C], for any N.
+        """
         members = (self.num_members,) if self.num_members > 1 else ()
         logits = jax.ShapeDtypeStruct((*members, *jax.export.symbolic_shape("batch"), len(self.class_names)), "float32")
         return jax.export.export(jax.jit(lambda logits: self(logits)), platforms=platforms)(logits)

@@ -81,6 +81,10 @@ def read(
             left out, and counted in the notes and in `.left_out`.
         allow_unlabelled: keep the rows whose label is blank or in `drop_label`, with -1 in `.labels`.
 
+    Returns:
+        `Predictions`, with logits [N, C] whatever kind of score the files held, or [K, N, C] for K members. Its labels
+        [N] are positions in `.class_names`, or None if the file has none.
+
     Raises:
         ValueError: naming the row and the column of anything that is wrong or ambiguous.
     """

@@ -21,9 +21,7 @@ def update(
     seed: int = 0,
     weight_column: str | None = None,
 ) -> Model:
-    """The model for a new site, by `shift.Reference.adapt`. Its `.adaptation` says what was done.
-
-    It has no decisions, because their guarantee was for the old site. An earlier update is replaced, not added to.
+    """Move a model to a new site, by `shift.Reference.adapt`. An earlier update is replaced, not added to.
 
     Args:
         model: from `fit`.
@@ -35,6 +33,10 @@ def update(
         group: the column that names each row's patient, who then counts once. The default is the model's.
         seed: fixes which of each patient's rows the test of shift sees.
         weight_column: the column that holds one over each case's chance of being among the predictions.
+
+    Returns:
+        A new `Model`, whose `.adaptation` says what was done. It has no decisions, because their guarantee was for
+        the old site.
     """
     if model.top_only:
         raise ValueError(

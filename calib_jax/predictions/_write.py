@@ -27,13 +27,20 @@ def write_calibrated(
     """Write each row's other columns, `p_CLASS` for every class, `prediction` and `confidence`.
 
     A triage adds `decision`: "rule out", "refer" or "rule in". A certificate adds "accept" or "refer" there, or beside
-    a triage as `referral`. Conformal sets add `set` and `set_size`. The format follows the name: .tsv,
-    .npz (with `probs` and `class_names`), and otherwise CSV. Text that a spreadsheet would run as a
-    formula gets a leading apostrophe. It warns if the predictions have drifted from those that the model was made for.
-    Rows that `read` dropped for lack of a score are left out, with a warning if the model makes decisions. With
-    `refer_missing` they keep their place, without probabilities and as referred.
+    a triage as `referral`. Conformal sets add `set` and `set_size`.
 
-    Returns the added columns after the probabilities.
+    Text that a spreadsheet would run as a formula gets a leading apostrophe. There is a warning if the predictions have
+    drifted from those that the model was made for.
+
+    Args:
+        path: its ending sets the format: .tsv, .npz (with `probs` and `class_names`), and otherwise CSV.
+        predictions: from `read(..., model=model)` or `from_arrays`. They need no labels.
+        model: from `fit` or `update`.
+        refer_missing: keep the rows that `read` dropped for lack of a score, without probabilities and as referred.
+            Otherwise they are left out, with a warning if the model makes decisions.
+
+    Returns:
+        The columns [N] that follow the probabilities, by name: `prediction`, `confidence` and those of the decisions.
     """
     check_output(path, predictions.paths)
     check_suffix(path)
