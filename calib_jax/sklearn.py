@@ -242,7 +242,8 @@ def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     weights = np.asarray(sample_weight, float)
     if weights.shape != (rows,):
         raise ValueError(f"sample_weight must have shape [{rows}], one weight a row, got {weights.shape}.")
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
         raise ValueError(f"sample_weight must be finite and non-negative, but row {bad.argmax()} is {weights[bad][0]}.")
     if not weights.any():
         raise ValueError("sample_weight must leave at least one row, but every weight is zero.")

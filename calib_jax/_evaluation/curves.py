@@ -27,28 +27,38 @@ class Curves(NamedTuple):
     smooth: Smooth | None
     tenths: np.ndarray  # [2, up to 10]: the mean risk and the observed rate
     histogram: np.ndarray  # [2, bins]: positives and negatives by risk
-    histogram_edges: np.ndarray  # they end where the risks all but do
+    histogram_edges: np.ndarray  # they end just above nearly all of the risks
     roc: np.ndarray | None  # [2, points]: 1 - specificity and sensitivity
     net_benefit: np.ndarray  # at DECISION_THRESHOLDS
 
 
 def curves_of(exact: Tally, resampled: Tally | None) -> Curves:
-    risk, cases, (positives,), (negatives,) = expit(exact.odds), exact.cases[0], *exact[1:]
-    tenth = (10 * (np.cumsum(cases) - cases / 2) / cases.sum()).astype(int)
-    counts, *sums = (np.bincount(tenth, x) for x in (cases, cases * risk, positives))
+    risk, cases, positives, negatives = expit(exact.odds), exact.cases[0], exact.positives[0], exact.negatives[0]
     reach = np.quantile(risk, 0.998, weights=cases, method="inverted_cdf")
-    roc, edges = None, np.linspace(0, min(1.05 * reach + 1e-6, 1), 51)
-    if positives.any() and negatives.any():
-        roc = np.array([np.append(0, np.cumsum(x[::-1])) / x.sum() for x in (negatives, positives)])
-        roc = roc[:, np.unique(np.searchsorted(roc.sum(axis=0), np.linspace(0, 2, 4 * _POINTS)).clip(max=len(risk)))]
+    edges = np.linspace(0, min(1.05 * reach + 1e-6, 1), 51)
     return Curves(
-        _smooth(exact, resampled),
-        np.array(sums)[:, counts > 0] / counts[counts > 0],
-        np.array([np.histogram(risk, edges, weights=x)[0] for x in (positives, negatives)]),
-        edges,
-        roc,
-        exact.net_benefit(DECISION_THRESHOLDS)[0],
+        smooth=_smooth(exact, resampled),
+        tenths=_tenths(risk, cases, positives),
+        histogram=np.array([np.histogram(risk, edges, weights=x)[0] for x in (positives, negatives)]),
+        histogram_edges=edges,
+        roc=_roc(positives, negatives) if positives.any() and negatives.any() else None,
+        net_benefit=exact.net_benefit(DECISION_THRESHOLDS)[0],
     )
+
+
+def _tenths(risk: np.ndarray, cases: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    tenth = (10 * (np.cumsum(cases) - cases / 2) / cases.sum()).astype(int)
+    counts = np.bincount(tenth, cases)
+    sums = np.array([np.bincount(tenth, cases * risk), np.bincount(tenth, positives)])
+    return sums[:, counts > 0] / counts[counts > 0]
+
+
+def _roc(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """The ROC curve, thinned to points that lie evenly along it."""
+    curve = np.array([np.append(0, np.cumsum(x[::-1])) / x.sum() for x in (negatives, positives)])
+    distance = curve.sum(axis=0)  # from 0 at one corner to 2 at the other
+    kept = np.searchsorted(distance, np.linspace(0, 2, 4 * _POINTS)).clip(max=len(positives))
+    return curve[:, np.unique(kept)]
 
 
 def _smooth(exact: Tally, resampled: Tally | None) -> Smooth | None:

@@ -36,12 +36,16 @@ class Outcomes:
         for decision in (each for each in decisions if isinstance(each, Decision)):
             options = decision._with_strata(strata)
             counted, missed = map(np.asarray, decision._checked_misses(log_probs, labels, **options))
-            outcome = np.asarray(decision.decide(log_probs)) if isinstance(decision, Triage) else labels
-            outcome = np.asarray(decision(log_probs, **options)).sum(axis=1) if isinstance(decision, Sets) else outcome
+            if isinstance(decision, Triage):
+                outcome = np.asarray(decision.decide(log_probs))
+            elif isinstance(decision, Sets):
+                outcome = np.asarray(decision(log_probs, **options)).sum(axis=1)
+            else:
+                outcome = labels  # which only keeps its place
             self.judged.append(_Judged(decision, decision_called(decision), counted, missed, outcome))
 
     def audits(self, rows: Any = slice(None), looks: int = 1) -> list[dict[str, Any]]:
-        """One for each promise. Their intervals, and those of as many `looks` at other rows, hold together."""
+        """Audit each promise on `rows`. The intervals hold together, and over `looks` such calls on other rows."""
         sample, found = self.sample.take(rows), []
         confidence = 1 - (1 - CONFIDENCE) / (looks * max(len(self.judged), 1))
         for decision, name, counted, missed, _ in self.judged:
@@ -51,7 +55,7 @@ class Outcomes:
         return found
 
     def summary(self) -> dict[str, Any]:
-        """The first of each of our own kinds has a key."""
+        """Give the settings and figures of the first triage, certificate and conformal sets, each under its name."""
         found: dict[str, Any] = {}
         for each in reversed(self.judged):
             decision = each.decision

@@ -77,9 +77,8 @@ def paired_figures(
             about = {"threshold": level, "treat_all": (prevalence - level) / (1 - level)}
             rows.append({"name": "net_benefit", "label": f"Net benefit at {percent(level)}"} | about)
         for side, x in logits.items():
-            curves[side] = exact_tally(odds_of(x, positive), is_positive, sample.weights).net_benefit(
-                DECISION_THRESHOLDS
-            )[0]
+            tally = exact_tally(odds_of(x, positive), is_positive, sample.weights)
+            curves[side] = tally.net_benefit(DECISION_THRESHOLDS)[0]
         curves["treat all"] = (prevalence - DECISION_THRESHOLDS) / (1 - DECISION_THRESHOLDS)
     for i, row in enumerate(rows):
         row |= {side: plain(x[i]) for side, x in values.items()} | {"difference": plain(differences[i])}
@@ -123,19 +122,21 @@ def _verdict(row: dict[str, Any]) -> str:
     return "better" if (high < 0) == (row["name"] in LOWER_IS_BETTER) else "worse"
 
 
+def _worse_and_better(rows: list[dict[str, Any]]) -> str:
+    """Word the differences, as in "worse in AUROC, and better in NLL, accuracy"."""
+    labels: dict[str, list[str]] = {"worse": [], "better": []}
+    for row in rows:
+        if row["verdict"] in labels:
+            is_plain_word = row["name"] in ("accuracy", "net_benefit")
+            labels[row["verdict"]].append(row["label"].lower() if is_plain_word else row["label"])
+    return ", and ".join(f"{verdict} in {', '.join(names)}" for verdict, names in labels.items() if names)
+
+
 def _headline(rows: list[dict[str, Any]]) -> str:
     if all(row["verdict"] == "not judged" for row in rows):
         return "There are too few cases to compare the two models."
 
-    def named(verdict: str, is_clear: bool) -> str:
-        chosen = [row for row in rows if (row["verdict"], row["is_clear"]) == (verdict, is_clear)]
-        return ", ".join(
-            row["label"].lower() if row["name"] in ("accuracy", "net_benefit") else row["label"] for row in chosen
-        )
-
-    clear, unclear = (
-        ", and ".join(f"{verdict} in {names}" for verdict in ("worse", "better") if (names := named(verdict, is_clear)))
-        for is_clear in (True, False)
-    )
+    clear = _worse_and_better([row for row in rows if row["is_clear"]])
+    unclear = _worse_and_better([row for row in rows if not row["is_clear"]])
     text = f"The new model is {clear}." if clear else _NO_CLEAR_DIFFERENCE
     return f"{text} It looks {unclear}, but among {len(rows)} figures that could be chance." if unclear else text

@@ -221,7 +221,8 @@ def _about_intervals(summary: Summary) -> str:
         count = min(count, round(summary["effective_rows"]))
     if count < _FEW_UNITS:
         text += f" With only {count} of them, they are too narrow."
-    if lost := summary["resamples_without_a_class"]:
+    lost = summary["resamples_without_a_class"]
+    if lost:
         text += (
             f" {lost:,} of the {summary['resamples']:,} resamples left out a rare class, whose recall was then taken "
             "as observed, so balanced accuracy is less certain than it looks."

@@ -81,7 +81,7 @@ def _judged(summary: Any) -> tuple[str, Figures, str]:
 
 
 def findings(summary: Any) -> list[tuple[str, str]]:
-    """Each is an answer and a sentence. A subgroup that is wrong takes the place of a good word on the whole."""
+    """Judge the risks, as pairs of an answer and a sentence. If any subgroup is wrong, the whole gets no praise."""
     side, figures, name = _judged(summary)
     answer, faults = _answer(figures), " and ".join(_faults(figures))
     subject = f"{'calibrated ' * (side == 'after')}risks of {name}"
@@ -134,7 +134,8 @@ def direction(summary: Any) -> list[str]:
     if figures["average_gap"] is not None:
         gap = 100 * figures["average_gap"]
         lines.append(f"A risk lies {gap:.1f} percentage points from the observed rate, on average.")
-    if side == "after" and (before := _faults(summary["positive"]["before"])):
+    before = _faults(summary["positive"]["before"])
+    if side == "after" and before:
         lines.append(f"Before calibration they were {' and '.join(before)}.")
     for each in dict.fromkeys(["before", side]):
         slope, milder = (summary["positive"][each][key] for key in ("slope", "slope_with_milder_extremes"))

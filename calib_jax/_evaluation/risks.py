@@ -70,7 +70,10 @@ def exact_tally(odds: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> 
 
 
 def _cells(odds: np.ndarray, positive: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, Callable]:
-    """Narrow cells that span no threshold, so that a resample costs one pass: their log-odds, and how to count."""
+    """Pool the cases into narrow cells that span no threshold, so that a resample costs one pass over the rows.
+
+    Returns each cell's mean log-odds, and the `counter` of these cells.
+    """
     sides = sorted((odds[side] for side in (positive, ~positive) if side.any()), key=len)
     steps = np.arange(_CELLS) / _CELLS
     lowest, highest = np.clip([odds.min(), odds.max()], -_FAR, _FAR)
@@ -107,7 +110,8 @@ def _slope_with_milder_extremes(
     levels = np.unique(odds)
     if slope is None or len(levels) < 4:
         return None
-    low, high = (inner if abs(end) > _ALL_BUT_CERTAIN else end for end, inner in (levels[:2], levels[:-3:-1]))
+    low = levels[1] if abs(levels[0]) > _ALL_BUT_CERTAIN else levels[0]
+    high = levels[-2] if abs(levels[-1]) > _ALL_BUT_CERTAIN else levels[-1]
     if (low, high) == (levels[0], levels[-1]):
         return None
     milder = plain(exact_tally(odds.clip(low, high), positive, sample.weights).overall()["slope"][0])
@@ -132,7 +136,12 @@ def _at_thresholds(
     prevalence, found = exact.positives.sum() / exact.cases.sum(), []
     for t, threshold in enumerate(thresholds.tolist()):
         treated = odds >= cuts_of(thresholds)[t]
-        kinds = dict(zip(confusion, (x & y for x in (treated, ~treated) for y in (positive, ~positive)), strict=True))
+        kinds = {
+            "true_positives": treated & positive,
+            "false_positives": treated & ~positive,
+            "false_negatives": ~treated & positive,
+            "true_negatives": ~treated & ~positive,
+        }
         intervals = {name: ends(samples[name][:, t] if samples else None) for name in values}
         for name, (hit, miss) in _SHARES.items():
             # No resample holds a kind of case that the sample lacks, or holds too seldom for its weight.

@@ -53,7 +53,9 @@ class Tally(NamedTuple):
     def confusion(self, thresholds: np.ndarray) -> dict[str, np.ndarray]:
         """[B, T] counts, when cases at or above a threshold are treated."""
         first = np.searchsorted(self.odds, cuts_of(thresholds))
-        positives, negatives = (np.pad(np.cumsum(x, axis=1), ((0, 0), (1, 0))) for x in self[1:])
+        positives, negatives = (
+            np.pad(np.cumsum(x, axis=1), ((0, 0), (1, 0))) for x in (self.positives, self.negatives)
+        )
         return {
             "true_positives": positives[:, -1:] - positives[:, first],
             "false_positives": negatives[:, -1:] - negatives[:, first],
@@ -86,7 +88,9 @@ class Tally(NamedTuple):
             if (step * slope).sum(axis=1).max() < 1e-7:
                 return found - step
             for _ in range(_HALVINGS):
-                if not (worse := (reached := loss(found - step)) > lowest + 1e-9 * (1 + lowest)).any():
+                reached = loss(found - step)
+                worse = reached > lowest + 1e-9 * (1 + lowest)
+                if not worse.any():
                     break
                 step[worse] /= 2
             found, lowest = found - step, reached
@@ -103,16 +107,17 @@ class Tally(NamedTuple):
         return low + width / 2
 
     def _slope(self) -> np.ndarray:
-        (low, high), (other_low, other_high) = (
-            (np.where(x > 0, self.odds, np.inf).min(axis=1), np.where(x > 0, self.odds, -np.inf).max(axis=1))
-            for x in self[1:]
-        )
-        above, below = (
-            low >= other_high,
-            high <= other_low,
-        )  # where the classes do not overlap, no slope is steep enough
+        def span(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            seen = counts > 0
+            return np.where(seen, self.odds, np.inf).min(axis=1), np.where(seen, self.odds, -np.inf).max(axis=1)
+
+        lowest_positive, highest_positive = span(self.positives)
+        lowest_negative, highest_negative = span(self.negatives)
+        # Where the positives lie wholly above or below the negatives, no slope is steep enough.
+        above, below = lowest_positive >= highest_negative, highest_positive <= lowest_negative
         slopes = np.where(above & below, np.nan, np.where(above, np.inf, -np.inf))
-        if (overlap := ~above & ~below).any():
+        overlap = ~above & ~below
+        if overlap.any():
             scale = self.odds.std()
             features = np.stack([np.ones_like(self.odds), (self.odds - self.odds.mean()) / scale], axis=1)
             fitted = Tally(self.odds, self.positives[overlap], self.negatives[overlap]).regression(features, 1e-9)

@@ -31,7 +31,8 @@ def read_table(
     path = Path(path)
     check_size(path, path.stat().st_size)
     data = path.read_bytes()
-    if zipped := data.startswith(b"\x1f\x8b"):
+    zipped = data.startswith(b"\x1f\x8b")
+    if zipped:
         data = _unzipped(path, data)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return _workbook(path, data, known_columns, sheet)

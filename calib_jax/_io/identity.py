@@ -69,8 +69,9 @@ def matches(stored: str, value: Any) -> bool:
 def _names_within(description: str, cls: type) -> list[str]:
     """The keywords of the first `cls(...)` in a description."""
     _, _, inside = description.partition(f"{cls.__qualname__}(")
-    while (flatter := re.sub(r"\([^()]*\)", "", inside)) != inside:
-        inside = flatter
+    innermost_brackets = re.compile(r"\([^()]*\)")
+    while innermost_brackets.search(inside):
+        inside = innermost_brackets.sub("", inside)
     return re.findall(r"(\w+)=", inside.partition(")")[0])
 
 

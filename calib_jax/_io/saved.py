@@ -38,7 +38,8 @@ def save(path: PathLike, fitted: Any) -> None:
         )
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_describe(fitted, arrays))
-    if (part := unsound_part(fitted)) is not None:
+    part = unsound_part(fitted)
+    if part is not None:
         raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")
     with atomic_write(path) as file:
         np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, structure=structure, **arrays)
@@ -58,7 +59,8 @@ def load(path: PathLike) -> Any:
         raise ValueError(f"{path} is not a saved calib_jax model, or is damaged. Make one with {maker}.")
     arrays = read_npz(path)
     try:
-        if (version := int(arrays["format_version"])) <= FORMAT_VERSION:
+        version = int(arrays["format_version"])
+        if version <= FORMAT_VERSION:
             fitted = _rebuild(json.loads(str(arrays["structure"])), arrays, version)
             if type(fitted) not in KINDS.values() or unsound_part(fitted):
                 raise ValueError(f"its {unsound_part(fitted) or 'header'} holds impossible values")
@@ -105,7 +107,9 @@ def _rebuild(node: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
         return list(_rebuild(node["list"], arrays, version))
     if "dict" in node:
         return {name: _rebuild(item, arrays, version) for name, item in node["dict"].items()}
-    if (cls := class_of(kind := node["kind"])) is None:
+    kind = node["kind"]
+    cls = class_of(kind)
+    if cls is None:
         raise _UnknownKindError(_how_to_register(kind, node.get("module")))
     fields = _rebuild({"dict": node["fields"]}, arrays, version)
     return cls(**(from_version_1(kind, fields) if version == 1 else fields))

@@ -9,7 +9,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,12 @@ def find_name(name: str, names: Sequence[str]) -> int | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def find_names(wanted: Iterable[str], names: Sequence[str]) -> list[int]:
+    """Where each of `wanted` is among `names`. Those that are not there are skipped."""
+    positions = (find_name(name, names) for name in wanted)
+    return [position for position in positions if position is not None]
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     path: Path
@@ -62,14 +68,16 @@ class Table:
         return None
 
     def require(self, name: str) -> int:
-        if (position := self.find(name)) is None:
+        position = self.find(name)
+        if position is None:
             raise ValueError(f"{self.path} has no column {name!r}. Its columns are: {listed(self.header)}.")
         return position
 
     def text(self, name: str, *, allow_empty: bool = False) -> np.ndarray:
         position = self.require(name)
         cells = np.strings.strip(self.columns[position])
-        if not allow_empty and (empty := cells == "").any():
+        empty = cells == ""
+        if not allow_empty and empty.any():
             raise ValueError(f"{self.where(int(empty.argmax()), position)} is empty. Fill it in or remove the row.")
         return cells
 
@@ -137,7 +145,8 @@ def _lacks_row_name_column(header: list[str], rows: list[list[str]]) -> bool:
 def _columns(path: Path, rows: Rows, numeric: list[bool]) -> tuple[np.ndarray, list[np.ndarray]]:
     width, lines = len(numeric), array.array("q")
     pieces: list[list[np.ndarray]] = [[] for _ in range(width)]
-    while chunk := list(itertools.islice(rows, max(_CELLS_A_CHUNK // width, 200))):
+    rows_a_chunk = max(_CELLS_A_CHUNK // width, 200)
+    for chunk in iter(lambda: list(itertools.islice(rows, rows_a_chunk)), []):
         for line, row in chunk:
             if len(row) != width:
                 if "".join(row[width:]).strip():

@@ -87,7 +87,7 @@ def after_patients(state: State, checks: Checks, rows: Rows, codes: Array, ids: 
 
 
 def closed(state: State, checks: Checks, closes: Array) -> State:
-    """After the open patient's bet, if it `closes` and there is one."""
+    """Settle the bet on the latest patient and forget their rows, if `closes` is true and there is such a patient."""
     value = jnp.where(checks.any_miss, state.open_sum > 0, ratio(state.open_sum, state.open_counted, 0))
     state = _after_bet(state, checks, value, state.open_counted > 0, closes & (state.open_rows > 0))
     emptied = {name: jnp.where(closes, 0, getattr(state, name)) for name in ("open_rows", "open_sum", "open_counted")}

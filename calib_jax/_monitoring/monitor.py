@@ -1,4 +1,4 @@
-"""The monitor."""
+"""The monitor, which turns promises and calibration into the checks that `betting` tests."""
 
 import dataclasses
 import zlib
@@ -23,7 +23,7 @@ from calib_jax._monitoring import betting
 from calib_jax.base import Decision
 from calib_jax.metrics._scoring import row_correct
 
-_FACTOR, _POINTS = 1.25, 0.05  # no real model is calibrated exactly, so so much is tolerated
+_FACTOR, _POINTS = 1.25, 0.05  # what is tolerated, because no real model is calibrated exactly
 # Each check's allowed mean, and the most by which a case can fall below that.
 CALIBRATION = {
     "risks too low": (0.0, _FACTOR),
@@ -95,6 +95,7 @@ class Monitor:
         promises = [promise for each in decisions for promise in each.promises(each._named(names))]
         allowed = [promise.allowed + promise.slack for promise in promises]
         tolerated, scales = zip(*CALIBRATION.values(), strict=True)
+        # The chance of a false alarm is halved between the promises and calibration, and then shared within each.
         sharers = [len(promises)] * len(promises) + [len(CALIBRATION)] * len(CALIBRATION)
         rules = {
             "allowed": np.array([*allowed, *tolerated], np.float32),
@@ -187,7 +188,7 @@ class Monitor:
         return f"Alarm{when}: {meaning_of(self.check)}. {level}"
 
     def _closed(self) -> "Monitor":
-        """With the latest patient counted."""
+        """Count the latest patient, whose rows could otherwise go on in the next batch."""
         state = compiled(betting.closed, betting.State(**self.state), betting.Checks(**self.rules), np.True_)
         return dataclasses.replace(self, state=state._asdict())
 
@@ -207,7 +208,8 @@ def meaning_of(check: str) -> str:
 def _watchable(source: Any) -> tuple[Decision, ...]:
     decisions = getattr(source, "decisions", [] if source is None else source)
     decisions = list(decisions) if isinstance(decisions, Sequence) else [decisions]
-    if odd := [each for each in decisions if not isinstance(each, Decision)]:
+    odd = [each for each in decisions if not isinstance(each, Decision)]
+    if odd:
         raise TypeError(f"decision must be a calib_jax.Decision, such as what certify gives, got {odd[0]!r}.")
     if not all(each._is_certified for each in decisions):
         warn("A decision was not certified, so it refers every case and has no promise to watch.")

@@ -1,6 +1,7 @@
 """Replaying a log through a monitor, with the series that its page draws."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +55,8 @@ class Replay:
             )
         if summary["never_labelled"]:
             lines.append(f"{summary['never_labelled']:,} older cases have no label, and were left out.")
-        if shifted := [window for window in summary["drift"] if window["shifted"]]:
+        shifted = [window for window in summary["drift"] if window["shifted"]]
+        if shifted:
             lines.append(
                 f"Without labels: the pattern of the predictions differs from that of the cases that the model was "
                 f"fitted on in {len(shifted)} of {len(summary['drift'])} periods, first in the one up to "
@@ -83,10 +85,13 @@ def count_complete(log: Log, delay: float | None) -> int:
     if delay is not None:
         return int(np.searchsorted(log.dates, log.dates[-1] - np.timedelta64(round(86400 * delay), "s"), "right"))
     missing = log.labels < 0
-    usual = min(missing[: (len(missing) + 1) // 2].mean(), missing[: (len(missing) + 9) // 10].mean() * 2)
-    leeway = _LEEWAY + 0.5 * min(usual, 1 - usual)
-    surplus = np.cumsum((missing - min(usual + leeway, 0.999))[::-1])[::-1]
-    return len(missing) if surplus.max() <= 0 else int(np.searchsorted(log.dates, log.dates[surplus.argmax()]))
+    oldest_half, oldest_tenth = missing[: math.ceil(len(missing) / 2)], missing[: math.ceil(len(missing) / 10)]
+    usual = min(oldest_half.mean(), 2 * oldest_tenth.mean())
+    tolerated = min(usual + (_LEEWAY + 0.5 * min(usual, 1 - usual)), 0.999)
+    surplus_from_here_on = np.cumsum((missing - tolerated)[::-1])[::-1]
+    if surplus_from_here_on.max() <= 0:
+        return len(missing)
+    return int(np.searchsorted(log.dates, log.dates[surplus_from_here_on.argmax()]))
 
 
 def replayed(monitor: Monitor, watched: Log, grouped: bool) -> tuple[Monitor, dict[str, Any]]:
@@ -94,17 +99,12 @@ def replayed(monitor: Monitor, watched: Log, grouped: bool) -> tuple[Monitor, di
     _, first_row, patient = np.unique(watched.codes, return_index=True, return_inverse=True)
     starts = watched.dates[np.sort(first_row)]
     watched = watched.take(np.argsort(first_row[patient], kind="stable"))  # each patient at their first date
-    size, seen, evidence = max(-(-len(watched.labels) // _POINTS), 1), [], []
-    with progress_bar("Replaying", -(-len(watched.labels) // size)) as bar:
-        for start in range(0, len(watched.labels), size):
-            part = watched.take(np.arange(start, min(start + size, len(watched.labels))))
-            # Of one size, so that they share a compilation.
-            log_probs, labels, codes, used = (
-                padded(x, range(1), size) for x in (*part[2:5], np.ones(len(part.labels), np.float32))
-            )
-            strata = None if part.strata is None else np.resize(part.strata, size)
-            monitor = monitor.update(log_probs, labels, groups=codes, weights=used, strata=strata)
-            if start + size >= len(watched.labels):
+    rows, seen, evidence = len(watched.labels), [], []
+    size = max(math.ceil(rows / _POINTS), 1)
+    with progress_bar("Replaying", math.ceil(rows / size)) as bar:
+        for start in range(0, rows, size):
+            monitor = _after_batch(monitor, watched.take(np.arange(start, min(start + size, rows))), size)
+            if start + size >= rows:
                 monitor = monitor._closed()
             seen.append(max(int(monitor.seen), 1))
             evidence.append(np.asarray(monitor.evidence))
@@ -127,6 +127,14 @@ def replayed(monitor: Monitor, watched: Log, grouped: bool) -> tuple[Monitor, di
             "checks": dict(zip(monitor.checks, by_check, strict=False)),
         },
     }
+
+
+def _after_batch(monitor: Monitor, batch: Log, size: int) -> Monitor:
+    """Every batch is padded to `size` rows, so that they share a compilation."""
+    columns = batch.log_probs, batch.labels, batch.codes, np.ones(len(batch.labels), np.float32)
+    log_probs, labels, codes, used = (padded(column, range(1), size) for column in columns)
+    strata = None if batch.strata is None else np.resize(batch.strata, size)
+    return monitor.update(log_probs, labels, groups=codes, weights=used, strata=strata)
 
 
 def _headline(alarms: list[dict[str, Any]], units: int, unit: str, watched: Log) -> str:
@@ -186,7 +194,6 @@ def _periods(count: int) -> list[np.ndarray]:
 
 
 def day(moment: np.datetime64) -> str:
-    """With the time of day, if it has one."""
-    return str(np.datetime_as_string(moment, "D" if moment == moment.astype("datetime64[D]") else "s")).replace(
-        "T", " "
-    )
+    """Write a date, with the time of day if it has one."""
+    is_midnight = moment == moment.astype("datetime64[D]")
+    return str(np.datetime_as_string(moment, "D" if is_midnight else "s")).replace("T", " ")

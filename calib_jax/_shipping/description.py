@@ -106,9 +106,10 @@ def _formula(step: Step, fitted: Any, names: Sequence[str], *, is_first: bool, i
     formula = step.binary if takes_raw_logits else step.binary.replace("z0", "ln(1 - p)").replace("z1", "ln(p)")
     whose = "confidence" if top_only else f"probability of {class_called(names[1])}"
     given = f"p is the {whose} {source}, x = ln(p / (1 - p))"
+    scale = RawScale.of(fitted) if is_first and is_model else None
     if re.search("z[01]", formula):
         given = "z0 and z1 are the two logits"
-    elif is_first and is_model and (scale := RawScale.of(fitted)):
+    elif scale:
         raw = f"x is {scale.name}" if fitted.scores == "logits" else f"p is {scale.name}{' / 100' * fitted.percent}"
         given = f"{raw}, x = ln(p / (1 - p))"
     terms = f"{given}, and q is the {f'calibrated {whose}' if is_last else f'{whose} after this step'}"
@@ -116,14 +117,15 @@ def _formula(step: Step, fitted: Any, names: Sequence[str], *, is_first: bool, i
 
 
 def _hands_on_raw_logits(fitted: Any) -> bool:
-    """Rather than log-probabilities, which matters to vector and matrix scaling."""
+    """Whether the calibrator gets raw logits and not log-probabilities, which matters to vector and matrix scaling."""
     if isinstance(fitted, Model):
         return fitted.scores == "logits" and not has_single_score(fitted)
     return not (isinstance(fitted, Pipeline) and fitted.normalises)
 
 
 def _examples(model: Model) -> list[dict[str, float]]:
-    if (scale := RawScale.of(model)) is None:
+    scale = RawScale.of(model)
+    if scale is None:
         return []
     scores = np.arange(-4.0, 5) if model.scores == "logits" else (scale.certainty * np.array(_EXAMPLES)).round(2)
     probs = scale.through(lambda log_probs: np.exp(log_probs[:, 1]), scores)
@@ -134,7 +136,8 @@ def _thresholds(decision: Any, fitted: Any, names: Sequence[str]) -> dict[str, A
     limits, words = _calibrated_limits(decision, names)
     found: dict[str, Any] = {"decision": type(decision).__name__.lower(), "calibrated": limits, "raw": {}}
     lines = [words]
-    if isinstance(fitted, Model) and (scale := RawScale.of(fitted)):
+    scale = RawScale.of(fitted) if isinstance(fitted, Model) else None
+    if scale:
         try:
             raw = cutoffs(scale, decision)
         except AmbiguousCutoffError as error:

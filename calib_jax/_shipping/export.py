@@ -64,7 +64,8 @@ def write_onnx(path: PathLike, fitted: Any, class_names: Sequence[str] | None, d
 def _on_the_host(fitted: Any) -> Any:
     if not is_concrete(fitted):
         raise TypeError("fitted must hold values, so export it outside jit.")
-    if (part := unsound_part(fitted)) is not None:
+    part = unsound_part(fitted)
+    if part is not None:
         raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")
     if any(np.ndim(getattr(fitted, scalar, 0)) for scalar in ("status", "units", "certified")):
         raise ValueError("fitted is a batch of fits, as vmap makes. Pick one: jax.tree.map(lambda x: x[0], fitted).")

@@ -64,7 +64,8 @@ def risk_class(fitted: Any) -> int:
 
 def meaning_of_scores(model: Model) -> str:
     whose = "each member's" if model.num_members > 1 else "the"
-    if base := base_of_logarithm(model):
+    base = base_of_logarithm(model)
+    if base:
         whose += f" logarithm to the base {base:.6g} of the"
     if model.layout == "confidence":
         return f"{whose} confidence, as a fraction, in the predicted class"

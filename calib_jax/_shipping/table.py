@@ -93,9 +93,11 @@ class Table:
 
 def tabulate(model: Any, max_error: float) -> Table:
     """Raises NoTableError, or AmbiguousCutoffError if the map makes a cut-off ambiguous."""
-    if not isinstance(model, Model) or (scale := RawScale.of(model)) is None:
+    scale = RawScale.of(model) if isinstance(model, Model) else None
+    if scale is None:
         raise NoTableError("A table needs a model that was fitted on one binary score, in a single column.")
-    if own := [type(decision).__name__ for decision in model.decisions if not has_claims(decision)]:
+    own = [type(decision).__name__ for decision in model.decisions if not has_claims(decision)]
+    if own:
         raise NoTableError(f"A table cannot state the cut-offs of a {own[0]}.")
     rules = [(decision, cutoffs(scale, decision)) for decision in model.decisions]
     lowest, highest = scale.grid()[[0, -1]]
@@ -124,7 +126,10 @@ def _stated_edges(rules: list[tuple[Any, list[Cutoff | None]]]) -> list[float]:
 
 
 def _cells(scale: RawScale, forced: list[float], widest: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Edges with few digits, and the lowest and the highest risk between each two, which are `widest` apart at most."""
+    """Split the scale until the risks within each cell differ by `widest` at most.
+
+    Returns the cells' edges, which have few digits, and the lowest and the highest risk of each cell.
+    """
 
     def risk(scores: np.ndarray) -> np.ndarray:
         return scale.through(lambda log_probs: np.exp(log_probs[:, risk_class(scale.model)], dtype=float), scores)
@@ -166,11 +171,12 @@ def _row_starts(low: np.ndarray, high: np.ndarray, forced: np.ndarray, widest: f
 
 def _shortest_between(low: float, high: float) -> float:
     middle = (low + high) / 2
-    return next((x for digits in range(17) if low <= (x := float(f"{middle:.{digits}e}")) <= high), middle)
+    roundings = (float(f"{middle:.{digits}e}") for digits in range(17))
+    return next((x for x in roundings if low <= x <= high), middle)
 
 
 def _just_below(edge: float) -> float:
-    """By a step that a spreadsheet, with its 15 digits, still sees."""
+    """Step below `edge` by an amount that a spreadsheet, with its 15 digits, still sees."""
     return float(f"{edge - 1e-13 * max(abs(edge), 1e-3 * (edge == 0)):.14e}")
 
 

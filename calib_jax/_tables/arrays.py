@@ -8,7 +8,7 @@ import numpy as np
 from calib_jax._io.formats import check_size
 from calib_jax._io.npz import array_bytes, read_npy, read_npz, with_text_unpacked
 from calib_jax._io.options import option
-from calib_jax._io.tables import TEXT, find_name, listed, name_key
+from calib_jax._io.tables import TEXT, find_name, find_names, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import binary_names, distinct_labels, with_positive_last, without_labels
 from calib_jax._tables.findings import multi_label
@@ -40,10 +40,12 @@ def read_scores_arrays(
     if label_file is not None:
         labels, extra = label_file([*given, f"{keys[0]}_0"]).joined(path, columns, rows, hints)
         columns = extra | columns
-    elif with_labels and (labels := _labels_among(path, arrays, hints, f"{keys[0]}_0")) and len(labels.cells) != rows:
-        raise ValueError(
-            f"{path} has {len(labels.cells)} labels for {rows} rows. Scores must be shaped [N, C] or [K, N, C]."
-        )
+    elif with_labels:
+        labels = _labels_among(path, arrays, hints, f"{keys[0]}_0")
+        if labels and len(labels.cells) != rows:
+            raise ValueError(
+                f"{path} has {len(labels.cells)} labels for {rows} rows. Scores must be shaped [N, C] or [K, N, C]."
+            )
     labels = labels and without_labels(labels, hints.drop_labels)
     may_be_confidence = width == 1 and predicted_column(columns, labels) is not None
     if given and not may_be_confidence and (len(given) != max(width, 2) or len(set(given)) < len(given)):
@@ -127,13 +129,14 @@ def _is_fractional(x: np.ndarray) -> bool:
 def score_arrays(path: Path, arrays: Arrays, hints: Hints) -> list[str]:
     known = list(arrays)
     if hints.score_columns and (path.suffix.lower() == ".npz" or len(known) > 1):
-        positions = [i for name in hints.score_columns if (i := find_name(name, known)) is not None]
+        positions = find_names(hints.score_columns, known)
         if len(positions) < len(hints.score_columns):
             raise ValueError(f"{path} lacks some of {listed(hints.score_columns)}. It has: {listed(known)}.")
         return [known[i] for i in positions]
     wanted = hints.scores or (hints.model.scores if hints.model else "logits")
     for kind in (wanted, "logits", "probs", "scores"):
-        if found := [name for name in known if name.lower() == kind]:
+        found = [name for name in known if name.lower() == kind]
+        if found:
             return found[:1]
     found = [name for name in known if _is_fractional(arrays[name]) and find_name(name, hints.ignore) is None]
     named = [name for name in found if any(x.fullmatch(name_key(name)) for x in (names.ANY_SCORE, names.CONFIDENCE))]

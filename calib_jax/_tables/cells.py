@@ -89,9 +89,10 @@ def place_of(path: Path, column_name: str, cell: int, rows: np.ndarray | None) -
 
 
 def weights_of(path: Path, column_name: str, cells: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-    """float64. `rows` are the cells' positions in the file, for errors."""
+    """Read a column of weights as float64. `rows` are the cells' positions in the file, for errors."""
     weights = numbers(cells)
-    if (bad := ~np.isfinite(weights) | (weights < 0)).any():
+    bad = ~np.isfinite(weights) | (weights < 0)
+    if bad.any():
         cell = str(cells[bad.argmax()]).strip()
         problem = f"holds {cell[:40]!r}" if cell else "is empty"
         raise ValueError(
@@ -105,10 +106,10 @@ def weights_of(path: Path, column_name: str, cells: np.ndarray, rows: np.ndarray
 
 
 def tidy_label(label: str) -> str:
-    """Without spaces, and 3 for the 3.0 or 3.000e+00 that a column of floats writes."""
+    """Strip a label's outer spaces, and write 3 for the 3.0 or 3.000e+00 of a column of floats."""
     label = label.strip()
-    if re.fullmatch(r"-?\d+([.,]0*|[.,]\d+[eE][+-]\d\d)", label) and (value := _number(label)) % 1 == 0:
-        return str(int(value))
+    if re.fullmatch(r"-?\d+([.,]0*|[.,]\d+[eE][+-]\d\d)", label) and _number(label) % 1 == 0:
+        return str(int(_number(label)))
     return label
 
 
@@ -127,7 +128,11 @@ def without_labels(labels: Labels, unwanted: Sequence[str]) -> Labels:
 
 
 def distinct_labels(cells: np.ndarray, columns: Collection[str] = ()) -> list[str]:
-    """Without the words for a missing one, unless `columns` has a score for it or it is one of just two words."""
+    """List the labels that occur, in order.
+
+    A word for a missing value, such as "NA", is no label unless `columns` has a score for it. "None" is one if there is
+    just one other word, as beside "Severe".
+    """
     labels = {tidy_label(cell) for cell in set(cells.tolist())} - {""}
     named = {spelling for column in columns for spelling in (column, split_name(column)[1])}
     if len(labels) == 2 and not any(label[-1].isdecimal() for label in labels):
@@ -156,7 +161,7 @@ def indices_by_name(cells: np.ndarray, class_names: Sequence[str]) -> np.ndarray
 
 
 def advice_to_drop(strays: Collection[str]) -> str:
-    """Nothing for fractions, or for so many values that they are no marks of a missing label."""
+    """Suggest dropping stray labels, unless they are fractions or too many to be marks of an unknown class."""
     if not 0 < len(strays) <= 4 or any(len(label) > 40 or _number(label) % 1 > 0 for label in strays):
         return ""
     return f" To leave out such cases because their class is unknown, pass {setting(drop_label=sorted(strays))}."
@@ -180,28 +185,11 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
     )
     readings = (by_position, by_name) if stated else (by_name, by_position)
     index = max(readings, key=lambda index: sum(i is not None for i in index.values()))
-    for text, label in spellings.items():
-        if index[text] is None:
-            where = labels.locate(texts.index(text))
-            if label in _MISSING:
-                problem = f"holds {label!r}" if label else "is empty"
-                raise ValueError(
-                    f"{where} {problem}. Fill it in, or leave out such rows with {setting(drop_missing=True)}."
-                )
-            if len(parts := re.split(r" *[|;,+] *", label)) > 1 and all(
-                find_name(part, class_names) is not None and not part.isdecimal() for part in parts
-            ):
-                raise ValueError(
-                    f"{where} holds {label[:40]!r}, so the file looks multi-label. Give each finding a column of 0 and "
-                    f"1. Then {how_to_take_all_findings()}, or read one at a time with {option('score_column')} and "
-                    f"{option('label_column')}."
-                )
-            strays = {spellings[text] for text in index if index[text] is None} - set(_MISSING)
-            raise ValueError(
-                f"{where} holds {label[:40]!r}, which is not a class. Labels must all be class names "
-                f"({listed(class_names)}) or all be positions from {first} to {first + count - 1}."
-                + advice_to_drop(strays if strays < set(present) or strays == {"-1"} else ())
-            )
+    unknown = [text for text in spellings if index[text] is None]
+    if unknown:
+        strays = {spellings[text] for text in unknown} - set(_MISSING)
+        droppable = strays if strays < set(present) or strays == {"-1"} else set()
+        raise _not_a_class(labels.locate(texts.index(unknown[0])), spellings[unknown[0]], class_names, first, droppable)
     other = by_position if index is by_name else by_name
     if not stated and None not in other.values() and other != index and sorted(class_names) != sorted(positions):
         raise ValueError(
@@ -210,3 +198,20 @@ def label_indices(labels: Labels, class_names: Sequence[str], first_number: int 
         )
     indices = np.array([index[text] for text in texts], np.int32)
     return LabelReading(indices, index is by_position, first, binary_names(class_names) is not None)
+
+
+def _not_a_class(where: str, label: str, class_names: Sequence[str], first: int, droppable: set[str]) -> ValueError:
+    if label in _MISSING:
+        problem = f"holds {label!r}" if label else "is empty"
+        return ValueError(f"{where} {problem}. Fill it in, or leave out such rows with {setting(drop_missing=True)}.")
+    parts = re.split(r" *[|;,+] *", label)
+    if len(parts) > 1 and all(find_name(part, class_names) is not None and not part.isdecimal() for part in parts):
+        return ValueError(
+            f"{where} holds {label[:40]!r}, so the file looks multi-label. Give each finding a column of 0 and 1. Then "
+            f"{how_to_take_all_findings()}, or read one at a time with {option('score_column')} and "
+            f"{option('label_column')}."
+        )
+    return ValueError(
+        f"{where} holds {label[:40]!r}, which is not a class. Labels must all be class names ({listed(class_names)}) "
+        f"or all be positions from {first} to {first + len(class_names) - 1}.{advice_to_drop(droppable)}"
+    )

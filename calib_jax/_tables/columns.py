@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calib_jax._io.options import option, setting
-from calib_jax._io.tables import Table, find_name, listed, name_key
+from calib_jax._io.tables import Table, find_name, find_names, listed, name_key
 from calib_jax._tables import names as called
 from calib_jax._tables.cells import binary_names, is_numeric, numbers, with_positive_last
 from calib_jax._tables.names import split_name, without_percent
@@ -32,11 +32,13 @@ class ColumnFinder:
         model, classes = self.hints.model, self.hints.classes
         if self.hints.score_columns:
             return self._as_told([self.table.require(name) for name in self.hints.score_columns])
-        if model is not None and model.layout and (positions := self._match(model.score_columns)):
+        positions = self._match(model.score_columns) if model is not None and model.layout else []
+        if positions:
             return self._single(positions)
         if model is not None and model.score_columns and classes is None:
             return self._as_in_model(model.score_columns, model.class_names, model.other_columns)
-        if classes is not None and (positions := self._match(classes)):
+        positions = [] if classes is None else self._match(classes)
+        if classes is not None and positions:
             chosen = self._named(positions)
             return chosen if len(positions) == 1 else Layout(positions, self._spelled_as_labels(positions, classes))
         positions = self._detect()
@@ -53,7 +55,11 @@ class ColumnFinder:
             centred = values - values.mean(axis=1, keepdims=True)
             model = self.hints.model
             are_classes = len(self.labels) > 2 or self._sum_to_one(positions) or all(map(self._is_label, positions))
-            if (model.num_members != len(positions)) if model else (are_classes or (centred @ centred.T).min() <= 0):
+            if model:
+                are_members = model.num_members == len(positions)
+            else:
+                are_members = not (are_classes or (centred @ centred.T).min() <= 0)
+            if not are_members:
                 return self._named(positions)
         return self._single(positions)
 
@@ -67,10 +73,10 @@ class ColumnFinder:
         return listed([self.table.header[i] for i in positions])
 
     def _match(self, names: Sequence[str]) -> list[int]:
-        """A column for every one of `names`, with or without a common prefix; otherwise none."""
+        """Find a column for every one of `names`, with or without a common prefix. If any is lacking, give none."""
         for positions, spelled in [(self.free, False), *((family, True) for family in self._families(self.free))]:
             headers = [split_name(self.table.header[i])[1] if spelled else self.table.header[i] for i in positions]
-            found = [positions[i] for name in names if (i := find_name(name, headers)) is not None]
+            found = [positions[i] for i in find_names(names, headers)]
             if len(set(found)) == len(names):
                 return found
         return []
@@ -123,7 +129,7 @@ class ColumnFinder:
         return name_key(without_percent(self.table.header[i]))
 
     def _is_reserved(self, i: int) -> bool:
-        """Often a summary of the other columns, and the score only where those have none."""
+        """Whether it is named like a summary of the other columns. It is the score only if those hold none."""
         return bool(called.PREDICTION.fullmatch(self._key(i))) or self._key(i) == "confidence"
 
     def _is_label(self, i: int) -> bool:
@@ -140,21 +146,28 @@ class ColumnFinder:
         return len(positions) > 1 and bool(np.nanmean(np.abs(sum(map(self.values, positions)) - 1) < 0.03) > 0.9)
 
     def _detect(self) -> list[int]:
+        """Find the scores without a hint.
+
+        The evidence, from the strongest: a family of columns such as p_cat and p_dog, a lone column called "score" or
+        the like, another name that suggests a score, and last whatever does not look like a measurement.
+        """
         candidates = self._candidates()
         named = [i for i in candidates if self._is_label(i)]
         families = [family for family in self._families(candidates) if len(family) > 1]
         families = [family for family in families if len(named) < 2 or len(set(family) & set(named)) > 1]
         families = [family for family in families if not all(map(self._whole, family))] or families
         lone = [i for i in candidates if called.LONE_SCORE.fullmatch(self._key(i))]
-        if families and not (len(lone) == 1 and len(named) < 2 and len(self.labels) == 2):
+        has_lone_score = len(lone) == 1 and len(named) < 2
+        if families and not (has_lone_score and len(self.labels) == 2):
             kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
-            if len(families) > 1 and kinds != ["l", "p"]:
+            if len(families) > 1 and kinds != ["l", "p"]:  # logits beside their probabilities are no rivals
                 raise self._ask(f" has several sets of score columns: {self._names([f[0] for f in families])}")
             return families[0]
-        if len(lone) == 1 and len(named) < 2 and len(self.labels) <= 2:
+        if has_lone_score and len(self.labels) <= 2:
             return lone
         has_classes = len(named) > 1 or self._sum_to_one([i for i in candidates if self._in_unit_range(i)])
-        if not has_classes and (single := self._named_as_a_score(candidates, named)):
+        single = [] if has_classes else self._named_as_a_score(candidates, named)
+        if single:
             return single
         if not candidates:
             raise self._ask(f" has no columns of scores among {listed(self.table.header)}")
@@ -198,11 +211,11 @@ class ColumnFinder:
             return candidates
         # A class that no label names must look like the other logits: between them, or sometimes negative.
         doubtful = [i for i in candidates if i not in named and not (self.values(i) < 0).any()]
+        are_all_alike = len(doubtful) == len(candidates) and len(set(map(self._in_unit_range, candidates))) == 1
+        is_too_short_to_tell = len(self.table.lines) < 20 and len(candidates) == len(self.labels)
         if named:
             doubtful = [i for i in doubtful if not named[0] < i < named[-1]]
-        elif (len(doubtful) == len(candidates) and len(set(map(self._in_unit_range, candidates))) == 1) or (
-            len(self.values(candidates[0])) < 20 and len(candidates) == len(self.labels)
-        ):
+        elif are_all_alike or is_too_short_to_tell:
             doubtful = []
         if doubtful:
             raise self._ask(f": cannot tell whether column {self._names(doubtful)} holds a class's scores")
@@ -236,15 +249,18 @@ class ColumnFinder:
     def _single(self, positions: list[int]) -> Layout:
         """One binary score, or one for each member."""
         layout, column = Layout(positions, (), are_members=len(positions) > 1), self.table.header[positions[0]]
-        if known := self.hints.classes or (self.hints.model and self.hints.model.class_names):
+        known = self.hints.classes or (self.hints.model and self.hints.model.class_names)
+        if known:
             return layout._replace(class_names=known)
         labels = list({name_key(label): label for label in self.labels}.values())
         # Beside "labels_0", "logits_0" is the score of a finding, not of the class 0.
         is_finding = called.finding_of(column) == called.finding_of(self.hints.label_column or "") != ""
         for name in () if is_finding else (without_percent(column), split_name(column)[1]):
-            if len(labels) == 2 and len(positions) == 1 and (sides := with_positive_last(labels, [name])):
+            sides = with_positive_last(labels, [name])
+            if sides and len(positions) == 1:
                 return layout._replace(class_names=sides)
-        if pair := binary_names(labels):  # a name such as "p_benign" does not say which number that is
+        pair = binary_names(labels)
+        if pair:  # a name such as "p_benign" does not say which number that is
             assumed = not called.ANY_SCORE.fullmatch(self._key(positions[0])) or pair == ("1", "2")
             return layout._replace(class_names=pair, side_is_assumed=assumed)
         return layout._replace(class_names=with_positive_last(labels, self.hints.positive), side_is_assumed=True)

@@ -28,7 +28,7 @@ def ranking(scores: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
 
 
 def note_if_calibrated(source: Source) -> Source:
-    """Without a model nothing proves it, and to evaluate such a file is right."""
+    """Note that a file looks calibrated already. That is no error without a model, because it may be evaluated."""
     as_written = source.score_columns in (tuple(f"p_{name}" for name in source.class_names), source.class_names)
     if not (as_written and {"prediction", "confidence"} <= source.columns.keys()):
         return source
@@ -42,7 +42,7 @@ def _writer() -> str:
 
 
 def check_not_calibrated(source: Source, hints: Hints) -> None:
-    """`apply` adds these two columns, and renames any that were there."""
+    """Refuse a model's own output, known by the columns "prediction" and "confidence" that it adds or renames."""
     if hints.model is None:
         return
     keys = {name_key(name) for name in (*source.columns, *source.score_columns)}
@@ -63,7 +63,7 @@ def check_not_calibrated(source: Source, hints: Hints) -> None:
 
 
 def check_reading(source: Source, logits: np.ndarray, reading: LabelReading, hints: Hints) -> None:
-    """`logits` [N, C] are the first member's, in the source's order of classes."""
+    """Check what was inferred against the labels. `logits` [N, C] are the first member's, in the source's order."""
     step = -(-logits.size // _MOST_SCORES)
     logits, labels = logits[::step].clip(-1e4, 1e4).astype(float), reading.indices[::step]
     if reading.by_position and hints.labels_from is None:
@@ -93,11 +93,13 @@ def _check_two_models(
 ) -> None:
     unnamed = reading.by_position and source.values.shape[-1] == 2 and source.score_columns and not source.layout
     if unnamed and hints.model is None and not hints.score_columns and not set(source.class_names) <= {"0", "1", "2"}:
-        (first, sure), (second, _), (gap, _) = (
-            ranking(x, labels == 1) for x in (*logits.T, logits[:, 1] - logits[:, 0])
-        )
-        together = np.mean(np.prod(logits - logits.mean(axis=0), axis=1)) > 0.5 * np.prod(logits.std(axis=0))
-        if second > 0.5 and (sure > CLEAR or (together and min(first, second) >= max(gap, 0.6))):
+        # If the columns were classes, the first would fall with the label, and their difference would rank best.
+        first_area, first_clarity = ranking(logits[:, 0], labels == 1)
+        second_area, _ = ranking(logits[:, 1], labels == 1)
+        difference_area, _ = ranking(logits[:, 1] - logits[:, 0], labels == 1)
+        are_correlated = np.mean(np.prod(logits - logits.mean(axis=0), axis=1)) > 0.5 * np.prod(logits.std(axis=0))
+        each_ranks_better = min(first_area, second_area) >= max(difference_area, 0.6)
+        if second_area > 0.5 and (first_clarity > CLEAR or (are_correlated and each_ranks_better)):
             raise two_models(source, "both rise with the label")
 
 
@@ -133,10 +135,11 @@ def _check_sides(source: Source, odds: np.ndarray, labels: np.ndarray, reading: 
 
 
 def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None:
-    """Whether another numbering of the classes fits far better."""
+    """Stop if another numbering of the classes fits the scores far better."""
     from scipy.optimize import linear_sum_assignment
 
     gaps = np.maximum(logits - logits.max(axis=1, keepdims=True), -30)
+    # fit[label, column] says by how many standard errors the column is raised in the rows with that label.
     totals = np.zeros((logits.shape[1],) * 2)
     np.add.at(totals, labels, (gaps - gaps.mean(axis=0)) / (gaps.std(axis=0) + 1e-9))
     fit = totals / np.sqrt(np.maximum(np.bincount(labels, minlength=len(totals)), 1))[:, None]
@@ -169,7 +172,8 @@ def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarra
         is_doubtful, is_unlikely = luck < 0.05, luck < 1e-4
     else:
         return
-    if is_doubtful and (rival := rival_labels(source)):
+    rival = rival_labels(source) if is_doubtful else None
+    if rival:
         raise own_predictions(source, problem, rival)
     if is_unlikely:
         warn(f"{problem}. Check that they are the true labels, and not the model's own predictions.")
@@ -190,7 +194,7 @@ def rival_labels(source: Source) -> str | None:
         if known.mean() > 0.5:
             agreement, evidence = _agreement(ours[known], theirs[known])
             is_rival = is_named_so or evidence > 2
-        else:  # in other words, only its name and its going with the labels can speak for it
+        else:  # it spells the classes differently, so only its name and its link to the labels are evidence
             agreement, evidence = max(_agreement(1 * (ours == 0), 1 * (cells == text)) for text in set(cells[:1000]))
             is_rival = is_named_so and evidence > CLEAR
         if is_rival and agreement < 1:

@@ -43,7 +43,7 @@ def check_one_class_a_case(path: Path, score_names: Iterable[str], columns: Mapp
 
 
 def check_not_findings(source: Source, kind: str, hints: Hints) -> None:
-    """For several columns of scores that do not sum to 1."""
+    """Stop if several columns of scores that do not sum to 1 look like findings, not classes."""
     labels = [] if source.labels is None else distinct_labels(source.labels.cells)
     sides = binary_names(labels)
     if sides is None or sides == ("1", "2") or binary_names(source.class_names) or hints.classes or hints.model:
@@ -52,7 +52,9 @@ def check_not_findings(source: Source, kind: str, hints: Hints) -> None:
     check_one_class_a_case(source.path, source.score_columns, own | source.columns)
 
     could_be_positions = len(labels) == 2 and source.values.shape[-1] > 2 and hints.labels_from is None
-    if rise_together(source.values[0]) if kind == "probs" else not could_be_positions:
+    if kind == "probs" and rise_together(source.values[0]):
+        return  # they are several models' scores, which gets a message of its own
+    if kind != "probs" and not could_be_positions:
         return
     side = np.zeros(source.values.shape[1]) if source.labels is None else indices_by_name(source.labels.cells, sides)
     scores, hits = source.values[0, side >= 0].clip(-1e4, 1e4), side[side >= 0] == 1
@@ -75,7 +77,7 @@ def check_not_findings(source: Source, kind: str, hints: Hints) -> None:
 
 
 def rise_together(columns: np.ndarray) -> bool:
-    """As closely as the scores of models do. Findings go together too, but loosely."""
+    """Whether all columns correlate as closely as several models' scores do. Findings correlate too, but loosely."""
     columns = columns[:, :_MOST_FINDINGS]
     centred = columns - columns.mean(axis=0)
     lengths = np.linalg.norm(centred, axis=0)

@@ -45,7 +45,7 @@ def _outside(values: np.ndarray) -> np.ndarray:
 
 
 def _resembles_probabilities(values: np.ndarray) -> bool:
-    """Nearly all rows do, so that one bad cell is reported instead of turning the file into logits."""
+    """Most rows suffice, so that one bad cell is reported instead of turning the file into logits."""
     inside = ~_outside(values).any(axis=-1)
     if values.shape[-1] > 1:
         return bool(inside.all() or (inside & ~_off_sum(values)).mean() >= 0.5)
@@ -82,7 +82,8 @@ def with_logarithm_undone(source: Source, score_names: Sequence[str], hints: Hin
     as_logits = (hints.scores or (hints.model and hints.model.scores)) == "logits"
     if source.values.shape[-1] > 1 or as_logits or not all(matches):
         return source
-    if (bad := source.values > 1e-6).any():
+    bad = source.values > 1e-6
+    if bad.any():
         if hints.scores is not None:
             return source
         raise _fail(source, bad, "holds {:g}, but the logarithm of a probability is never above 0. " + _unless_logits())
@@ -94,7 +95,7 @@ def with_logarithm_undone(source: Source, score_names: Sequence[str], hints: Hin
 
 
 def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
-    """The source with any percentages as fractions, and "logits" or "probs"."""
+    """Return the source with any percentages as fractions, and its kind of score: "logits" or "probs"."""
     if source.padded:
         absent = np.isneginf(source.values)
         filled = dataclasses.replace(source, values=np.where(absent, 0, source.values), padded=False)
@@ -104,13 +105,31 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
         source = dataclasses.replace(source, values=source.values / 100, declared="percent")
     elif source.declared == "percent" and source.layout != "confidence":
         source = dataclasses.replace(source, declared=None if hints.scores else "probs")
+    _check_legal(source)
+    kind = _kind_of(source, hints)
+    values = source.values
+    if _off_sum(values).mean() > 0.5 and not (kind == "probs" and _outside(values).any()):
+        check_not_findings(source, kind, hints)
+    if kind == "probs":
+        _check_probabilities(source, "The model was fitted on probabilities." if hints.model else _unless_logits())
+    return source, kind
+
+
+def _check_legal(source: Source) -> None:
     values = source.values
     # An infinite binary logit is a certainty; among several classes only -inf has a meaning.
-    if (bad := np.isnan(values) | ((values > HUGE) & (values.shape[-1] > 1))).any():
+    bad = np.isnan(values) | ((values > HUGE) & (values.shape[-1] > 1))
+    if bad.any():
         advice = f"Correct it, or for NaN pass {setting(drop_missing=True)}."
         raise _fail(source, bad, "holds {}, which is not a score. " + advice)
-    if values.shape[-1] > 1 and (bad := values.max(axis=-1) < -HUGE).any():
-        raise _fail(source, bad, "gives every class the score -inf. Correct it or remove the row.")
+    has_no_class = values.max(axis=-1) < -HUGE
+    if values.shape[-1] > 1 and has_no_class.any():
+        raise _fail(source, has_no_class, "gives every class the score -inf. Correct it or remove the row.")
+
+
+def _kind_of(source: Source, hints: Hints) -> str:
+    """The caller's word counts first, then the file's own, then the model's, and last the look of the values."""
+    values = source.values
     resembles, expected = _resembles_probabilities(values), hints.model.scores if hints.model else None
     stated = hints.scores or source.declared
     kind = "probs" if stated in ("percent", "confidence") else stated
@@ -133,17 +152,18 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
         raise ValueError(
             f"{source.path} holds {kind}, but the model was fitted on {expected}. Give it the same kind of score."
         )
-    if _off_sum(values).mean() > 0.5 and not (kind == "probs" and _outside(values).any()):
-        check_not_findings(source, kind, hints)
-    if kind == "probs":
-        advice = "The model was fitted on probabilities." if expected else _unless_logits()
-        if (bad := _outside(values)).any():
-            raise _fail(source, bad, "holds {:g}, but probabilities lie between 0 and 1. " + advice)
-        if (bad := _off_sum(values)).any():
-            if bad.mean() > 0.5 and source.score_columns and rise_together(values[0]):
-                raise two_models(source, "rise together and do not sum to 1")
-            raise _fail(source, bad, "sums to {:g}, but probabilities sum to 1. " + advice)
-    return source, kind
+    return kind
+
+
+def _check_probabilities(source: Source, advice: str) -> None:
+    outside = _outside(source.values)
+    if outside.any():
+        raise _fail(source, outside, "holds {:g}, but probabilities lie between 0 and 1. " + advice)
+    off_sum = _off_sum(source.values)
+    if off_sum.mean() > 0.5 and source.score_columns and rise_together(source.values[0]):
+        raise two_models(source, "rise together and do not sum to 1")
+    if off_sum.any():
+        raise _fail(source, off_sum, "sums to {:g}, but probabilities sum to 1. " + advice)
 
 
 def to_logits(values: np.ndarray, kind: str) -> np.ndarray:

@@ -18,10 +18,11 @@ Columns = Mapping[str, np.ndarray]
 
 
 def label_column(path: Path, columns: Columns, hints: Hints, *, required: bool) -> str | None:
-    """`required` is False where the labels lie elsewhere or will not be used."""
+    """Find the column of true labels. `required` is False where the labels lie elsewhere or will not be used."""
     keys = {name: name_key(name) for name in columns}
     if hints.label_column is not None:
-        if (position := find_name(hints.label_column, list(columns))) is not None:
+        position = find_name(hints.label_column, list(columns))
+        if position is not None:
             return list(columns)[position]
         if hints.label_column != "label":
             if required:
@@ -66,7 +67,8 @@ class LabelFile:
 
     def joined(self, path: Path, columns: Columns, rows: int, hints: Hints) -> tuple[Labels, dict[str, np.ndarray]]:
         """Its labels and its other columns, in the order of the scores in `path`."""
-        if (keys := self._keys(path, columns, hints)) is None:
+        keys = self._keys(path, columns, hints)
+        if keys is None:
             if len(self.labels.cells) != rows:
                 raise ValueError(
                     f"{self.path} has {len(self.labels.cells)} labels, but {path} has {rows} rows. To join them by an "
@@ -79,7 +81,8 @@ class LabelFile:
         if wanted == present:
             return dataclasses.replace(self.labels, origin=origin), others
         position = {id_: row for row, id_ in enumerate(present)}
-        if (differs := self.labels.cells != self.labels.cells[[position[id_] for id_ in present]]).any():
+        differs = self.labels.cells != self.labels.cells[[position[id_] for id_ in present]]
+        if differs.any():
             raise ValueError(
                 f"{self.path}, column {name!r} gives {present[differs.argmax()]!r} several labels. "
                 f"Name a column that is unique to a case with {option('id_column')}."
@@ -99,27 +102,13 @@ class LabelFile:
         return Labels(ordered(self.labels.cells), locate, origin), {key: ordered(x) for key, x in others.items()}
 
     def _keys(self, path: Path, columns: Columns, hints: Hints) -> tuple[str, list[str], list[str]] | None:
-        """The name of its id column, and the ids of both files. None joins by position."""
-        if hints.id_column is not None:
-            sides = [
-                [hints.id_column] if find_name(hints.id_column, list(x)) is not None else _ids(x)
-                for x in (columns, self.columns)
-            ]
-            if not all(sides) or [hints.id_column] not in sides:
-                raise ValueError(
-                    f"{path} and {self.path} must both have the column {hints.id_column!r} of {option('id_column')}."
-                )
-        else:
-            sides = [
-                [
-                    name
-                    for name in _ids(x)
-                    if find_name(name, hints.ignore) is None or names.ID.fullmatch(name_key(name))
-                ]
-                for x in (columns, self.columns)
-            ]
-            sides = [[*side, *numbering_both(columns, self.columns)] for side in sides]
-        pairs = []
+        """Return the name of this file's id column, the scores' ids and its own, or None to join by position."""
+        sides = _possible_keys(columns, self.columns, hints), _possible_keys(self.columns, columns, hints)
+        if hints.id_column is not None and (not all(sides) or [hints.id_column] not in sides):
+            raise ValueError(
+                f"{path} and {self.path} must both have the column {hints.id_column!r} of {option('id_column')}."
+            )
+        pairs = []  # each with its rank: real ids first, then the most ids in common, then a shared name
         for ours in sides[0]:
             for theirs in sides[1]:
                 wanted, present = _comparable(
@@ -128,9 +117,8 @@ class LabelFile:
                 same_name = name_key(ours) == name_key(theirs)
                 is_counter = any(names.INDEX.fullmatch(name_key(x)) for x in (ours, theirs)) and hints.id_column is None
                 is_counter &= all(id_.isdecimal() for id_ in wanted)
-                if (shared := len(set(wanted) & set(present))) and (
-                    same_name or not is_counter or set(wanted) == set(present)
-                ):
+                shared = len(set(wanted) & set(present))
+                if shared and (same_name or not is_counter or set(wanted) == set(present)):
                     pairs.append(((not is_counter, shared, same_name), (theirs, wanted, present)))
         if not pairs:
             named = [[name for name in side if names.ID.fullmatch(name_key(name))] for side in sides]
@@ -151,6 +139,14 @@ class LabelFile:
             f"{path} and {self.path} number their rows in different orders, and the numbers may not be ids. To join by "
             f"them, pass {setting(id_column=name)}. To join in the rows' order, remove that column."
         )
+
+
+def _possible_keys(own: Columns, other: Columns, hints: Hints) -> list[str]:
+    """The columns of one file by which it might be joined to the other."""
+    if hints.id_column is not None:
+        return _ids(own) if find_name(hints.id_column, list(own)) is None else [hints.id_column]
+    ids = [name for name in _ids(own) if find_name(name, hints.ignore) is None or names.ID.fullmatch(name_key(name))]
+    return ids + numbering_both(own, other)
 
 
 def _ids(columns: Columns) -> list[str]:
@@ -198,7 +194,8 @@ def one_hot(columns: Columns, score_names: Collection[str]) -> tuple[np.ndarray,
     binary = [name for name, x in marks.items() if np.isin(x, (0, 1)).all()]
     known = [spelling for name in score_names for spelling in (name, names.split_name(name)[1])]
     for chosen in ([name for name in binary if find_name(name, known) is not None], binary):
-        if len(chosen) > 1 and ((table := np.stack([marks[name] for name in chosen], 1)).sum(axis=1) == 1).all():
+        table = np.transpose([marks[name] for name in chosen])
+        if len(chosen) > 1 and (table.sum(axis=1) == 1).all():
             stems = [re.sub(r"(?i)^(label|true|target|y|is|class)s?_", "", name) for name in chosen]
             classes = chosen if find_name(chosen[0], known) is not None or len(set(stems)) < len(stems) else stems
             return np.array(classes, TEXT)[table.argmax(axis=1)], chosen

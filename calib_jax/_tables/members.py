@@ -9,7 +9,7 @@ import numpy as np
 
 from calib_jax._core.checks import warn
 from calib_jax._io.options import option, setting
-from calib_jax._io.tables import find_name, listed, name_key
+from calib_jax._io.tables import find_name, find_names, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import is_missing
 from calib_jax._tables.labels import numbering_both
@@ -20,7 +20,7 @@ _FEWEST_UNNAMED_CASES = 20  # an id of something unknown, with fewer values, is 
 
 def class_order(source: Source, class_names: tuple[str, ...], owner: str) -> list[int]:
     """For each of `class_names`, its position in the source."""
-    order = [i for name in class_names if (i := find_name(name, source.class_names)) is not None]
+    order = find_names(class_names, source.class_names)
     if not len(set(order)) == len(class_names) == len(source.class_names):
         raise ValueError(
             f"{source.path} has the {len(source.class_names)} classes {listed(source.class_names)}, "
@@ -48,7 +48,8 @@ def row_order(source: Source, first: Source, id_column: str | None) -> np.ndarra
                 f"{file.path}, column {name!r} repeats ids, so the files' rows cannot be matched. "
                 f"Name a unique column with {option('id_column')}."
             )
-    if odd := sorted(set(wanted) ^ set(present)):
+    odd = sorted(set(wanted) ^ set(present))
+    if odd:
         raise ValueError(
             f"The ids {listed(odd, 5)} of column {name!r} are in only one of {first.path} and {source.path}."
         )
@@ -92,8 +93,10 @@ def with_rows_as_members(source: Source, case: str, member: str) -> Source:
             f"every case needs one row for each of {listed(member_number)}."
         )
     rows = np.argsort(cells).reshape(len(member_number), -1)
-    if source.labels is not None and (differs := source.labels.cells[rows] != source.labels.cells[rows[:1]]).any():
-        raise ValueError(f"{source.labels.locate(int(rows[differs][0]))} differs from the same case's other rows.")
+    if source.labels is not None:
+        differs = source.labels.cells[rows] != source.labels.cells[rows[:1]]
+        if differs.any():
+            raise ValueError(f"{source.labels.locate(int(rows[differs][0]))} differs from the same case's other rows.")
     pooled = source.take(rows[0])
     return dataclasses.replace(
         pooled,
@@ -120,9 +123,13 @@ def repeated_cases(columns: Mapping[str, np.ndarray]) -> tuple[str, int] | None:
             is_likely = bool(is_id) or len(ids) > 2
         else:
             is_likely = (is_id or is_numbered) if is_case or key == "id" else len(ids) >= _FEWEST_UNNAMED_CASES
-        if is_likely and (count := len(ids) + int(missing.sum())) < len(cells):
+        count = len(ids) + int(missing.sum())
+        if is_likely and count < len(cells):
             found.append((not is_person, not is_case, count, name))
-    return (min(found)[3], min(found)[2]) if found else None
+    if not found:
+        return None
+    *_, count, name = min(found)  # people before cases, and then the fewest values
+    return name, count
 
 
 def warn_of_repeated_cases(path: Path, columns: dict[str, np.ndarray], ignored: tuple[str, ...]) -> None:
@@ -132,9 +139,13 @@ def warn_of_repeated_cases(path: Path, columns: dict[str, np.ndarray], ignored: 
     def ids(name: str) -> list[str]:
         return text_of(path, columns, name).tolist()
 
+    def count_cases(cells: list[str]) -> int:
+        return len(set(cells) - {""}) + cells.count("")  # each blank is a case of its own
+
     rows = max(map(len, columns.values()), default=0)
-    distinct = {name: len(set(cells := ids(name)) - {""}) + cells.count("") for name in called(names.ID)}
-    if not distinct or (count := max(distinct.values())) == rows:
+    distinct = {name: count_cases(ids(name)) for name in called(names.ID)}
+    count = max(distinct.values(), default=rows)
+    if count == rows:
         return
     case = max(distinct, key=distinct.__getitem__)
     for member in called(names.MEMBER):

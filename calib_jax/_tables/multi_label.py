@@ -61,7 +61,8 @@ def read_findings(
 ) -> Findings:
     """`hints.model` is a `FindingsModel`, in whose order the findings then come."""
     file, scores = _read_scores(path, hints, drop_missing)
-    if twice := [name for name, count in Counter(map(name_key, scores.names)).items() if count > 1]:
+    twice = [name for name, count in Counter(map(name_key, scores.names)).items() if count > 1]
+    if twice:
         raise ValueError(
             f"{path} has several scores for {listed(twice)}. Name one for each with {option('score_column')}."
         )
@@ -143,7 +144,8 @@ def _scores_in_arrays(file: _File, hints: Hints, drop_missing: bool) -> tuple[_F
     given = hints.classes or file.names or (hints.model.names if hints.model else tuple(map(str, range(count))))
     if others or len(given) != count:
         raise ValueError(f"{file.path} must have one array of scores, with a column for each of {listed(given)}.")
-    if not drop_missing and (bad := np.argwhere(np.isnan(values))).size:
+    bad = np.argwhere(np.isnan(values))
+    if bad.size and not drop_missing:
         raise ValueError(
             f"{file.row_called(bad[0, 0])}, column {bad[0, 1]} of {key!r} is NaN. "
             f"Correct it or pass {setting(drop_missing=True)}."
@@ -152,7 +154,7 @@ def _scores_in_arrays(file: _File, hints: Hints, drop_missing: bool) -> tuple[_F
 
 
 def _words(column: str) -> str:
-    """With a word of its own for the number of "prob3" or "label3"."""
+    """The column's name key, in which the number of "prob3" or "label3" is a word of its own."""
     return re.sub(r"^(logits?|probs?|scores?|labels?|targets?|[pyz])(\d+)$", r"\1_\2", name_key(column))
 
 
@@ -191,7 +193,8 @@ def _score_columns(path: Path, columns: Columns, hints: Hints) -> tuple[str, ...
     # A finding's scores can all be whole numbers, as when they were rounded to 0. Their name then tells.
     prefixes = {_words(name).replace(_finding(name), "") for name in named}
     found = [name for name in in_play if _words(name).replace(_finding(name), "") in prefixes]
-    if not (found := [name for name in found if _is_named_as_a_score(name)] or fractional):
+    found = [name for name in found if _is_named_as_a_score(name)] or fractional
+    if not found:
         raise ValueError(f"{path} has no columns of scores such as 'p_edema'. Name them with {option('score_column')}.")
     return tuple(found)
 
@@ -207,7 +210,8 @@ def _paired_labels(file: _File, scores: _Scores, hints: Hints) -> tuple[Columns,
         if name_key(name) not in ignored and not _is_named_as_a_score(name):
             by_finding[_finding(name)].append(name)
     partners = [by_finding.get(_finding(name), []) if _finding(name) else [] for name in scores.names]
-    if rivals := next((each for each in partners if len(each) > 1), None):
+    rivals = next((each for each in partners if len(each) > 1), None)
+    if rivals:
         raise ValueError(
             f"{file.path}: any of {listed(rivals)} could be one finding's labels. "
             f"Name the others with {option('ignore')}."
@@ -303,7 +307,8 @@ def _joined(
     """The labels and the other columns of their file, in the order of the scores' rows, and how they were joined."""
     numbering = Labels(np.arange(len(labels)).astype(TEXT), theirs.row_called, str(theirs.path))
     found, others = LabelFile(theirs.path, numbering, theirs.columns).joined(ours.path, ours.columns, rows, hints)
-    if (absent := found.cells == "").any() and not drop_missing:
+    absent = found.cells == ""
+    if absent.any() and not drop_missing:
         raise ValueError(
             f"{found.locate(int(absent.argmax()))} is missing. Add it, or pass {setting(drop_missing=True)}."
         )
@@ -341,6 +346,7 @@ def _order_of_model(path: Path, found: Sequence[str], hints: Hints) -> list[int]
 
 def _positions(path: Path, wanted: Sequence[str], found: Sequence[str]) -> list[int]:
     positions = {name: find_name(name, found) for name in wanted}
-    if lacking := [name for name, position in positions.items() if position is None]:
+    lacking = [name for name, position in positions.items() if position is None]
+    if lacking:
         raise ValueError(f"{path} lacks the findings {listed(lacking)}. It has: {listed(found)}.")
     return [position for position in positions.values() if position is not None]

@@ -26,7 +26,7 @@ def predicted_column(columns: Mapping[str, np.ndarray], labels: Labels | None) -
 
 
 def with_predicted_class(source: Source, hints: Hints, score_name: str | None = None) -> Source:
-    """The source as it is, or with a confidence spread into probabilities. Its class names may still be lacking."""
+    """Settle what a single score stands for: one of two classes, or the predicted class. Several scores are kept."""
     source = with_logarithm_undone(source, [score_name] if score_name else source.score_columns, hints)
     stated = hints.scores == "confidence" or (hints.model is not None and hints.model.layout == "confidence")
     column = predicted_column(source.columns, source.labels)
@@ -47,11 +47,9 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
             f"{source.path} needs a column 'prediction' with the class that {name!r} is the confidence of. If it is "
             f"the probability of one class, pass {setting(score_column=name, scores='probs')}."
         )
-    if (
-        column is not None
-        and len(source.values) == 1
-        and (stated or (hints.scores is None and _is_confidence(source, column, name, called_so)))
-    ):
+    if column is None or len(source.values) > 1:
+        return with_two_classes(source, name, hints)
+    if stated or (hints.scores is None and _is_confidence(source, column, name, called_so)):
         return _spread(source, column, hints)
     return with_two_classes(source, name, hints)
 
@@ -88,6 +86,7 @@ def _classes(source: Source, column: str) -> list[str]:
 
 
 def _is_confidence(source: Source, column: str, name: str, called_so: bool) -> bool:
+    """Whether the score `name` is the confidence in the class of `column`. `called_so` is what its name suggests."""
     scores, predicted = source.values[0, :, 0], distinct_labels(source.columns[column])
     known = np.isfinite(scores)
     whole = 100 if source.declared == "percent" else 1
@@ -128,7 +127,8 @@ def _spread(source: Source, column: str, hints: Hints) -> Source:
             raise ValueError(
                 f"{source.path}: column {column!r} and the labels name no class alike. Spell them one way."
             )
-    if (bad := (confidence > 1 + 1e-6) | (confidence < 1 / len(classes) - _ROUNDING) | (len(classes) < 2)).any():
+    bad = (confidence > 1 + 1e-6) | (confidence < 1 / len(classes) - _ROUNDING) | (len(classes) < 2)
+    if bad.any():
         raise ValueError(
             f"{source.locate(0, int(bad.argmax()), 0)} holds {source.values[0, bad.argmax(), 0]:g}, but the confidence "
             f"in the top one of {len(classes)} classes lies between {1 / len(classes):.3g} and 1. If there are more "

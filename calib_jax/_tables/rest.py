@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib_jax._io.options import option, setting
-from calib_jax._io.tables import TEXT, find_name, listed, name_key
+from calib_jax._io.tables import TEXT, find_name, find_names, listed, name_key
 from calib_jax._tables import names
 from calib_jax._tables.cells import advice_to_drop, binary_names, distinct_labels, indices_by_name
 from calib_jax._tables.source import Hints, Source
@@ -19,11 +19,12 @@ def any_of(classes: Sequence[str]) -> str:
 
 
 def _rest_of(name: str) -> str:
-    """A model keeps only this name, by which later files are read the same way."""
+    """Name the class that holds every other label. A model keeps only this name, and reads later files by it."""
     return f"not ({name})" if " or " in name else f"not {name}"
 
 
 def with_two_classes(source: Source, score_name: str, hints: Hints) -> Source:
+    """Name the two classes of a single score. Where one of them means "the rest", merge the other labels into it."""
     labels = [] if source.labels is None else distinct_labels(source.labels.cells)
     shares = [label for label in labels if re.fullmatch(r"0?[.,]\d+", label)]
     if source.labels is not None and shares and find_name(shares[0], source.class_names) is None:
@@ -34,7 +35,8 @@ def with_two_classes(source: Source, score_name: str, hints: Hints) -> Source:
         )
     if not source.class_names and len(labels) > 2:
         source = dataclasses.replace(source, class_names=_sides(source, labels, score_name, hints))
-    if len(classes := source.class_names) != 2:
+    classes = source.class_names
+    if len(classes) != 2:
         raise ValueError(
             f"{source.path} has one score column, {score_name!r}, and the labels {listed(labels)}. A single score "
             f"needs two classes; say which it stands for with {setting(classes=['NEGATIVE', 'POSITIVE'])}."
@@ -49,7 +51,7 @@ def with_two_classes(source: Source, score_name: str, hints: Hints) -> Source:
 
 def _sides(source: Source, labels: list[str], score_name: str, hints: Hints) -> tuple[str, str]:
     own = find_name(names.split_name(score_name)[1], labels)
-    named = [labels[i] for name in hints.positive if (i := find_name(name, labels)) is not None]
+    named = [labels[i] for i in find_names(hints.positive, labels)]
     problem = f"{source.path} has one score column, {score_name!r}, and the labels {listed(labels)}."
     if not hints.positive:
         unknown = [label for label in labels if names.UNKNOWN.fullmatch(name_key(label))]
@@ -67,7 +69,7 @@ def _sides(source: Source, labels: list[str], score_name: str, hints: Hints) -> 
 
 
 def _pooled(source: Source, labels: list[str], rest: int, is_stated: bool) -> Source:
-    """With every label that is not positive renamed to the class at `rest`."""
+    """Rename every label that is not positive to the class at position `rest`."""
     classes = source.class_names
     strays = [label for label in labels if find_name(label, classes) is None]
     if source.labels is None or not strays:
@@ -93,7 +95,7 @@ def _pooled(source: Source, labels: list[str], rest: int, is_stated: bool) -> So
 
 
 def _may_be_no_diagnosis(label: str, labels: list[str], classes: Sequence[str], positive: str) -> bool:
-    """Such as "pending", a class spelt another way, or a 9 among 0 and 1."""
+    """Whether a label may be no diagnosis at all, such as "pending", a misspelt class, or a 9 among 0 and 1."""
     key, keys = name_key(label), [name_key(name) for name in (*classes, *positive.split(" or "))]
     keys = [other for other in keys if not other.startswith("not_") and "_or_" not in other]
     is_misspelt = not key.isdecimal() and any(

@@ -77,6 +77,8 @@ class Source:
 
 
 def text_of(path: Path, columns: dict[str, np.ndarray], name: str) -> np.ndarray:
-    if (position := find_name(name, names := list(columns))) is None:
+    names = list(columns)
+    position = find_name(name, names)
+    if position is None:
         raise ValueError(f"{path} has no column {name!r}. Besides the scores it has: {listed(names)}.")
     return np.strings.strip(columns[names[position]])

@@ -85,8 +85,10 @@ def read_labels_table(path: Path, hints: Hints, score_names: Collection[str]) ->
     table = read_table(path, [hints.label_column or "label"], hints.sheet)
     columns = columns_by_name(table, hints)
     hints = dataclasses.replace(hints, score_columns=(), classes=None)
-    if (name := label_column(path, columns, hints, required=True)) is None:
-        if marked := one_hot(columns, score_names):
+    name = label_column(path, columns, hints, required=True)
+    if name is None:
+        marked = one_hot(columns, score_names)
+        if marked:
             labels = Labels(marked[0], lambda row: f"{path}, row {table.lines[row]}", f"{path}, one-hot")
             return LabelFile(path, labels, {name: cells for name, cells in columns.items() if name not in marked[1]})
         check_one_class_a_case(path, [x for x in score_names if not names.ID.fullmatch(name_key(x))], columns)

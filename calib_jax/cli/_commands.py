@@ -244,7 +244,7 @@ def _read(
     files: Sequence[Path] = (),
     **options: Any,
 ) -> "cj.predictions.Predictions":
-    stated = {name: value for name in _READING if (value := getattr(flags, name, None)) is not None}
+    stated = {name: value for name, value in vars(flags).items() if name in _READING and value is not None}
     ignore = [*flags.ignore, *filter(None, other_columns)]
     predictions = cj.predictions.read(*(files or flags.files), model=model, ignore=ignore, **stated, **options)
     print("\n".join(predictions.notes), file=sys.stderr if getattr(flags, "json", False) else sys.stdout, flush=True)

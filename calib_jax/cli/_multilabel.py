@@ -70,7 +70,8 @@ def apply(flags: argparse.Namespace) -> None:
     findings = _read(flags, model, with_labels=False)
     risks, added = _job.calibrated_columns(findings, model)
     write_columns(flags.output, findings.columns, model.names, risks, added)
-    if unscored := int((~findings.scored).sum()):
+    unscored = int((~findings.scored).sum())
+    if unscored:
         print(f"{unscored:,} scores are missing. Their risks are blank, and any triage refers them.")
     for name in (name for name in added if name != "prediction"):
         counts = zip(*np.unique_counts(added[name]), strict=True)

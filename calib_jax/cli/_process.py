@@ -24,11 +24,13 @@ def quick_start() -> Iterator[None]:
     if jax.lib.__version__.startswith("0.10."):
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_traceback_in_locations_limit", 0)  # only a profiler would read them
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := _cache_folder()):
+    folder = None if "JAX_COMPILATION_CACHE_DIR" in os.environ else _cache_folder()
+    if folder:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if folder_in_use := jax.config.values["jax_compilation_cache_dir"]:
+    folder_in_use = jax.config.values["jax_compilation_cache_dir"]
+    if folder_in_use:
         _replace_unreadable_entries(Path(folder_in_use))
     # A damaged, full or locked cache only costs a compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
@@ -64,7 +66,8 @@ def _replace_unreadable_entries(folder: Path) -> None:
     shown_from = log.getEffectiveLevel()
 
     def delete_if_missed(record: logging.LogRecord) -> bool:
-        if missed := re.search(r"CACHE MISS .* with key '([^'/]+)'", record.getMessage()):
+        missed = re.search(r"CACHE MISS .* with key '([^'/]+)'", record.getMessage())
+        if missed:
             with contextlib.suppress(OSError):
                 (folder / f"{missed[1]}-cache").unlink()
         return record.levelno >= shown_from

@@ -66,7 +66,8 @@ def _export_table(flags: argparse.Namespace) -> None:
     max_error = _MAX_ERROR if flags.max_error is None else flags.max_error
     if not 1e-5 <= max_error <= 0.1:
         raise ValueError(f"--max-error is a fraction from 0.00001 to 0.1, got {max_error}.")
-    check_output(tests := table.tests_path(flags.output), [flags.model])
+    tests = table.tests_path(flags.output)
+    check_output(tests, [flags.model])
     model = cj.load(flags.model)
     try:
         found = table.tabulate(model, max_error)

@@ -55,11 +55,13 @@ def _in_name_order(root: Path, names: tuple[str, ...]) -> tuple[str, ...]:
         )
     training = root.absolute().with_name("train")
     by_number = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    if misplaced := [name for name, expected in zip(names, by_number, strict=True) if name != expected]:
+    misplaced = [name for name, expected in zip(names, by_number, strict=True) if name != expected]
+    if misplaced:
         warn(
             f"The folders of {root} are in name order, so {misplaced[0]!r} gets the label {names.index(misplaced[0])}. "
             f"Pass classes= to choose the order, such as [{listed(by_number)}]."
         )
-    if training.is_dir() and len(others := _folder_names(training)) > 1 and others != names:
+    others = _folder_names(training) if training.is_dir() else ()
+    if len(others) > 1 and others != names:
         warn(f"{root} has other classes than {training}, so their labels differ. Pass classes={list(others)}.")
     return names

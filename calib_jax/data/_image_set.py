@@ -156,7 +156,8 @@ def select(kind: str, values: np.ndarray | None, wanted: Sequence[str]) -> np.nd
     if values is None:
         raise ValueError(f"This set does not record the {kind} of its images. Select them by a list of ids instead.")
     chosen = {wanted} if isinstance(wanted, str) else set(wanted)
-    if missing := chosen - set(values.tolist()):
+    missing = chosen - set(values.tolist())
+    if missing:
         raise ValueError(f"No image has the {kind} {listed(sorted(missing))}. There are: {listed(np.unique(values))}.")
     return np.array([value in chosen for value in values.tolist()])
 
@@ -166,6 +167,7 @@ def given_classes(classes: Sequence[str], found: Collection[str], source: object
     names = tuple(map(str, classes))
     if isinstance(classes, str) or len(set(names)) < max(len(names), 2):
         raise ValueError(f"classes must be a list of two or more different names, got {classes!r}.")
-    if unknown := [name for name in found if name not in names]:
+    unknown = [name for name in found if name not in names]
+    if unknown:
         raise ValueError(f"{source} has {listed(unknown)}, which classes= does not list: {listed(names)}.")
     return names

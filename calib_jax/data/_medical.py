@@ -90,7 +90,8 @@ def _ham10000(table: Table) -> _Lesions:
 def _isic_2019(table: Table) -> _Lesions:
     ids = column(table, "image")
     marked = np.stack([np.isin(column(table, name), ["1", "1.0", "1,0"]) for name in _ISIC_2019_CLASSES], axis=1)
-    if (unclear := marked.sum(axis=1) != 1).any():
+    unclear = marked.sum(axis=1) != 1
+    if unclear.any():
         raise ValueError(f"{table.path}, row {table.lines[unclear.argmax()]} must mark exactly one diagnosis with 1.")
     diagnoses = np.array(_ISIC_2019_CLASSES)[marked.argmax(axis=1)]
     path = table.path.with_name("ISIC_2019_Training_Metadata.csv")
@@ -125,7 +126,8 @@ def load_retinopathy(
     """
     rows = read_table(table, ["image", "level"])
     ids, levels, grades = column(rows, "image"), column(rows, "level"), list("01234")
-    if (bad := ~np.isin(levels, grades)).any():
+    bad = ~np.isin(levels, grades)
+    if bad.any():
         raise ValueError(f"{rows.where(int(bad.argmax()), rows.require('level'))} must be a grade from 0 to 4.")
     dataset = from_rows(rows, images, size, ids, levels, grades, np.array([name.split("_")[0] for name in ids]))
     return dataset.relabel({"not referable": grades[:2], "referable": grades[2:]}) if binary else dataset

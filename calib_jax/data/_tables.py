@@ -86,7 +86,8 @@ def _locate(ids: np.ndarray, folder: Path) -> list[Path]:
         for name in {path.name, path.stem, relative.as_posix(), relative.with_suffix("").as_posix()}:
             by_name[name.casefold()].append(path)
     matches = [by_name[name.replace("\\", "/").removeprefix("./").casefold()] for name in ids]
-    if missing := [name for name, found in zip(ids, matches, strict=True) if not found]:
+    missing = [name for name, found in zip(ids, matches, strict=True) if not found]
+    if missing:
         raise FileNotFoundError(f"{len(missing)} of the table's images are not under {folder}: {listed(missing, 5)}.")
     for name, found in zip(ids, matches, strict=True):
         # Some published archives hold every image twice.

@@ -43,7 +43,8 @@ class FindingsEvaluation:
         rows = [["Finding", "Positives", "AUROC", "Observed / expected", "Slope", nll, "Risks"]]
         for finding in self.summary["findings"]:
             cells = ["n/a"] * 4
-            if figures := finding.get(self.side):
+            figures = finding.get(self.side)
+            if figures:
                 cells = [risk_words.with_interval(figures, name) for name in ("auroc", "observed_to_expected", "slope")]
                 cells.append(
                     ", ".join(f"{finding[side]['nll']:.4f}" for side in ("before", "after") if side in finding)
@@ -53,7 +54,7 @@ class FindingsEvaluation:
         return rows
 
     def triage_table(self) -> list[list[str]]:
-        """Likewise, or empty without a triage."""
+        """A header, and a row for each finding's triage. It is empty if there is no triage."""
         rows = []
         for finding in (each for each in self.summary["findings"] if "triage" in each):
             triage, audits = finding["triage"], finding["audit"]["promises"]
@@ -180,9 +181,8 @@ def _verdict(summary: dict[str, Any], doubts_when_fitted: tuple[str, ...]) -> di
     if len(found) > _MOST_NAMED:
         found[_MOST_NAMED:] = [("no", f"The tables show {len(found) - _MOST_NAMED} more such faults.")]
     found += [("unknown", doubt) for doubt in summary["doubts"]]
-    found += [("unknown", f"{isolated(part['name'])}: {doubt}") for part in parts for doubt in part["doubts"]][
-        :_MOST_NAMED
-    ]
+    doubts_by_finding = [f"{isolated(part['name'])}: {doubt}" for part in parts for doubt in part["doubts"]]
+    found += [("unknown", doubt) for doubt in doubts_by_finding[:_MOST_NAMED]]
     found += [("nearly", f"When the rule was fitted: {doubt}") for doubt in doubts_when_fitted]
     kinds = {
         "suspect": ("unknown", "The risks look wrong for {}. About one finding in ten does by chance."),
@@ -194,7 +194,8 @@ def _verdict(summary: dict[str, Any], doubts_when_fitted: tuple[str, ...]) -> di
         "yes": ("yes", "On cases like these, the risks can be trusted for {}."),
     }
     for kind, (answer, sentence) in kinds.items():
-        if names := [part["name"] for part in parts if kind in (part["risks"], _on_triage(part, summary["doubts"]))]:
+        names = [part["name"] for part in parts if kind in (part["risks"], _on_triage(part, summary["doubts"]))]
+        if names:
             found.append((answer, sentence.format(findings_called(names))))
     found.sort(key=lambda finding: ANSWERS.index(finding[0]))
     listed = [{"answer": answer, "text": text} for answer, text in found]
@@ -202,7 +203,9 @@ def _verdict(summary: dict[str, Any], doubts_when_fitted: tuple[str, ...]) -> di
 
 
 def _on_triage(part: dict[str, Any], doubts: list[str]) -> str | None:
-    if "triage" not in part or not part["triage"]["certified"]:
-        return "uncertified" if "triage" in part else None
+    if "triage" not in part:
+        return None
+    if not part["triage"]["certified"]:
+        return "uncertified"
     verdict = part["audit"]["verdict"]
     return "not shown" if verdict == "met" and (doubts or part["doubts"]) else verdict

@@ -27,11 +27,12 @@ from calib_jax.referral import Triage, certify_triage
 
 
 def cases_of(findings: Findings, group: str | None, weight_column: str | None) -> Cases:
-    """Who the rows are. It has all of them, and no class labels."""
+    """Gather every row's patient and weight. The labels of these `Cases` are placeholders: each finding has its own."""
     rows, groups, weights = len(findings.odds), None, np.ones(len(findings.odds))
     if group is not None:
         groups = text_of(findings.path, findings.columns, group)
-        if (missing := is_missing(groups)).any():
+        missing = is_missing(groups)
+        if missing.any():
             place = place_of(findings.path, group, int(missing.argmax()), None)
             raise ValueError(f"{place} names no group. Fill it in.")
     if weight_column is not None:
@@ -40,7 +41,8 @@ def cases_of(findings: Findings, group: str | None, weight_column: str | None) -
 
 
 def doubts_about(findings: Findings, group: str | None) -> list[str]:
-    if group is not None or (repeated := repeated_cases(findings.columns)) is None:
+    repeated = repeated_cases(findings.columns) if group is None else None
+    if repeated is None:
         return []
     name, count = repeated
     return [
@@ -91,7 +93,8 @@ def _triages(
     with progress_bar("Certifying", len(findings.names)) as bar:
         for i, name in enumerate(findings.names):
             odds, labels = findings.exact_odds[:, i], findings.labels[:, i]
-            if (rows := usable & (labels >= 0)).any():
+            rows = usable & (labels >= 0)
+            if rows.any():
                 triage = certify_triage(as_two_classes(odds), labels, positive=1, groups=codes, weights=rows, **goals)
             else:  # one negative case gives a triage that is not certified
                 triage = certify_triage(as_two_classes(odds[:1]), [0], positive=1, **goals)
@@ -99,7 +102,8 @@ def _triages(
             own = doubts_about_labels(findings, i, is_weighted=cases.is_weighted) if rows.any() else []
             triages.append(dataclasses.replace(triage, doubts=(*doubts, *(f"{isolated(name)}: {x}" for x in own))))
             bar.update()
-    if lacking := [name for name, triage in zip(findings.names, triages, strict=True) if not triage.certified]:
+    lacking = [name for name, triage in zip(findings.names, triages, strict=True) if not triage.certified]
+    if lacking:
         warn(f"The triage is not certified for {findings_called(lacking)}, so every case is referred there.")
     return tuple(triages)
 
@@ -117,7 +121,7 @@ def calibrated_columns(findings: Findings, model: FindingsModel) -> tuple[np.nda
 
 
 def check_not_calibrated(findings: Findings, model: FindingsModel) -> None:
-    """Whether it has what `calibrated_columns` gives."""
+    """Refuse a file that has the columns that `calibrated_columns` gives."""
     if find_name("prediction", list(findings.columns)) is None:
         return
     written = [name_key(f"p_{name}") for name in model.names]

@@ -21,7 +21,7 @@ _MAX_STEPS = 300  # halvings included
 
 class Posterior(NamedTuple):
     changes: Array  # [2, L]: a and b
-    log_evidence: Array  # less that of no change
+    log_evidence: Array  # relative to that of leaving the log-odds as they are
     converged: Array
 
 
@@ -35,7 +35,7 @@ class _Local(NamedTuple):
 
     losses: Array  # [L], which sum to it. Their differences keep more digits than those of the sum.
     newton_step: _Point
-    gain: Array  # that the step promises
+    gain: Array  # the fall in the loss that the step predicts
     log_volume: Array  # of the posterior, relative to the prior's
 
 
@@ -54,7 +54,7 @@ class _Symmetric(NamedTuple):
     bb: Array
 
     def determinant_with(self, diagonal: Array) -> Array:
-        """Of the matrix plus a diagonal one. Its own is never negative, except by rounding."""
+        """The determinant of this matrix plus a diagonal one. Its own is never negative, except by rounding."""
         own = jnp.maximum(self.aa * self.bb - self.ab**2, 0)
         return own + diagonal[0] * self.bb + diagonal[1] * self.aa + diagonal[0] * diagonal[1]
 
@@ -91,6 +91,7 @@ def _label_losses(odds: Array, entries: Entries) -> Array:
 
 
 def _local(point: _Point, entries: Entries, precision: Array) -> _Local:
+    """Take the loss, its slope and its curvature at `point`, and from those the Newton step."""
     z, labels, weights = entries
     shared_precision = jnp.asarray(_SHARED_SPREAD[:, None] ** -2, z.dtype)
     odds = (1 + point.changes[:1]) * z + point.changes[1:]
@@ -121,6 +122,7 @@ def _local(point: _Point, entries: Entries, precision: Array) -> _Local:
 
 
 def _search(entries: Entries, precision: Array) -> _Search:
+    """Find the mode by Newton steps, each halved until it gains a quarter of what it predicts."""
     dtype, findings = entries.odds.dtype, entries.odds.shape[1]
     eps = jnp.finfo(dtype).eps
 

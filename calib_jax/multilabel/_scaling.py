@@ -120,7 +120,8 @@ def findings_called(names: Sequence[str]) -> str:
 
 def _warn_of_one_sided_findings(fitted: SharedScaling, names: Sequence[str]) -> None:
     for side, counts in (("positive", fitted.positives), ("negative", fitted.negatives)):
-        if lacking := [names[finding] for finding in np.flatnonzero(counts == 0).tolist()]:
+        lacking = [names[finding] for finding in np.flatnonzero(counts == 0).tolist()]
+        if lacking:
             warn(
                 f"There is no {side} case of {findings_called(lacking)}. Such a finding's map leans on the others, and "
                 "these cases cannot check it. Label more cases."

@@ -9,7 +9,7 @@ from calib_jax._evaluation.paired import Differences, paired_figures
 from calib_jax._evaluation.resampling import Sample
 from calib_jax._fitting.cases import Cases
 from calib_jax._io.options import option
-from calib_jax._io.tables import find_name, listed, name_key
+from calib_jax._io.tables import find_name, find_names, listed, name_key
 from calib_jax._tables import names
 from calib_jax.predictions._evaluate import about_the_cases, checked_thresholds, doubts_about, pooled_logits
 from calib_jax.predictions._types import (
@@ -59,15 +59,7 @@ def compare(
     if old.top_only or new.top_only:
         raise ValueError("A comparison needs every class's score, and a file has the predicted class's only.")
     rows, classes = _row_order(old, new, id_column), _class_order(old, new)
-    labels = None if new.labels is None else np.argsort(classes)[new.labels[rows]]
-    if labels is not None and old.labels is not None and (differs := labels != old.labels).any():
-        row = int(differs.argmax())
-        raise ValueError(
-            f"{place(new, 'label', int(rows[row]))} says {old.class_names[labels[row]]!r}, but the same case is "
-            f"{old.class_names[old.labels[row]]!r} in {old._origin}. Correct the labels, or the ids."
-        )
-    columns = {name: cells[rows] for name, cells in new.columns.items() if find_name(name, list(old.columns)) is None}
-    both = dataclasses.replace(old, labels=old.labels if labels is None else labels, columns=old.columns | columns)
+    both = _with_labels_and_columns(old, new, rows, classes)
     weights = weights_in(both, weight_column)
     cases = Cases.of(pooled_logits(old), required_labels(both), groups_of(both, group), weights)
     kept = slice(None) if weights is None else weights > 0
@@ -84,8 +76,21 @@ def compare(
     )
 
 
+def _with_labels_and_columns(old: Predictions, new: Predictions, rows: np.ndarray, classes: list[int]) -> Predictions:
+    """Add to the old predictions any labels and columns that only the new ones have."""
+    labels = None if new.labels is None else np.argsort(classes)[new.labels[rows]]
+    if labels is not None and old.labels is not None and (labels != old.labels).any():
+        row = int(np.argmax(labels != old.labels))
+        raise ValueError(
+            f"{place(new, 'label', int(rows[row]))} says {old.class_names[labels[row]]!r}, but the same case is "
+            f"{old.class_names[old.labels[row]]!r} in {old._origin}. Correct the labels, or the ids."
+        )
+    columns = {name: cells[rows] for name, cells in new.columns.items() if find_name(name, list(old.columns)) is None}
+    return dataclasses.replace(old, labels=old.labels if labels is None else labels, columns=old.columns | columns)
+
+
 def _class_order(old: Predictions, new: Predictions) -> list[int]:
-    order = [i for name in old.class_names if (i := find_name(name, new.class_names)) is not None]
+    order = find_names(old.class_names, new.class_names)
     if not len(set(order)) == len(old.class_names) == len(new.class_names):
         raise ValueError(
             f"{old._origin} has the classes {listed(old.class_names)}, but {new._origin} has "
@@ -97,7 +102,8 @@ def _class_order(old: Predictions, new: Predictions) -> list[int]:
 def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.ndarray:
     """For each of the old model's rows, its position among the new one's."""
     counts = [each.logits.shape[-2] for each in (old, new)]
-    if (name := id_column or _shared_id(old, new)) is None:
+    name = id_column or _shared_id(old, new)
+    if name is None:
         is_table = any(each.paths and each.score_columns for each in (old, new))
         if is_table or counts[0] != counts[1]:
             raise ValueError(
@@ -105,21 +111,27 @@ def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.
                 f"each case in both. Add one, and name it with {option('id_column')}."
             )
         return np.arange(counts[0])
-    ids = [column_text(each, name).tolist() for each in (old, new)]
-    positions = [{id_: row for row, id_ in enumerate(each)} for each in ids]
-    for predictions, own, position in zip((old, new), ids, positions, strict=True):
-        if (row := next((row for row, id_ in enumerate(own) if position[id_] != row or not id_), None)) is not None:
+    old_rows, new_rows = _rows_by_id(old, name), _rows_by_id(new, name)
+    for predictions, own_rows, rival, rival_rows in ((old, old_rows, new, new_rows), (new, new_rows, old, old_rows)):
+        for id_, row in own_rows.items():
+            if id_ not in rival_rows:
+                raise ValueError(
+                    f"{place(predictions, name, row)} holds {id_!r}, but {rival._origin} has no such case with a "
+                    "score and a label. Both models must be scored on the same cases."
+                )
+    return np.array([new_rows[id_] for id_ in old_rows])
+
+
+def _rows_by_id(predictions: Predictions, column: str) -> dict[str, int]:
+    ids = column_text(predictions, column).tolist()
+    rows = {id_: row for row, id_ in enumerate(ids)}
+    for row, id_ in enumerate(ids):
+        if not id_ or rows[id_] != row:
             raise ValueError(
-                f"{place(predictions, name, row)} holds {own[row]!r}, which does not name one case alone. "
+                f"{place(predictions, column, row)} holds {id_!r}, which does not name one case alone. "
                 f"Name a column that does with {option('id_column')}."
             )
-    for predictions, own, rival, known in zip((old, new), ids, (new, old), positions[::-1], strict=True):
-        if (row := next((row for row, id_ in enumerate(own) if id_ not in known), None)) is not None:
-            raise ValueError(
-                f"{place(predictions, name, row)} holds {own[row]!r}, but {rival._origin} has no such case with a "
-                "score and a label. Both models must be scored on the same cases."
-            )
-    return np.array([positions[1][id_] for id_ in ids[0]])
+    return rows
 
 
 def _shared_id(old: Predictions, new: Predictions) -> str | None:

@@ -101,7 +101,7 @@ class RawScale:
 
 
 def rounded(score: float, *, down: bool, certainty: float = 1) -> float:
-    """To six digits, which near `certainty` count from there. That is infinite for log-odds."""
+    """Round to six digits, counted from 0 or from `certainty`, whichever is nearer. For log-odds that is infinite."""
     if score == 0 or math.isinf(score):
         return score
     least = 1e-3 if math.isinf(certainty) else 1e-9 * score
@@ -214,7 +214,8 @@ def raw_cutoffs(model: Model) -> list[str]:
 
     There are none without a single binary score, nor if the map makes any of them ambiguous.
     """
-    if (scale := RawScale.of(model)) is None:
+    scale = RawScale.of(model)
+    if scale is None:
         return []
     decisions = filter(has_claims, model.decisions)
     try:

@@ -124,7 +124,8 @@ def fit(
 
 def _strata(predictions: Predictions, column: str) -> np.ndarray:
     strata = strata_in(predictions, column, {})
-    if (count := len(np.unique(strata))) > max(len(strata) // 4, 10):
+    count = len(np.unique(strata))
+    if count > max(len(strata) // 4, 10):
         raise ValueError(
             f"{option('coverage_by')} needs many rows for each value, but {column!r} has {count:,} values in "
             f"{len(strata):,} rows. Add a column of a few bands, and name that."

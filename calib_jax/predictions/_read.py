@@ -126,16 +126,20 @@ def read(
         predictions = with_floor_of(model, predictions)
     if case is None:
         warn_of_repeated_cases(files[0], predictions.columns, hints.ignore)
-    pooled = find_name(any_of(hints.positive), predictions.class_names) is not None and len(hints.positive) > 1
-    protected = classes_named(predictions, any_of(hints.positive) if pooled else hints.positive) or (
-        model.positive if model else ()
-    )
-    names = [predictions.class_names[c] for c in protected]
+    return dataclasses.replace(_with_positive(predictions, hints), paths=(*files, *filter(None, [label_path])))
+
+
+def _with_positive(predictions: Predictions, hints: Hints) -> Predictions:
+    """Record the positive classes, which default to the model's, and name them in the second note."""
+    merged_name = any_of(hints.positive)  # a single score makes one class of several
+    were_merged = len(hints.positive) > 1 and find_name(merged_name, predictions.class_names) is not None
+    positive = classes_named(predictions, merged_name if were_merged else hints.positive)
+    if not positive and hints.model:
+        positive = hints.model.positive
+    names = [predictions.class_names[c] for c in positive]
     note = f"Positive class: {listed(names)}." if names else f"Positive class: none was named ({option('positive')})."
-    notes = (predictions.notes[0], note, *predictions.notes[1:])
-    return dataclasses.replace(
-        predictions, paths=(*files, *filter(None, [label_path])), positive=protected, notes=notes
-    )
+    first, *others = predictions.notes
+    return dataclasses.replace(predictions, positive=positive, notes=(first, note, *others))
 
 
 def _as_names(names: str | int | Sequence[str | int]) -> tuple[str, ...]:
@@ -162,10 +166,11 @@ def _without_rows_left_out(
     """The sources' rows are in one order. Those that are left out have no say in how the others are read."""
     out = rows_left_out(sources, drop_missing=drop_missing, allow_unlabelled=allow_unlabelled)
     kept = [source.take(out.kept) if out.counts else source for source in sources]
-    kept, kinds = map(list, zip(*(settle_kind(source, hints) for source in kept), strict=True))
-    if odd := [source.path for source, kind in zip(kept, kinds, strict=True) if kind != kinds[0]]:
-        raise ValueError(f"{kept[0].path} holds {kinds[0]} but {odd[0]} does not. Members must hold one kind of score.")
-    kind = kinds[0]
+    settled = [settle_kind(source, hints) for source in kept]
+    kept, kind = [source for source, _ in settled], settled[0][1]
+    odd = [source.path for source, its_kind in settled if its_kind != kind]
+    if odd:
+        raise ValueError(f"{kept[0].path} holds {kind} but {odd[0]} does not. Members must hold one kind of score.")
     predictions = _joined([kept[0].noting(*out.notes), *kept[1:]], kind, hints, allow_unlabelled)
     if len(out.unlabelled):
         others = [source.take(out.unlabelled) for source in sources]
@@ -193,15 +198,16 @@ def _logits_alike(others: Sequence[Source], kept: Sequence[Source], predictions:
 
 
 def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled: bool) -> Predictions:
-    """All members' logits in one order of classes, and the labels that they agree on."""
-    first, model, members, lacking, known, notes = sources[0], hints.model, [], [], None, []
+    """Put all members' logits in one order of classes, with the labels that they agree on."""
+    first, model = sources[0], hints.model
     top_only = first.layout == "confidence" and len(first.class_names) > 2
-    if top_only != (model.top_only if model else top_only) or (top_only and len(sources) > 1):
+    if (model and model.top_only != top_only) or (top_only and len(sources) > 1):
         raise ValueError(
             f"{first.path}: predicted classes with their confidence cannot be pooled, nor share a model with scores "
             "for every class. Give one such file, and a model that was fitted on its like."
         )
     class_names = first.class_names if model is None or top_only else model.class_names
+    members, lacking, known, notes = [], [], None, []
     for source in sources:
         classes = class_order(source, class_names, "the model" if model else str(first.path))
         logits = to_logits(source.values, kind)
@@ -210,12 +216,7 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
         if source.labels is not None:
             indices, origin = _checked_labels(source, logits[0], hints, allow_unlabelled)
             labels = np.where(indices < 0, -1, np.argsort(classes)[indices]).astype(np.int32)
-            if known is not None and (differs := (labels != known) & (labels >= 0) & (known >= 0)).any():
-                raise ValueError(
-                    f"{source.locate(0, int(differs.argmax()), None)} has another label than the same case in "
-                    "an earlier file. Give the files an id column, or put their rows in one order."
-                )
-            known = labels if known is None else np.maximum(known, labels)
+            known = labels if known is None else _merged_labels(known, labels, source)
             notes = [f"Labels: {origin}: {_counted(known, class_names)}."]
     logits = np.concatenate(members)
     if model is not None and len(logits) != model.num_members:
@@ -223,9 +224,11 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
     finest = finest_gaps(logits)
     notes = _about(first, logits.shape, class_names, kind) + notes
     absent = np.concatenate(lacking)
-    if short := int(absent.any(axis=(0, 2)).sum()):
+    short = int(absent.any(axis=(0, 2)).sum())
+    if short:
         notes.append(f"{short:,} rows have fewer options than the others. Those that they lack are impossible.")
-    if zeros := int(np.isneginf(logits).sum() - absent.sum()):
+    zeros = int(np.isneginf(logits).sum() - absent.sum())
+    if zeros:
         logits = np.where(absent, logits, with_zeros_raised(logits, finest))
         notes.append(f"{zeros:,} zero probabilities were taken as rounded, and raised to a tiny number.")
     return Predictions(
@@ -243,8 +246,19 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
     )
 
 
+def _merged_labels(earlier: np.ndarray, labels: np.ndarray, source: Source) -> np.ndarray:
+    """Each file may fill in labels that the other lacks, which are -1. Where both have one, they must agree."""
+    differs = (labels != earlier) & (labels >= 0) & (earlier >= 0)
+    if differs.any():
+        raise ValueError(
+            f"{source.locate(0, int(differs.argmax()), None)} has another label than the same case in "
+            "an earlier file. Give the files an id column, or put their rows in one order."
+        )
+    return np.maximum(earlier, labels)
+
+
 def _checked_labels(source: Source, logits: np.ndarray, hints: Hints, allow_unlabelled: bool) -> tuple[np.ndarray, str]:
-    """Positions among the source's classes, with -1 for none, and in words where they are from."""
+    """Return each row's position among the source's classes, or -1 without a label, and the labels' origin in words."""
     assert source.labels is not None
     indices, origin = np.full(len(logits), -1), source.labels.origin
     rows = np.flatnonzero(~lacks_label(source)) if allow_unlabelled else np.arange(len(logits))
@@ -254,11 +268,16 @@ def _checked_labels(source: Source, logits: np.ndarray, hints: Hints, allow_unla
         source, logits = source.take(rows), logits[rows]
     assert source.labels is not None
     reading = label_indices(source.labels, source.class_names, hints.labels_from)
-    if source.padded and (bad := np.isneginf(source.values[0, np.arange(len(rows)), reading.indices])).any():
-        raise ValueError(f"{source.labels.locate(int(bad.argmax()))} names an option that has no score. Correct it.")
+    unscored = np.isneginf(source.values[0, np.arange(len(rows)), reading.indices]) if source.padded else np.False_
+    if unscored.any():
+        raise ValueError(
+            f"{source.labels.locate(int(unscored.argmax()))} names an option that has no score. Correct it."
+        )
     check_reading(source, logits, reading, hints)
     indices[rows] = reading.indices
-    return indices, origin + f", numbered from {reading.first_number} in the classes' order" * reading.by_position
+    if reading.by_position:
+        origin += f", numbered from {reading.first_number} in the classes' order"
+    return indices, origin
 
 
 def _counted(labels: np.ndarray, class_names: tuple[str, ...]) -> str:

@@ -33,10 +33,10 @@ def by_value(predictions: Predictions, column: str) -> Division:
 def strata_for(model: Any, predictions: Predictions) -> np.ndarray | None:
     """Each row's stratum as the model's sets spell it, if it was fitted with `coverage_by`."""
     column = getattr(model, "coverage_by", None)
-    known = (
-        {name.casefold(): name for each in model.decisions for name in getattr(each, "strata", ())} if column else {}
-    )
-    if column is None or not known:
+    if not column:
+        return None
+    known = {name.casefold(): name for each in model.decisions for name in getattr(each, "strata", ())}
+    if not known:
         return None
     if find_name(column, list(predictions.columns)) is None:
         raise ValueError(
@@ -47,7 +47,7 @@ def strata_for(model: Any, predictions: Predictions) -> np.ndarray | None:
 
 
 def strata_in(predictions: Predictions, column: str, known: Mapping[str, str]) -> np.ndarray:
-    """Letter case makes no other stratum, and neither does 3.0 for 3. `known` has spellings by their `casefold`."""
+    """Read each row's stratum, taking "A" and "a", or 3 and 3.0, as one. `known` maps folded names to spellings."""
     texts, text = np.unique(column_text(predictions, column), return_inverse=True)
     spellings = dict(known)
     return np.array([spellings.setdefault(name.casefold(), name) for name in map(tidy_label, texts.tolist())])[text]
@@ -57,14 +57,16 @@ def by_band(predictions: Predictions, column: str, edges: Sequence[float] | None
     """A value on an edge goes above it. Without edges, they are the quartiles."""
     cells = column_text(predictions, column)
     values = numbers(cells)
-    if (bad := np.isnan(values) & ~is_missing(cells)).any() or np.isnan(values).all():
+    bad = np.isnan(values) & ~is_missing(cells)
+    if bad.any() or np.isnan(values).all():
         raise ValueError(
             f"{place(predictions, column, int(bad.argmax()))} holds {cells[bad.argmax()]!r}, "
             f"but {option('bands')} needs numbers. Correct it, or use {option('subgroup')}."
         )
     if edges is None or not len(edges):
         edges = np.nanquantile(values, [0.25, 0.5, 0.75], method="higher").tolist()
-    if not np.isfinite(cuts := np.unique(np.asarray(edges, float))).all():
+    cuts = np.unique(np.asarray(edges, float))
+    if not np.isfinite(cuts).all():
         raise ValueError(f"{option('bands')} needs finite edges for {column!r}, got {edges}.")
     inner = (f"{low:.10g} to under {high:.10g}" for low, high in itertools.pairwise(cuts))
     names = [f"under {cuts[0]:.10g}", *inner, f"{cuts[-1]:.10g} and over", ""]

@@ -85,7 +85,8 @@ def classes_named(predictions: Predictions | Model, names: str | Sequence[str] |
             f"{option('positive')} needs that class's score in every row, and this file has the predicted class's only."
         )
     for name in map(str, [] if names is None else np.ravel(names)):
-        if (position := find_name(name, known)) is None:
+        position = find_name(name, known)
+        if position is None:
             raise ValueError(f"{option('positive')} names {name!r}, but the classes are {listed(known)}.")
         found.add(position)
     if len(found) == len(known):
@@ -95,7 +96,8 @@ def classes_named(predictions: Predictions | Model, names: str | Sequence[str] |
 
 def column_text(predictions: Predictions, name: str) -> np.ndarray:
     names = list(predictions.columns)
-    if (position := find_name(name, names)) is None:
+    position = find_name(name, names)
+    if position is None:
         raise ValueError(f"{predictions._origin} has no column {name!r}. Besides the scores it has: {listed(names)}.")
     return np.strings.strip(predictions.columns[names[position]])
 
@@ -104,7 +106,8 @@ def groups_of(predictions: Predictions, name: str | None) -> np.ndarray | None:
     if name is None:
         return None
     groups = column_text(predictions, name)
-    if (missing := (groups == "") | (groups == "NA") | (groups == "nan")).any():
+    missing = (groups == "") | (groups == "NA") | (groups == "nan")
+    if missing.any():
         raise ValueError(f"{place(predictions, name, int(missing.argmax()))} names no group. Fill it in.")
     return groups
 
@@ -120,8 +123,9 @@ def place(predictions: Predictions, column: str, row: int) -> str:
 
 
 def repeated_patients(predictions: Predictions) -> str | None:
-    """A doubt, for where no group was named."""
-    if (found := repeated_cases(predictions.columns)) is None:
+    """Word a doubt if some column looks like repeated patient ids. Call it only where no group was named."""
+    found = repeated_cases(predictions.columns)
+    if found is None:
         return None
     name, count = found
     return (
@@ -132,7 +136,7 @@ def repeated_patients(predictions: Predictions) -> str | None:
 
 
 def check_read_for(model: Calibrated, predictions: Predictions) -> None:
-    """Classes are taken by position, unless their names say otherwise."""
+    """Refuse predictions whose class names show that their classes are in another order than the model's."""
     positions = [find_name(name, model.class_names) for name in predictions.class_names]
     if not predictions.top_only and any(position not in (None, own) for own, position in enumerate(positions)):
         how = "Read them with model=model" if predictions.paths else "Pass classes=model.class_names"

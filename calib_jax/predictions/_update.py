@@ -61,13 +61,16 @@ def update(
 
 
 def _shares(model: Model, prevalence: float | Mapping[str, float], predictions: Predictions | None) -> np.ndarray:
+    """Turn a prevalence into shares [C]. Classes that were not named one by one keep their old proportions."""
+    positive = (predictions.positive if predictions else ()) or model.positive or _scored_class(model)
     names, old = model.class_names, np.asarray(reference_of(model).typical.shares, float)
     stated: dict[tuple[int, ...], float]
     if isinstance(prevalence, Mapping):
-        stated = {(c,): share for name, share in prevalence.items() if (c := find_name(str(name), names)) is not None}
+        by_position = {find_name(str(name), names): share for name, share in prevalence.items()}
+        stated = {(c,): share for c, share in by_position.items() if c is not None}
         if len(stated) < len(prevalence):
             raise ValueError(f"{option('prevalence')} names {listed(prevalence)}, but the classes are {listed(names)}.")
-    elif positive := (predictions.positive if predictions else ()) or model.positive or _scored_class(model):
+    elif positive:
         stated = {positive: prevalence}
     else:
         example = either(

@@ -66,7 +66,8 @@ def write_calibrated(
 
 
 def check_suffix(path: PathLike) -> None:
-    if (suffix := Path(path).suffix.lower()) in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
+    suffix = Path(path).suffix.lower()
+    if suffix in (".npy", ".xlsx", ".xls", ".json", ".parquet", ".gz"):
         raise ValueError(f"Cannot write {suffix} files. End the output's name with .csv, .tsv or .npz.")
 
 
@@ -100,7 +101,7 @@ def write_columns(
 def _decision_columns(
     model: Model, log_probs: np.ndarray, classes: tuple[str, ...], strata: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    """A name that an earlier decision took gets a number, but for the second "decision", which is "referral"."""
+    """Gather the decisions' columns. A second "decision" is called "referral", and other repeats get a number."""
     columns: dict[str, np.ndarray] = {}
     for decision in (each for each in model.decisions if isinstance(each, Decision)):
         for name, cells in decision.columns(log_probs, classes, **decision._with_strata(strata)).items():

@@ -22,20 +22,15 @@ _SIDES: dict[str, dict[str, Any]] = {
     "before": {"color": "#c05621", "linestyle": "--"},
     "after": {"color": "#2b6cb0", "linestyle": "-"},
 }
-COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#444444",
-)  # Okabe and Ito's, for colour-blind readers
+# Okabe and Ito's colours, for colour-blind readers.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#444444")
 DASHES = ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)), (0, (6, 1)), (0, (2, 1)))
 GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1}
 
 
 def address(figure: Figure) -> str:
-    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
@@ -49,7 +44,8 @@ def top_class(evaluation: Evaluation) -> list[str]:
         plots.reliability(reliability, logits, labels, num_bins=num_bins, weights=weights, label=side, **_SIDES[side])
         plots.confidence_histogram(histogram, logits, num_bins=num_bins, weights=weights, label=side, **_SIDES[side])
         plots.risk_coverage(risk, logits, labels, weights=weights, label=side, **_SIDES[side])
-    if referral := evaluation.summary.get("referral"):
+    referral = evaluation.summary.get("referral")
+    if referral:
         risk.axhline(referral["max_risk"], linestyle=":", label="risk limit", **GUIDE)
         if referral["risk"] is not None:
             risk.plot(referral["coverage"], referral["risk"], "ko", label="threshold")
@@ -125,7 +121,8 @@ def forest(sites: dict[str, Any]) -> str:
         values, lows, highs = np.array([[row[name], *row["intervals"][name]] for row in rows], float).T
         ax.hlines(np.arange(count), lows, highs, color=COLOURS[0])
         ax.plot(values, np.arange(count), "s", color=COLOURS[0], markersize=4)
-        if (ideal := MEASURES[name].ideal) is not None:
+        ideal = MEASURES[name].ideal
+        if ideal is not None:
             ax.axvline(ideal, linestyle=":", **GUIDE)
         ax.margins(x=0.3)
         reach = ax.get_xlim()  # the sites set it, because with few of them a new one's range is all but endless
@@ -181,7 +178,8 @@ def _calibration_curves(ax: Any, lines: list[Line]) -> float:
     """Returns how far the axis of risk reaches."""
     ax.plot([0, 1], [0, 1], linestyle=":", **GUIDE)
     for curves, style in lines:
-        if smooth := curves.smooth:
+        smooth = curves.smooth
+        if smooth:
             ax.plot(smooth.risk, smooth.observed, **style)
             if smooth.band:
                 ax.fill_between(smooth.risk, *smooth.band, color=style["color"], alpha=0.3 / (1 + len(lines)), lw=0)

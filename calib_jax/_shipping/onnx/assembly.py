@@ -144,7 +144,8 @@ class Assembly:
             answer = self.graph.inline(graph, outputs[0].spoilt())
             self._output("decision", answer, shape, f"what {type(decision).__name__} decides")
             return
-        if strata := list(getattr(decision, "strata", ())):
+        strata = list(getattr(decision, "strata", ()))
+        if strata:
             if self.metadata.setdefault("strata", strata) != strata:
                 raise ValueError("A graph has one input for the stratum, but these sets have different strata.")
             self.metadata["input"] += ", with each row's position in `strata` as the input `stratum`"

@@ -36,7 +36,8 @@ def check_own_calibrators(fitted: Any, classes: int | None) -> None:
         if is_builtin(type(part)) or not isinstance(part, Calibrator) or part._takes_members or np.ndim(part.status):
             continue
         takes_any = not any(map(np.ndim, jax.tree.leaves(part)))
-        if count := getattr(part, "num_classes", None) or classes or 3 * takes_any:
+        count = getattr(part, "num_classes", None) or classes or 3 * takes_any
+        if count:
             _check(part, np.random.default_rng(0).normal(0, 3, (64, count)).astype(np.float32))
 
 
@@ -47,7 +48,8 @@ def _check(calibrator: Calibrator, logits: np.ndarray) -> None:
     log_probs = graph.inline(own_graph(calibrator, "log-probabilities"), graph.input("x", np.float32, logits.shape))
     graph.output("y", log_probs.exp(), logits.shape)
     (probs,) = ReferenceEvaluator(graph.model()).run(None, {"x": logits})  # type: ignore[misc]
-    if not (gap := np.abs(probs - np.exp(calibrator(logits))).max()) <= _TOLERANCE:
+    gap = np.abs(probs - np.exp(calibrator(logits))).max()
+    if not gap <= _TOLERANCE:
         raise ValueError(
             f"{type(calibrator).__name__}.to_onnx gives other probabilities than its apply, by up to {gap:.2g}. "
             "Its output must be the same log-probabilities."

@@ -46,7 +46,8 @@ def from_file(model: Model, scores: Tensor, predicted: Tensor | None) -> Checked
     is_absent = scores.equals(-np.inf)  # an option that a row lacks, if the model knows of such
     if model.keeps_impossible and model.scores == "probs":
         scores = where(is_absent, 0, scores)
-    if base := base_of_logarithm(model):
+    base = base_of_logarithm(model)
+    if base:
         scores = (scores * math.log(base)).exp()
     if predicted is not None:
         logits = _from_confidence(scores, predicted, classes)
