@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from calib_jax._core.checks import check_count, is_concrete
+from calib_jax._core.backend import by_backend, runs_on_cpu
+from calib_jax._core.checks import is_concrete
 from calib_jax._core.programs import snapshot
-from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, place, resolve_mesh, resolve_strategy, round_up
+from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
 
 __all__ = ["ensemble_predictor", "make_mesh"]
 
@@ -64,17 +65,27 @@ def ensemble_predictor(
         params = jax.tree.map(lambda x: _pad(x, mesh.shape[MEMBERS]), params)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
         params = place(params, mesh, MEMBERS)
-    if members_at_once is not None:
-        check_count("members_at_once", members_at_once)
-    at_once = members_at_once or (num_members if resolve_strategy(strategy) == "vmap" else 1)
-    members = functools.partial(_predict, apply, at_once, mesh, num_members)
+    placed = mesh, jax.tree.leaves(params)[0]
+    # Both choices share its trace. The lambda keeps `jit` from finding an earlier predictor's.
+    member = jax.jit(lambda params, images: apply(params, images), inline=True)
+
+    def members(*, on_cpu: bool) -> Callable[[Any, Any], jax.Array]:
+        at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=on_cpu)
+        return functools.partial(_predict, member, at_once, mesh, num_members)
+
+    cpu, accelerator = members(on_cpu=True), members(on_cpu=False)
+    depends_on_backend = strategy is None and members_at_once is None and num_members > 1
     programs: dict[Any, Callable] = {}
 
     def predict(images: Any) -> jax.Array:
-        # Tracing a network takes too long to repeat for every batch.
+        # Tracing a network takes too long to repeat for every batch, or to do for both choices without need.
         leaves, structure = jax.tree.flatten(images)
-        if (kind := (structure, is_concrete(leaves), *map(jax.typeof, leaves))) not in programs:
-            programs[kind] = snapshot(members, params, images)
+        is_eager, on_cpu = is_concrete(leaves), runs_on_cpu(leaves, placed)
+        if (kind := (structure, is_eager, on_cpu, *map(jax.typeof, leaves))) not in programs:
+            function = cpu if on_cpu else accelerator
+            if depends_on_backend and not is_eager:  # it may be lowered for any platform
+                function = functools.partial(by_backend, cpu=cpu, accelerator=accelerator)
+            programs[kind] = snapshot(function, params, images)
         return programs[kind](params, images)
 
     return predict

@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 Backend = Literal["cpu", "accelerator"]
 
 BUDGET = 2**26  # entries that one batch of work may hold on an accelerator: 256 MB in float32
+_ROOM_IF_UNKNOWN = 2**32  # bytes on a device that does not say
 
 _forced: contextvars.ContextVar[Backend | None] = contextvars.ContextVar("backend", default=None)
 
@@ -47,6 +48,12 @@ def runs_on_cpu(*inputs: Any) -> bool:
 def on_accelerator(x: Any) -> bool:
     """Whether `x` is an array that NumPy could read only by waiting for a device and copying it."""
     return isinstance(x, jax.Array) and not runs_on_cpu(x)
+
+
+def shares_device_with(tensor: Any) -> bool:
+    """Whether JAX works on an accelerator of the kind that holds this PyTorch tensor."""
+    platform = _platform_of(())
+    return not runs_on_cpu() and tensor.device.type == {"gpu": "cuda"}.get(platform, platform)
 
 
 def summarised(function: Callable[[Any], Result], x: Any) -> Result:
@@ -97,6 +104,14 @@ def items_at_once(count: int, entries: int) -> int:
     if jax.export.is_symbolic_dim(count) or jax.export.is_symbolic_dim(entries):
         return count
     return min(count, max(BUDGET // max(entries, 1), 1))
+
+
+def keeps_on_device(size: int, *inputs: Any) -> bool:
+    """Whether a data set of `size` bytes should stay on the accelerator that works on `inputs`, beside a network."""
+    if runs_on_cpu(*inputs):
+        return False
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return size <= memory.get("bytes_limit", _ROOM_IF_UNKNOWN) // 4
 
 
 @contextlib.contextmanager

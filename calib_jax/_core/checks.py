@@ -62,9 +62,10 @@ def check_range(name: str, value: Any, low: float, high: float = np.inf) -> None
 
 def as_numbers(name: str, value: ArrayLike) -> Any:
     """A real array, left on the host if it is there: a compiled call moves it more cheaply."""
+    value = without_tensor(value)
     if not isinstance(value, jax.Array):
         try:
-            value = np.asarray(without_tensor(value)) if is_concrete(value) else jnp.asarray(value)
+            value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):

@@ -3,20 +3,22 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from calib_jax._core.backend import on_accelerator
 from calib_jax._core.checks import as_float, check_count, is_concrete
 from calib_jax._core.numerics import nan_unless
-from calib_jax._core.sharding import with_automatic_axes
-from calib_jax._runtime.images import Images, as_float_images, check_images, in_unit_range
+from calib_jax._core.sharding import is_on_one_device, with_automatic_axes
+from calib_jax._runtime.images import Images, as_float_images, in_unit_range
 from calib_jax._runtime.mesh import batch_spec, mesh_for_batches, place, round_up, to_host
 from calib_jax._runtime.progress import progress_bar
 
+T = TypeVar("T")
 # From a batch of images and their positions in the set, to arrays that are then stacked.
 OnBatch = Callable[[Any, Any], list[Any]]
 
@@ -33,11 +35,39 @@ def read_ahead(read: Callable[[Any], Any], requests: Iterable[Any], depth: int =
             yield pending.popleft().result()
 
 
+def one_behind(items: Iterable[T]) -> Iterator[T]:
+    """Yield each item once the next has been made, so that a device has work while Python waits for a result."""
+    pending: deque[T] = deque()
+    for item in items:
+        pending.append(item)
+        if len(pending) > 1:
+            yield pending.popleft()
+    yield from pending
+
+
+def joined(batches: Iterable[list[Any]], axis: int, count: int | None = None) -> jax.Array:
+    """Each batch's results stacked, and the batches joined along the negative `axis`, up to any `count` of rows.
+
+    Results on one accelerator stay there, and nothing waits for them. Others are joined on the host, which compiles
+    nothing, and gives every process of a mesh the whole.
+    """
+    # A model may write its next output into the same NumPy array.
+    copied = ([x.copy() if isinstance(x, np.ndarray) else x for x in results] for results in batches)
+    parts = [jnp.stack(x) if _stay_on_device(x) else np.stack(to_host(x)) for x in one_behind(copied)]
+    if count is not None:
+        parts[-1] = _first(count - sum(part.shape[axis] for part in parts[:-1]), parts[-1], axis)
+    xp: Any = np if isinstance(parts[0], np.ndarray) else jnp
+    return as_float(xp.concatenate(parts, axis=axis))
+
+
+def _stay_on_device(results: list[Any]) -> bool:
+    return not is_concrete(results) or all(on_accelerator(x) and is_on_one_device(x) for x in results)
+
+
 def in_batches(
     function: OnBatch, images: Images, *, axis: int, traced: bool, batch_size: int, mesh: Mesh | None, progress: bool
 ) -> jax.Array:
-    """The results for all images, which lie along the negative `axis`. `traced` says that `function` holds a tracer."""
-    check_images(images)
+    """The results for checked images, along the negative `axis`. `traced` says that `function` holds a tracer."""
     check_count("batch_size", batch_size)
     mesh, count = mesh_for_batches(mesh), images.shape[0]
     if jax.export.is_symbolic_dim(count):
@@ -53,17 +83,15 @@ def in_batches(
     def read(rows: np.ndarray) -> tuple[Any, np.ndarray]:
         return images[rows], rows
 
-    parts = []
-    with progress_bar("Predicting", len(batches), progress) as bar:
+    def results(bar: Any) -> Iterator[list[Any]]:
         for batch, rows in map(read, batches) if isinstance(images, jax.Array) else read_ahead(read, batches):
             if mesh is not None and is_concrete(batch):
                 batch = place(batch, mesh, *batch_spec(mesh))
-            results = function(batch, rows)
-            # Joining on the host avoids compiling a concatenation for each number of batches.
-            xp: Any = np if is_concrete(results) else jnp
-            parts.append(xp.stack(results if xp is jnp else to_host(results)))
+            yield function(batch, rows)
             bar.update()
-    return as_float(_first(count, xp.concatenate(parts, axis=axis), axis))
+
+    with progress_bar("Predicting", len(batches), progress) as bar:
+        return joined(results(bar), axis, count)
 
 
 def _first(count: int, results: Any, axis: int) -> Any:
@@ -83,9 +111,9 @@ def _in_a_loop(function: OnBatch, images: jax.Array, batches: np.ndarray, axis: 
             batch = lay_out(batch, jax.NamedSharding(mesh, batch_spec(mesh)))
         return _on_traced_batch(function, batch, rows, axis)
 
-    def joined(results: jax.Array) -> jax.Array:
+    def flattened(results: jax.Array) -> jax.Array:
         results = jnp.moveaxis(results, 0, axis - 1)
         flat = results.reshape(*results.shape[: axis - 1], -1, *results.shape[axis + 1 :])
         return as_float(_first(len(images), flat, axis))
 
-    return with_automatic_axes(joined, jax.lax.map(one_batch, batches))
+    return with_automatic_axes(flattened, jax.lax.map(one_batch, batches))

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import summarised
 from calib_jax._core.checks import as_numbers, check_shape, is_concrete
 from calib_jax._core.numerics import nan_unless
+from calib_jax._core.waiting import when_known
 
 _OVERSHOOT = 0.5  # an earlier step, such as added noise, may leave [0, 1] by this much
 _RESCALE = "Divide by 255, and move any mean and deviation normalisation into the model function."
@@ -41,9 +43,12 @@ def check_images(images: Images) -> None:
         raise TypeError(f"images must be uint8 or floats in [0, 1], got {images.dtype}.")
     if isinstance(images, np.ndarray | jax.Array) and not isinstance(images, jax.core.Tracer):
         with jax.ensure_compile_time_eval():
-            in_range = np.asarray(in_unit_range(images))
-        if not in_range.all():
-            raise ValueError(f"images must lie in [0, 1], but image {in_range.argmin()} does not. {_RESCALE}")
+            when_known(in_unit_range(images), _raise_unless_in_range)
+
+
+def _raise_unless_in_range(in_range: np.ndarray) -> None:
+    if not in_range.all():
+        raise ValueError(f"images must lie in [0, 1], but image {in_range.argmin()} does not. {_RESCALE}")
 
 
 def in_unit_range(images: Any, slack: float = 1e-3) -> Any:
@@ -61,7 +66,8 @@ def as_image(image: Any) -> jax.Array:
             f"Images must have their channels last, but one has shape {image.shape}. For [N, channels, H, W], pass "
             "images.transpose(0, 2, 3, 1), and transpose back inside a model that wants channels first."
         )
-    if image.dtype != np.uint8 and is_concrete(image) and not in_unit_range(np.asarray(image), _OVERSHOOT):
+    can_be_checked = image.dtype != np.uint8 and is_concrete(image)
+    if can_be_checked and not summarised(lambda x: in_unit_range(x, _OVERSHOOT), image):
         raise ValueError(f"image must be uint8 or lie in [0, 1], but does not. {_RESCALE}")
     return as_float_images(image)
 

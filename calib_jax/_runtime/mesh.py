@@ -6,17 +6,20 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from calib_jax._core.checks import check_count
+
 MEMBERS, BATCH = "members", "batch"
 Strategy = Literal["vmap", "loop"]
 
 
-def resolve_strategy(strategy: Strategy | None) -> Strategy:
-    if strategy is None:
-        # On CPU, vmap over convolution weights is several times slower than taking members in turn.
-        return "loop" if jax.default_backend() == "cpu" else "vmap"
-    if strategy not in ("vmap", "loop"):
+def count_at_once(strategy: Strategy | None, members_at_once: int | None, num_members: int, *, on_cpu: bool) -> int:
+    """How many members run together. On a CPU, vmap over convolution weights is several times slower than a loop."""
+    if strategy not in ("vmap", "loop", None):
         raise ValueError(f"strategy must be 'vmap', 'loop' or None, got {strategy!r}.")
-    return strategy
+    if members_at_once is not None:
+        check_count("members_at_once", members_at_once)
+        return members_at_once
+    return 1 if strategy == "loop" or (strategy is None and on_cpu) else num_members
 
 
 def resolve_mesh(mesh: Mesh | None) -> Mesh | None:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from calib_jax._core.backend import on_accelerator, shares_device_with
+from calib_jax._core.sharding import is_on_one_device
 from calib_jax._core.tensors import is_from_torch, is_tensor
 
 
@@ -30,7 +32,9 @@ def in_inference(module: Any) -> Iterator[Callable[[Any], Any]]:
     precision = next((x.dtype for x in weights if x.is_floating_point()), None)
 
     def on_device(x: Any) -> Any:
-        if hasattr(x, "to_numpy") or isinstance(x, np.ndarray | jax.Array):
+        if on_accelerator(x) and is_on_one_device(x) and weights and shares_device_with(weights[0]):
+            x = torch.from_dlpack(x)
+        elif hasattr(x, "to_numpy") or isinstance(x, np.ndarray | jax.Array):
             x = torch.tensor(np.ascontiguousarray(x))
         # A copy, because a module may change its input in place.
         return x.to(device, precision if x.is_floating_point() else None, copy=True) if is_tensor(x) else x
@@ -46,6 +50,19 @@ def in_inference(module: Any) -> Iterator[Callable[[Any], Any]]:
     finally:
         for part, mode in modes:
             part.training = mode
+
+
+def beside(model: Any, batch: Any) -> Any:
+    """A tensor moved to the accelerator that a module shares with JAX, so that its views are made there."""
+    weight = next(model.parameters(), None) if is_module(model) and is_tensor(batch) else None
+    return batch.to(weight.device) if weight is not None and shares_device_with(weight) else batch
+
+
+def tensor_like(tensor: Any, values: Any) -> Any:
+    """An array as a tensor with the dtype and device of `tensor`."""
+    import torch
+
+    return torch.from_dlpack(values).to(tensor) if on_accelerator(values) else tensor.new_tensor(np.asarray(values))
 
 
 def _called(module: Any, batch: Any) -> Any:

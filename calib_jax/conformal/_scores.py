@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from calib_jax._core.backend import by_backend, map_items
 from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import HUGE, at_label, materialised, rounding
 from calib_jax._core.types import Array
@@ -33,9 +34,10 @@ class Score(NamedTuple):
             return _depths(logits) + _log_normaliser(logits)[:, None] <= _for_each_row(limits)
         row = _Row.of(logits)
         if thresholds.shape[-1] > 1 or logits.shape[-1] <= _FEW_CLASSES:
-            scores = jax.lax.map(lambda depth: self._at_depth(row, depth, draws), row.depths.T).T
+            scores = map_items(lambda depth: self._at_depth(row, depth, draws), row.depths.T, entries=logits.size).T
             return _for_each_row(limits) >= scores
-        return self._up_to_deepest(row, limits[..., 0], draws)
+        # Scores grow with depth, so it is enough to find the deepest class that passes.
+        return by_backend(row, limits[..., 0], draws, cpu=self._bit_by_bit, accelerator=self._by_bisection)
 
     def without_impossible(self, members: Array, logits: Array, thresholds: Array) -> Array:
         """An impossible class stays in a set only if so many labels fell on such classes that coverage needs it."""
@@ -52,8 +54,17 @@ class Score(NamedTuple):
         rank = jnp.sum(row.depths <= depth[:, None], axis=-1, dtype=score.dtype)
         return score + self.penalty * jnp.maximum(rank - self.free_classes, 0)
 
-    def _up_to_deepest(self, row: "_Row", limit: Array, draws: Array) -> Array:
-        """Scores grow with depth, so the deepest that passes is found bit by bit. XLA's CPU sort takes far longer."""
+    def _by_bisection(self, row: "_Row", limit: Array, draws: Array) -> Array:
+        """Search the sorted depths. A running sum would be quicker, but would round unlike the thresholds' scores."""
+        ordered, classes = jnp.sort(row.depths, axis=-1), row.depths.shape[-1]
+        passing = jnp.zeros_like(draws, jnp.int32)
+        for bit in reversed(range(classes.bit_length())):
+            more = jnp.minimum(passing + 2**bit, classes)
+            passing = jnp.where(self._at_depth(row, at_label(ordered, more - 1), draws) <= limit, more, passing)
+        return (row.depths <= at_label(ordered, passing - 1)[:, None]) & (passing > 0)[:, None]
+
+    def _bit_by_bit(self, row: "_Row", limit: Array, draws: Array) -> Array:
+        """Search the bits of the depth itself, because XLA's CPU sort takes far longer."""
         dtype, size = row.depths.dtype, jnp.finfo(row.depths.dtype).bits
         deepest = jnp.asarray(2 * HUGE, dtype).view(f"int{size}")
 

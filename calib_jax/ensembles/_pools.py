@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from calib_jax._core.backend import by_backend
 from calib_jax._core.checks import as_logits, check_count
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_logits
@@ -77,9 +78,12 @@ def _trimmed(logits: Array, *, trim: int) -> Array:
 
 
 def _sorted(members: Array) -> Array:
-    """Odd-even transposition sort along the first axis: for a few dozen members, far faster than XLA's sort."""
-    if len(members) > 64:
-        return jnp.sort(members, axis=0)
+    sort = functools.partial(jnp.sort, axis=0)
+    return sort(members) if len(members) > 64 else by_backend(members, cpu=_sorted_by_exchanges, accelerator=sort)
+
+
+def _sorted_by_exchanges(members: Array) -> Array:
+    """Odd-even transposition sort along the first axis: for a few dozen members, far faster than XLA's CPU sort."""
 
     def exchange(x: Array, first: int) -> Array:
         last = first + (len(x) - first) // 2 * 2

@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import map_items
 from calib_jax._core.checks import as_numbers, describe_row, is_concrete
 from calib_jax._core.guard import on_labelled, spoilt_unless
 from calib_jax._core.numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.metrics._ties import sum_by_level
+
+_ENTRIES_A_SORTED_ROW = 64  # most of them in the blocks of `bin_sums`
 
 
 class Retention(NamedTuple):
@@ -95,7 +98,8 @@ def _retention(logits: Array, labels: Array, weights: Array, thresholds: Array) 
             _is_threshold(threshold), Retention(kept.sum(), ratio(jnp.sum(kept * correct), kept.sum()))
         )
 
-    return jax.tree.map(lambda x: x.reshape(thresholds.shape), jax.lax.map(above, thresholds.ravel()))
+    found = map_items(above, thresholds.ravel(), entries=len(level))
+    return jax.tree.map(lambda x: x.reshape(thresholds.shape), found)
 
 
 def _risk_coverage(logits: Array, labels: Array, weights: Array) -> RiskCoverage:
@@ -119,5 +123,7 @@ def _auroc(logits: Array, labels: Array, weights: Array) -> Array:
         true_positive_rate = (jnp.cumsum(positives) - positives / 2) / positives.sum()
         return jnp.sum(negatives * true_positive_rate) / negatives.sum()
 
-    classes = slice(1, 2) if logits.shape[-1] == 2 else slice(None)
-    return jnp.nanmean(jax.lax.map(one_class, (log_odds(logits).T[classes], is_label(logits, labels).T[classes])))
+    odds, hits = log_odds(logits).T, is_label(logits, labels).T
+    if len(odds) == 2:
+        return one_class((odds[1], hits[1]))
+    return jnp.nanmean(map_items(one_class, (odds, hits), entries=_ENTRIES_A_SORTED_ROW * len(labels)))

@@ -27,8 +27,15 @@ class _Embeddings(nn.Module):
         positions = self.param("position_embeddings", nn.initializers.normal(0.02), (1, 1 + _GRID**2, self.width))
         grid = positions[:, 1:].reshape(1, _GRID, _GRID, self.width)
         patches += jax.image.resize(grid, (1, *patches.shape[1:]), "bicubic", antialias=False).astype(images.dtype)
-        summary = jnp.repeat((summary + positions[:, :1]).astype(images.dtype), len(images), axis=0)
-        return jnp.concatenate([summary, patches.reshape(len(images), -1, self.width)], axis=1)
+        count = images.shape[0]  # which an exported program leaves open
+        summary = jnp.broadcast_to((summary + positions[:, :1]).astype(images.dtype), (count, 1, self.width))
+        return jnp.concatenate([summary, patches.reshape(count, -1, self.width)], axis=1)
+
+
+def _attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    # For float16, JAX asks for a kind of matrix product that a CPU does not have.
+    dtype = jnp.float32 if query.dtype == jnp.float16 else query.dtype
+    return jax.nn.dot_product_attention(query.astype(dtype), key.astype(dtype), value.astype(dtype)).astype(query.dtype)
 
 
 class _Block(nn.Module):
@@ -42,9 +49,7 @@ class _Block(nn.Module):
             dense(width, name=f"attention.attention.{name}")(y).reshape(*x.shape[:2], self.heads, -1)
             for name in ("query", "key", "value")
         )
-        x += dense(width, name="attention.output.dense")(
-            jax.nn.dot_product_attention(query, key, value).reshape(x.shape)
-        )
+        x += dense(width, name="attention.output.dense")(_attention(query, key, value).reshape(x.shape))
         y = dense(4 * width, name="intermediate.dense")(_layer_norm(x, "layernorm_after"))
         return x + dense(width, name="output.dense")(nn.gelu(y, approximate=False))
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import on_accelerator, summarised
 from calib_jax._core.checks import as_float, as_numbers, check_shape, is_concrete, warn
 from calib_jax._core.compiling import compiled
 from calib_jax._core.guard import spoilt_unless
@@ -46,32 +47,36 @@ def checked_entries(logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | N
     count = math.prod(rows)
     entries = Entries(*(x.reshape(count, -1) for x in (logits, labels, weights)))
     if is_concrete(entries):
-        _raise_for_values(*map(np.asarray, entries), allow_shares=not masks)
+        _raise_for_values(*(x if on_accelerator(x) else np.asarray(x) for x in entries), allow_shares=not masks)
     return entries
 
 
-def _raise_for_values(odds: np.ndarray, labels: np.ndarray, weights: np.ndarray, *, allow_shares: bool) -> None:
-    def first(bad: np.ndarray, values: np.ndarray) -> str:
-        row, column = np.unravel_index(bad.argmax(), bad.shape)
-        return f"row {row}{f', column {column}' * (bad.shape[1] > 1)} is {values[row, column]}"
+def _raise_for_values(odds: Any, labels: Any, weights: Any, *, allow_shares: bool) -> None:
+    """The arrays may be NumPy's or an accelerator's, of which only a few flags are read unless a value is bad."""
 
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-        raise ValueError(f"weights must be finite and non-negative, but {first(bad, weights)}.")
-    used, advice = np.broadcast_to(weights > 0, odds.shape), "To leave it out, give it weight 0 in weights [N, L]."
+    def refuse(bad: Any, values: Any, rule: str, advice: str = "") -> None:
+        if bad.any():
+            row, column = np.unravel_index(int(bad.argmax()), bad.shape)
+            place = f"row {row}, column {column}" if bad.shape[1] > 1 else f"row {row}"
+            raise ValueError(f"{rule}, but {place} is {values[row, column]}. {advice}".strip())
+
+    refuse(~((weights >= 0) & (weights < np.inf)), weights, "weights must be finite and non-negative")
+    used, advice = weights > 0, "To leave it out, give it weight 0 in weights [N, L]."
     if not used.any():
         raise ValueError("weights must leave at least one row, but all are 0.")
-    if (bad := np.isnan(odds) & used).any():
-        raise ValueError(f"logits must be numbers, but {first(bad, odds)}. {advice}")
-    if (bad := ~((labels >= 0) & (labels <= 1)) & used).any():
-        raise ValueError(f"labels must be 0 or 1, but {first(bad, labels)}. {advice}")
-    if not allow_shares and (bad := (labels != 0) & (labels != 1) & used).any():
-        raise ValueError(f"A guarantee needs hard labels, 0 or 1, but {first(bad, labels)}.")
+    refuse((odds != odds) & used, odds, "logits must be numbers", advice)
+    refuse(~((labels >= 0) & (labels <= 1)) & used, labels, "labels must be 0 or 1", advice)
+    if not allow_shares:
+        refuse((labels != 0) & (labels != 1) & used, labels, "A guarantee needs hard labels, 0 or 1")
     _warn_if_probabilities(odds, used)
 
 
-def _warn_if_probabilities(odds: np.ndarray, used: Any = True) -> None:
-    inside = (((odds >= 0) & (odds <= 1)) | np.logical_not(used)).all()
-    if inside and np.count_nonzero((odds != 0) & used) >= _FEWEST_TO_DOUBT:
+def _warn_if_probabilities(odds: Any, used: Any = np.True_) -> None:
+    def look_like_them(odds: Any) -> Any:
+        inside = (((odds >= 0) & (odds <= 1)) | ~used).all()
+        return inside and ((odds != 0) & used).sum() >= _FEWEST_TO_DOUBT
+
+    if summarised(look_like_them, odds):
         warn("logits look like probabilities: all lie between 0 and 1. If they are, pass np.log(p / (1 - p)).")
 
 
@@ -99,9 +104,10 @@ def _checked(entries: Entries, arrays: tuple, *, kernel: Callable, options: tupl
 def on_odds(kernel: Callable[[Array, Any], Array], odds: Any, fitted: Any) -> Array:
     """`kernel(odds, fitted)`, which treats each entry on its own. Under `jit`, a NaN spoils its own entry."""
     if is_concrete(odds):
-        if (bad := np.isnan(values := np.asarray(odds))).any():
-            raise ValueError(f"logits must be numbers, but the entry {np.argwhere(bad)[0].tolist()} is NaN.")
-        _warn_if_probabilities(values)
+        if summarised(lambda x: (x != x).any(), odds):
+            entry = np.argwhere(np.isnan(odds))[0].tolist()
+            raise ValueError(f"logits must be numbers, but the entry {entry} is NaN.")
+        _warn_if_probabilities(odds)
 
     def run(odds: Any) -> tuple[Array, None]:
         return compiled(_each_entry, odds, fitted, kernel=kernel), None

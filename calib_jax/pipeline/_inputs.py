@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from calib_jax._core.checks import as_float, as_logits, as_numbers, check_count, is_concrete
+from calib_jax._core.checks import as_logits, as_numbers, check_count, is_concrete
 from calib_jax._core.tensors import is_tensor
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._runtime import pytorch, rows
-from calib_jax._runtime.batches import in_batches
+from calib_jax._runtime.batches import in_batches, joined
 from calib_jax._runtime.images import check_images
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.base import Augment
@@ -100,7 +99,7 @@ class Inputs:
         key, is_module = jax.random.key(seed), pytorch.is_module(self.predict)
         with pytorch.in_inference(self.predict) if is_module else contextlib.nullcontext(self.predict) as predict:
             if self.images is None:
-                return self._of_batches(predict, key, views, tail)
+                return joined(self._of_batches(predict, key, views, tail), axis=-2)
             runner = ViewRunner(predict, key, views)
 
             def on_batch(batch: Any, positions: Any) -> list[Any]:
@@ -110,8 +109,10 @@ class Inputs:
             options: dict[str, Any] = {"batch_size": self.batch_size, "mesh": self.mesh, "progress": self.progress}
             return in_batches(on_batch, self.images, axis=-2, traced=traced, **options)
 
-    def _of_batches(self, predict: Predict, key: Array, views: Mapping[int, Augment], tail: Tail) -> Array:
-        parts, labels, first_row = [], [], 0
+    def _of_batches(
+        self, predict: Predict, key: Array, views: Mapping[int, Augment], tail: Tail
+    ) -> Iterator[list[Any]]:
+        labels, first_row = [], 0
         with progress_bar("Predicting", self.num_batches, self.progress) as bar:
             for batch in self.batches:
                 count = rows.count_rows(batch.inputs)
@@ -121,15 +122,13 @@ class Inputs:
                         f"{_described(batch.inputs)}. Pass views=() to fit_pipeline, or give grey images an axis for "
                         "their one channel."
                     )
-                versions = itertools.chain([batch.inputs], views_like(batch.inputs, key, views) if views else ())
-                results = tail([_checked(predict(version), count) for version in versions], first_row)
-                xp: Any = np if is_concrete(results) else jnp
-                parts.append(xp.stack(results))
+                original = pytorch.beside(self.predict, batch.inputs) if views else batch.inputs
+                versions = itertools.chain([original], views_like(original, key, views) if views else ())
+                yield tail([_checked(predict(version), count) for version in versions], first_row)
                 labels += [] if batch.labels is None else [batch.labels]
                 first_row += count
                 bar.update()
         self.labels = np.concatenate(labels) if labels else None
-        return as_float(xp.concatenate(parts, axis=-2))
 
 
 def _checked(output: Any, count: int) -> Any:

@@ -13,6 +13,7 @@ from calib_jax._core.checks import all_within, is_concrete, warn
 from calib_jax._core.frozen import register, static
 from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.waiting import PendingChecks
 from calib_jax._fitting.calibrated import Calibrated, in_blocks
 from calib_jax._fitting.cases import Cases, label_positions
 from calib_jax._fitting.job import Decide, as_deciders, with_new_decisions
@@ -104,13 +105,21 @@ class Pipeline(Calibrated):
         progress: bool = True,
         check_drift: bool = True,
     ) -> Array:
-        inputs = self._inputs(predict, images, batch_size=batch_size, mesh=mesh, progress=progress)
-        if inputs is not None and not inputs.is_in_order:
-            warn("This loader draws its rows in an order of its own, and the output follows that order.")
+        """Run the model on the inputs and their views, and calibrate its logits.
+
+        Returns:
+            Calibrated log-probabilities [N, C], in the order of the inputs.
+        """
         if self.decisions and predict is not None and match_of(predict) != self.decision_match:
             warn(_OTHER_MATCH)
-        calibrated = self._run(inputs, images)
-        output = self._adapted(calibrated)
+        with PendingChecks() as checks:
+            with checks.putting_off():
+                inputs = self._inputs(predict, images, batch_size=batch_size, mesh=mesh, progress=progress)
+            if inputs is not None and not inputs.is_in_order:
+                warn("This loader draws its rows in an order of its own, and the output follows that order.")
+            calibrated = self._run(inputs, images, checks)
+            with checks.putting_off():
+                output = self._adapted(calibrated)
         at_hand = is_concrete(output) and jax.sharding.get_abstract_mesh().empty
         if (
             check_drift
@@ -118,7 +127,7 @@ class Pipeline(Calibrated):
             and getattr(output, "is_fully_addressable", True)
             and len(output) >= _FEWEST_TO_WATCH
         ):
-            signs = signs_of_drift(self, np.asarray(calibrated), np.asarray(output))
+            signs = signs_of_drift(self, *jax.device_get((calibrated, output)))
             warn_of_drift(self, signs, "use the pipeline's adapt")
         return output
 
@@ -151,7 +160,8 @@ class Pipeline(Calibrated):
             inputs = self._inputs(predict, images, **options)
             given = None if labels is True else labels
             check_lined_up(inputs, given, needs_labels=labels is True, groups=groups, weights=weights)
-            calibrated = self._run(inputs, images)
+            with PendingChecks() as checks:
+                calibrated = self._run(inputs, images, checks)
             labels = inputs.labels if inputs and labels is True else labels
         labels = None if labels is None else label_positions(labels, self.class_names or None)
         result = adapted(self, calibrated, shares=shares, labels=labels, groups=groups, weights=weights, seed=self.seed)
@@ -288,21 +298,21 @@ class Pipeline(Calibrated):
             )
         return views
 
-    def _run(self, inputs: Inputs | None, cached: Any) -> Array:
-        """The calibrator's output."""
+    def _run(self, inputs: Inputs | None, cached: Any, checks: PendingChecks) -> Array:
+        """The calibrator's output. On an accelerator its values are not checked until `checks` ends."""
         if inputs is None:
             logits = cached_logits(cached)
-            is_large = isinstance(logits, np.ndarray) and logits.size > _MOST_AT_ONCE and is_concrete(self)
-            return jnp.asarray(in_blocks(self._calibrated, logits)) if is_large else self._calibrated(logits)
+            if isinstance(logits, np.ndarray) and logits.size > _MOST_AT_ONCE and is_concrete(self):
+                return jnp.asarray(in_blocks(self._calibrated, logits))
+            with checks.putting_off():
+                return self._calibrated(logits)
 
         def tail(logits: list[Any], first_row: Any) -> list[Array]:
             self._check(logits[0].shape)
-            try:
+            kind = "case" if inputs.images is None else "image"
+            where = f" from {kind} {first_row}" if is_concrete(first_row) else ""
+            with checks.putting_off(f"In predict's output for the batch{where}"):
                 return [self._calibrated(np.stack(logits) if isinstance(logits[0], np.ndarray) else _stacked(logits))]
-            except ValueError as error:
-                kind = "case" if inputs.images is None else "image"
-                where = f" from {kind} {first_row}" if is_concrete(first_row) else ""
-                raise ValueError(f"In predict's output for the batch{where}: {error}") from error
 
         return inputs.logits(self._views_to_run(), self.seed, tail, traced=not is_concrete(self))[0]
 

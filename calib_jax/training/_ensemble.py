@@ -67,8 +67,6 @@ def train_ensemble(
     check_images(images)
     check_count("the number of images", images.shape[0], least=2)
     check_count("num_members", num_members)
-    if members_at_once is not None:
-        check_count("members_at_once", members_at_once)
     labels = np.asarray(as_labels(labels, images.shape[0]))
     example = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
     network, initial = as_network(model, initial)

@@ -10,20 +10,23 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
+from calib_jax._core.backend import keeps_on_device, on_accelerator, runs_on_cpu
+from calib_jax._core.sharding import is_on_one_device
 from calib_jax._io.atomic import PathLike
 from calib_jax._io.identity import digest, hidden_digest
-from calib_jax._runtime.batches import read_ahead
+from calib_jax._runtime.batches import one_behind, read_ahead
 from calib_jax._runtime.images import Images
-from calib_jax._runtime.mesh import MEMBERS, Strategy, resolve_mesh, resolve_strategy, round_up, to_host
+from calib_jax._runtime.mesh import MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up, to_host
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.training._checkpoints import Checkpoints
-from calib_jax.training._group import Group, stack
+from calib_jax.training._group import Data, Group, stack
 from calib_jax.training._member import Loss, Member, State
 from calib_jax.training._networks import Network, fields
 from calib_jax.training._recipe import Recipe
 
 _CHECKPOINTS_A_RUN = 10
 _IMAGES_FOR_STATISTICS = 2000
+_STEPS_A_DISPATCH = 100  # on an accelerator, rounded up to whole epochs
 # This runs once a member, and optimising the random initialisers takes ten times as long as the rest.
 _start = jax.jit(Member.start, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 
@@ -45,15 +48,15 @@ def train(
     progress: bool = True,
 ) -> Any:
     """The stacked variables of members trained to minimise `loss`."""
-    images = np.asarray(images) if isinstance(images, jax.Array) else images
+    mesh = resolve_mesh(mesh)
+    images, on_device = _placed(images, labels, mesh)
     recipe = dataclasses.replace(recipe, batch_size=min(recipe.batch_size, len(labels)))
     full_batches, left_over = divmod(len(labels), recipe.batch_size)
     steps_an_epoch = full_batches + (recipe.keep_last_batch and left_over > 1)
     closures = hidden_digest((network.settings()[0], recipe))
     member = Member(network, recipe, loss, recipe.epochs * steps_an_epoch, closures)
-    mesh = resolve_mesh(mesh)
     lanes = 1 if mesh is None else mesh.shape[MEMBERS]
-    at_once = members_at_once or (num_members if resolve_strategy(strategy) == "vmap" else lanes)
+    at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=runs_on_cpu(mesh))
     group = Group(member, round_up(min(at_once, num_members), lanes), mesh)
     checkpoints = None
     if checkpoint_dir is not None:
@@ -75,9 +78,19 @@ def train(
         for indices in _equally_advanced(epochs_done, group.size):
             states = [load(index) for index in indices]
             if epochs_done[indices[0]] < recipe.epochs:
-                states = _Run(group, indices, images, labels, checkpoints, bar)(states, epochs_done[indices[0]])
+                run = _Run(group, indices, images, labels, on_device, checkpoints, bar)
+                states = run(states, epochs_done[indices[0]])
             trained |= {index: state["variables"] for index, state in zip(indices, states, strict=True)}
     return jax.device_put(stack([trained[index] for index in range(num_members)]))
+
+
+def _placed(images: Images, labels: np.ndarray, mesh: Mesh | None) -> tuple[Images, Data | None]:
+    """Images that can be indexed, and all data on each device if they are to stay there. A stream stays a stream."""
+    if mesh is None and isinstance(images, jax.Array) and on_accelerator(images) and is_on_one_device(images):
+        return images, (images, jax.device_put(labels))
+    images = np.asarray(images) if isinstance(images, jax.Array) else images
+    stays = isinstance(images, np.ndarray) and keeps_on_device(images.nbytes, mesh)
+    return images, place((images, labels), mesh) if stays else None
 
 
 def _settings(
@@ -106,6 +119,7 @@ class _Run:
     indices: list[int]
     images: Images
     labels: np.ndarray
+    on_device: Data | None
     checkpoints: Checkpoints | None
     bar: Any
 
@@ -114,29 +128,56 @@ class _Run:
         states = states + states[-1:] * (self.group.size - len(states))  # spare places repeat a member
         seeds = [state["key"].tolist() for state in states]
         state = self.group.join(states)
-        for epoch in range(first_epoch, epochs):
-            state = self._epoch(state, seeds, epoch)
-            if self.checkpoints and epoch + 1 < epochs and (epoch + 1) % -(-epochs // _CHECKPOINTS_A_RUN) == 0:
-                self._keep(self.group.split(state), epoch + 1)
+        advance = self._step_by_step if self.on_device is None else self._many_steps_at_once
+        between_checkpoints = -(-epochs // _CHECKPOINTS_A_RUN) if self.checkpoints else epochs
+        stops = [stop for stop in range(0, epochs, between_checkpoints) if stop > first_epoch]
+        for start, stop in itertools.pairwise([first_epoch, *stops, epochs]):
+            state = advance(state, seeds, range(start, stop))
+            if stop < epochs:
+                self._keep(self.group.split(state), stop)
         return self._keep(self._with_clean_statistics(state, seeds), epochs)
 
-    def _batches(self, seeds: list[list[int]], epoch: int, steps: int) -> Iterator[tuple[Any, Any]]:
-        count, size = len(self.labels), self.group.member.recipe.batch_size
-        orders = np.stack([np.random.default_rng([*seed, epoch]).permutation(count) for seed in seeds])
-        return read_ahead(
-            lambda rows: self.group.join([(self.images[r], self.labels[r]) for r in rows]),
-            (orders[:, start : start + size] for start in range(0, steps * size, size)),
-        )
+    @property
+    def _steps_an_epoch(self) -> int:
+        return self.group.member.steps // self.group.member.recipe.epochs
 
-    def _epoch(self, state: State, seeds: list[list[int]], epoch: int) -> State:
-        member = self.group.member
-        previous, steps = np.zeros(1), member.steps // member.recipe.epochs
-        for number, batch in enumerate(self._batches(seeds, epoch, steps), epoch * steps):
-            state, loss = self.group.step(state, *batch, number)
-            self._check(previous, epoch)  # one step behind, so that the device never waits
-            previous = loss
+    def _order(self, seed: list[int], epoch: int) -> np.ndarray:
+        return np.random.default_rng([*seed, epoch]).permutation(len(self.labels))
+
+    def _batches(self, seeds: list[list[int]], epoch: int, steps: int) -> Iterator[tuple[Any, Any]]:
+        size, orders = self.group.member.recipe.batch_size, [self._order(seed, epoch) for seed in seeds]
+        batches = ([order[start : start + size] for order in orders] for start in range(0, steps * size, size))
+        if self.on_device is not None:
+            return (self.group.take(self.on_device, self.group.join(rows)) for rows in batches)
+        return read_ahead(lambda rows: self.group.join([(self.images[r], self.labels[r]) for r in rows]), batches)
+
+    def _step_by_step(self, state: State, seeds: list[list[int]], epochs: range) -> State:
+        def dispatched(steps: int) -> Iterator[tuple[jax.Array, int]]:
+            nonlocal state
+            for epoch in epochs:
+                for number, batch in enumerate(self._batches(seeds, epoch, steps), epoch * steps):
+                    state, loss = self.group.step(state, *batch, number)
+                    yield loss, epoch
+
+        for loss, epoch in one_behind(dispatched(self._steps_an_epoch)):
+            self._check(loss, epoch)
             self.bar.update(len(self.indices))
-        self._check(previous, epoch)
+        return state
+
+    def _many_steps_at_once(self, state: State, seeds: list[list[int]], epochs: range) -> State:
+        def dispatched(room: int) -> Iterator[tuple[jax.Array, range]]:
+            nonlocal state
+            for first in epochs[::room]:
+                part = range(first, min(first + room, epochs.stop))
+                orders = np.zeros((len(seeds), room, len(self.labels)), np.int32)
+                orders[:, : len(part)] = [[self._order(seed, epoch) for epoch in part] for seed in seeds]
+                state, losses = self.group.epochs(state, self.on_device, self.group.join([*orders]), first, len(part))
+                yield losses, part
+
+        for losses, part in one_behind(dispatched(-(-_STEPS_A_DISPATCH // self._steps_an_epoch))):
+            for epoch, loss in zip(part, np.asarray(losses), strict=False):
+                self._check(loss, epoch)
+            self.bar.update(len(self.indices) * len(part) * self._steps_an_epoch)
         return state
 
     def _check(self, loss: Any, epoch: int) -> None:
@@ -164,9 +205,9 @@ class _Run:
         steps = min(-(-_IMAGES_FOR_STATISTICS // size), len(self.labels) // size)
         from_zero = []
         for images, _ in self._batches(seeds, member.recipe.epochs, steps):
-            from_zero.append(self.group.split(self.group.statistics_from(state, images, 0.0)))
+            from_zero.append(self.group.statistics_from(state, images, 0.0))
         from_one = self.group.split(self.group.statistics_from(state, images, 1.0))
-        states = self.group.split(state)
+        from_zero, states = list(map(self.group.split, from_zero)), self.group.split(state)
         for lane, result in enumerate(states):
             old = flatten_dict(result["variables"]["batch_stats"], sep="/")
             zero = flatten_dict(stack([batch[lane] for batch in from_zero]), sep="/")

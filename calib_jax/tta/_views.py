@@ -13,7 +13,7 @@ from calib_jax._core.compiling import compiled
 from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.tensors import without_tensor
 from calib_jax._runtime.batches import in_batches
-from calib_jax._runtime.images import Images, as_float_images
+from calib_jax._runtime.images import Images, as_float_images, check_images
 from calib_jax.augment import HeklerPolicy
 from calib_jax.base import Augment
 from calib_jax.tta._dense import warped_back
@@ -64,6 +64,7 @@ def view_logits(
     """
     check_count("num_augmentations", num_augmentations, least=0)
     numbered = dict(enumerate(as_views([augment] * num_augmentations if views is None else views), 1))
+    check_images(images)
     run = ViewRunner(predict, key, numbered, dense)
     return in_batches(
         lambda batch, rows: run(batch, first_index + rows),

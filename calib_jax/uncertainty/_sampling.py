@@ -17,6 +17,7 @@ from calib_jax._core.numerics import bin_index, confidence
 from calib_jax._core.programs import snapshot
 from calib_jax._core.resamples import FEWEST_UNITS, percentile_ends, resampled_weights
 from calib_jax._core.types import ArrayLike
+from calib_jax._runtime.batches import one_behind
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.metrics import METRICS, auroc, balanced_accuracy, smooth_ece
 
@@ -111,13 +112,18 @@ def _resampled(statistic: Callable[..., Any], arrays: tuple, resamples: Iterator
         return jax.vmap(lambda row_weights: statistic(*arrays, weights=row_weights))(weights)
 
     at_once = int(np.clip(_SCORES_AT_ONCE // sum(map(np.size, jax.tree.leaves(arrays))), 1, count))
-    arrays, run, parts = jax.device_put(arrays), None, []
-    with progress_bar("Resampling", count) as bar:
+    arrays = jax.device_put(arrays)
+
+    def results(bar: Any) -> Iterator[Any]:
+        run = None
         for _ in range(0, count, at_once):
             weights = np.array(list(itertools.islice(resamples, at_once)), np.float32)
             run = run or snapshot(of_each, arrays, weights)
-            parts.append(jax.device_get(run(arrays, weights)))
+            yield run(arrays, weights)
             bar.update(at_once)
+
+    with progress_bar("Resampling", count) as bar:
+        parts = list(map(jax.device_get, one_behind(results(bar))))
     return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 import calib_jax as cj
 from experiments.common.networks import Network
@@ -64,11 +65,15 @@ def _shift_jobs() -> Iterator[Job]:
 def size_of(architecture: str, side: int) -> tuple[int, int]:
     """The multiplications in one image's forward pass, and the bytes of the weights."""
     model, image = cj.models.create(architecture, 10), jax.ShapeDtypeStruct((1, side, side, 3), np.float32)
-    program, (_, variables) = jax.make_jaxpr(model.init_with_output, return_shape=True)(jax.random.key(0), image)
+    run = functools.partial(model.init_with_output, capture_intermediates=True, mutable=True)
+    _, variables = jax.eval_shape(run, jax.random.key(0), image)
+    outputs = flatten_dict(variables.pop("intermediates"))
     # Each output of a convolution or a dense layer takes one multiplication for each weight that feeds it.
-    products = [step for step in program.eqns if step.primitive.name in ("conv_general_dilated", "dot_general")]
-    shapes = [(step.outvars[0].aval.shape, step.invars[1].aval.shape) for step in products]
-    operations = sum(math.prod(output) * math.prod(kernel[:-1]) for output, kernel in shapes)
+    operations = sum(
+        outputs[*layer, "__call__"][0].size * math.prod(weights.shape[:-1])
+        for (*layer, name), weights in flatten_dict(variables["params"]).items()
+        if name == "kernel"
+    )
     return operations, sum(4 * leaf.size for leaf in jax.tree.leaves(variables))
 
 
