@@ -12,6 +12,7 @@ def test_public_names_and_signatures_are_pinned():
 
 def test_the_tables_list_every_method_and_metric():
     fits = {getattr(cj.calibrators, name) for name in cj.calibrators.__all__ if name.startswith("fit_")}
+    fits.remove(cj.calibrators.fit_temperature_streamed)  # the same method, for other input
     assert fits == {method.fit for method in cj.calibrators.METHODS.values()}
     assert set(cj.metrics.__all__) - set(cj.metrics.METRICS) == {
         "METRICS",

@@ -1,7 +1,8 @@
 """Post-hoc calibrators.
 
 Each `fit_*` takes validation logits [N, C], integer labels [N] and optional row `weights`, and returns a
-`Calibrator`. N may be any leading shape, such as the pixels of a batch.
+`Calibrator`. N may be any leading shape, such as the pixels of a batch. `fit_temperature_streamed` takes the
+rows in batches instead.
 """
 
 from calib_jax.calibrators._affine import AffineScaling, fit_dirichlet, fit_matrix, fit_vector
@@ -12,6 +13,7 @@ from calib_jax.calibrators._histogram import HistogramBinning, fit_histogram
 from calib_jax.calibrators._isotonic import IsotonicRegression, fit_isotonic, fit_multiclass_isotonic
 from calib_jax.calibrators._methods import METHODS
 from calib_jax.calibrators._sigmoid import SigmoidScaling, fit_beta, fit_platt
+from calib_jax.calibrators._streamed import fit_temperature_streamed
 from calib_jax.calibrators._structured_matrix import StructuredMatrixScaling, fit_structured_matrix
 from calib_jax.calibrators._temperature import TemperatureScaling, fit_temperature
 from calib_jax.calibrators._venn_abers import VennAbers, fit_venn_abers
@@ -41,6 +43,7 @@ __all__ = [
     "fit_platt",
     "fit_structured_matrix",
     "fit_temperature",
+    "fit_temperature_streamed",
     "fit_vector",
     "fit_venn_abers",
 ]

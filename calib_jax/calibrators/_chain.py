@@ -7,9 +7,7 @@ import jax
 
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import (
-    keep_top_class,
-)
+from calib_jax._core.numerics import keep_top_class
 from calib_jax._core.status import Status, status_of, worst
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator, Fit
@@ -39,6 +37,10 @@ def fit_chain(
 ) -> Chain:
     """Fit each of `fits` on the output of the one before: by default TS, then IR.
 
+    Returns:
+        A `Chain`, whose `.steps` are the fitted calibrators in order. Calling it on logits [..., C] gives log-
+        probabilities [..., C].
+
     Examples:
         >>> fits = [cj.calibrators.fit_temperature, cj.calibrators.fit_multiclass_isotonic]
         >>> len(cj.calibrators.fit_chain([[4.0, 0.0]] * 4, [0, 0, 0, 1], fits=fits).steps)
@@ -46,11 +48,14 @@ def fit_chain(
     """
     if callable(fits) or not all(map(callable, fits)):
         raise TypeError(f"fits must be a sequence of fit functions, such as [fit_temperature], got {fits!r}.")
-    return on_labelled(_fit, logits, labels, weights, exact_rows=bool(fits), fits=tuple(fits), soft=True)
+    return on_labelled(_fit, logits, labels, weights, fits=tuple(fits), soft=True)
 
 
 def fit_identity(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Chain:
     """Leave the model alone: a calibrator that only normalises, as the baseline in a comparison.
+
+    Returns:
+        A `Chain` without steps. Calling it on logits [..., C] gives their log-softmax.
 
     Examples:
         >>> jnp.exp(cj.calibrators.fit_identity([[4.0, 0.0]], [0])([3.0, 3.0])).tolist()

@@ -51,6 +51,10 @@ def fit_histogram(
         weights: [N]. Weight 0 leaves a row out.
         num_bins: for each class.
 
+    Returns:
+        A `HistogramBinning`, with `.frequency` [C, num_bins]. Calling it on logits [..., C] gives log-probabilities
+        [..., C].
+
     Examples:
         >>> logits = cj.from_binary_probs([0.1, 0.9] * 20)
         >>> print(cj.calibrators.fit_histogram(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5, num_bins=2).frequency[1])

@@ -7,13 +7,7 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import (
-    keep_top_class,
-    log_odds,
-    materialised,
-    ratio,
-    tie_width,
-)
+from calib_jax._core.numerics import in_row_blocks, keep_top_class, log_odds, materialised, ratio, tie_width
 from calib_jax._core.solvers.isotonic import fit_blocks, last_at_or_below
 from calib_jax._core.status import Status
 from calib_jax._core.types import Array, ArrayLike
@@ -76,6 +70,9 @@ def fit_isotonic(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | N
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
 
+    Returns:
+        An `IsotonicRegression` with C maps. Calling it on logits [..., C] gives log-probabilities [..., C].
+
     Examples:
         >>> logits = cj.from_binary_probs([0.2, 0.5, 0.5, 0.5, 0.8] * 200)
         >>> calibrator = cj.calibrators.fit_isotonic(logits, [0, 1, 0, 0, 1] * 200)
@@ -85,7 +82,7 @@ def fit_isotonic(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | N
     References:
         Zadrozny and Elkan, Transforming classifier scores into accurate multiclass probability estimates, 2002.
     """
-    return on_labelled(_fit, logits, labels, weights, exact_rows=True, shared=False)
+    return on_labelled(_fit, logits, labels, weights, shared=False)
 
 
 def fit_multiclass_isotonic(
@@ -96,6 +93,9 @@ def fit_multiclass_isotonic(
     The map is strictly increasing, so it keeps the predicted class and, for two classes, the order of the rows.
     The paper's tie-break of 1e-9 p vanishes in float32. Here log-probabilities gain 2.5e-4 asinh(log-odds).
 
+    Returns:
+        An `IsotonicRegression` with one map. Calling it on logits [..., C] gives log-probabilities [..., C].
+
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.1, 0.2, 0.3, 0.4, 0.5, 0.6]), [0, 0, 1, 0, 1, 1]
         >>> print(f"{cj.metrics.auroc(cj.calibrators.fit_multiclass_isotonic(logits, labels)(logits), labels):.3f}")
@@ -104,12 +104,12 @@ def fit_multiclass_isotonic(
     References:
         Zhang, Kailkhura and Han, Mix-n-Match, 2020.
     """
-    return on_labelled(_fit, logits, labels, weights, exact_rows=True, shared=True)
+    return on_labelled(_fit, logits, labels, weights, shared=True)
 
 
 def _fit(logits: Array, labels: Array, weights: Array, *, shared: bool) -> IsotonicRegression:
     classes = logits.shape[-1]
     # Hits and entries must read the very same rounded values.
-    blocks = fit_blocks(materialised(log_odds(logits)), labels, weights, shared)
+    blocks = fit_blocks(materialised(in_row_blocks(log_odds, logits)), labels, weights, shared)
     status = Status.CONVERGED.value if shared else few_rows_status(labels, weights, classes)
     return IsotonicRegression(*blocks, uniform_share(weights), shared, classes, _TILT if shared else 0.0, status=status)

@@ -4,16 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.backend import map_items
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import (
-    HUGE,
-    along_last,
-    as_counts,
-    is_label,
-    log_odds,
-)
+from calib_jax._core.numerics import HUGE, along_last, as_counts, is_label, log_odds
 from calib_jax._core.solvers.logistic import Regression, logistic_regression
 from calib_jax._core.status import Status, has_converged, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
@@ -21,6 +16,7 @@ from calib_jax.base import Calibrator
 from calib_jax.calibrators._per_class import few_rows_status
 
 _ODDS_OF_CERTAINTY = 20.0  # stands in for the infinite log-odds of probability 0 or 1
+_COPIES = 8  # about how many numbers a regression holds for each row
 
 
 @register("sigmoid")
@@ -59,6 +55,10 @@ def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
 
+    Returns:
+        A `SigmoidScaling`, with `.a`, `.b` and `.c` of shape [C], where `.b` equals `.a`. Calling it on logits [..., C]
+        gives log-probabilities [..., C].
+
     Examples:
         >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
         >>> print(np.array(cj.calibrators.fit_platt(logits, [0, 1, 0, 1, 1, 0, 0, 1] * 5).a).round(2))
@@ -72,6 +72,10 @@ def fit_platt(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
 
 def fit_beta(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> SigmoidScaling:
     """Beta calibration: sigmoid(a log p - b log(1 - p) + c) with a, b >= 0, otherwise as `fit_platt`.
+
+    Returns:
+        A `SigmoidScaling`, with `.a`, `.b` and `.c` of shape [C]. Calling it on logits [..., C] gives log-probabilities
+        [..., C].
 
     Examples:
         >>> logits = cj.from_binary_logits([-2.0, 2.0] * 20)
@@ -98,7 +102,8 @@ def _fit(logits: Array, labels: Array, weights: Array, *, beta: bool) -> Sigmoid
         targets = jnp.where(hits, (positives + 1) / (positives + 2), 1 / (negatives + 2))
         return _fit_beta(odds, targets, counts) if beta else logistic_regression(odds[None], targets, counts)
 
-    fits = jax.lax.map(one_class, (_bounded_odds(logits).T, is_label(logits, labels).T))
+    columns = _bounded_odds(logits).T, is_label(logits, labels).T
+    fits = map_items(one_class, columns, entries=_COPIES * (4 if beta else 1) * len(labels))
     status = worst(
         status_if(~fits.converged.all(), Status.NOT_CONVERGED),
         status_if(fits.too_flat.all(), Status.TOO_FLAT),
@@ -111,6 +116,10 @@ def _fit_beta(odds: Array, targets: Array, weights: Array) -> Regression:
     """The best of the fits, with each of a and b free or held at 0, that keeps both non-negative."""
     features = jnp.stack([jax.nn.log_sigmoid(odds), -jax.nn.log_sigmoid(-odds)])
     free = jnp.array([[1, 1], [1, 0], [0, 1], [0, 0]], odds.dtype)
-    fits = jax.lax.map(lambda on: logistic_regression(on[:, None] * features, targets, weights), free)
+
+    def fit_with(is_free: Array) -> Regression:
+        return logistic_regression(is_free[:, None] * features, targets, weights)
+
+    fits = map_items(fit_with, free, entries=_COPIES * len(odds))
     best = jnp.where((fits.slopes >= 0).all(axis=1), fits.loss, jnp.inf).argmin()
     return jax.tree.map(lambda x: x[best], fits)._replace(too_flat=fits.too_flat[0])

@@ -21,16 +21,19 @@ from calib_jax.metrics._ties import sum_by_level
 class VennAbers(Calibrator):
     """Each class's upper / (1 - lower + upper), normalised. `.interval(logits)` gives `lower` and `upper`."""
 
-    # [C, N + 1]: -inf and then the validation log-odds in order, and the answers just above each.
+    # Each is [C, at least N + 1]: -inf and then the validation log-odds in order, and the answers just above each.
     levels: Array
     lower: Array
     upper: Array
     num_classes: int = static()
 
     def interval(self, logits: ArrayLike) -> tuple[Array, Array]:
-        """Each class's isotonic probability [..., C] if the row were a miss of that class, and if it were a hit.
+        """Each class's isotonic probability if the row were a miss of that class, and if it were a hit.
 
         The two lie far apart where the validation rows say little. They are no confidence interval.
+
+        Returns:
+            `(lower, upper)`, two arrays of probabilities [..., C].
         """
         return on_logits(_checked_interval, self._usable_on(logits), self)
 
@@ -61,6 +64,10 @@ def fit_venn_abers(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike |
         labels: [N].
         weights: [N]. They count as rows, and the new row weighs 1. Weight 0 leaves a row out.
 
+    Returns:
+        A `VennAbers`. Calling it on logits [..., C] gives log-probabilities [..., C]. Its `.interval` gives the two
+        probabilities before they are merged.
+
     Examples:
         >>> calibrator = cj.calibrators.fit_venn_abers(cj.from_binary_probs([0.2] * 9 + [0.8] * 9), [0] * 10 + [1] * 8)
         >>> lower, upper = calibrator.interval(cj.from_binary_probs([0.8]))
@@ -70,7 +77,7 @@ def fit_venn_abers(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike |
     References:
         Vovk, Petej and Fedorova, Large-scale probabilistic predictors with and without guarantees of validity, 2015.
     """
-    return on_labelled(_fit, logits, labels, weights, exact_rows=True)
+    return on_labelled(_fit, logits, labels, weights)
 
 
 def _interval(logits: Array, fitted: VennAbers) -> tuple[Array, Array]:

@@ -11,7 +11,10 @@ from calib_jax._core.types import Array, ArrayLike
 
 
 def coverage(sets: ArrayLike, labels: ArrayLike, *, by_class: bool = False, weights: ArrayLike | None = None) -> Array:
-    """The share of `sets`, booleans [N, C], that hold their label. `by_class` gives [C], NaN for a class with no row.
+    """The share of `sets`, booleans [N, C], that hold their label.
+
+    Returns:
+        A scalar from 0 to 1. With `by_class` it is [C], with NaN for a class that has no row.
 
     Examples:
         >>> float(cj.conformal.coverage([[True, True], [True, False]], [1, 1]))
@@ -22,6 +25,9 @@ def coverage(sets: ArrayLike, labels: ArrayLike, *, by_class: bool = False, weig
 
 def set_size(sets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean number of classes in `sets`, booleans [N, C].
+
+    Returns:
+        A scalar from 0 to C.
 
     Examples:
         >>> float(cj.conformal.set_size([[True, True], [True, False]]))

@@ -12,12 +12,13 @@ import numpy as np
 from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
+from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
 from calib_jax._core.slack import conformal_slack
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, class_called, percent
+from calib_jax._io.options import either, setting
 from calib_jax.base import Decision, Promise
 from calib_jax.conformal._scores import NAMES, Score, with_rounding
 from calib_jax.conformal._strata import named_strata, positions_in, strata_called
@@ -66,10 +67,15 @@ class Sets(Decision):
         return math.ceil(1 / self.alpha - 1 - 1e-9)
 
     def __call__(self, logits: ArrayLike, *, key: Array | None = None, strata: ArrayLike | None = None) -> Array:
+        """Make a set for each row of logits [..., C].
+
+        Returns:
+            Booleans [..., C], which say whether each class is in each row's set.
+        """
         logits = as_logits(logits)
         check_fitted_on(logits, self.num_classes, np.shape(self.units))
         key, positions = key if self.randomised else None, self._positions(strata, logits.shape[:-1])
-        return on_logits(_members, logits, self, key, positions, exact_rows=key is not None or positions is not None)
+        return on_logits(_members, logits, self, key, PerRow(positions), exact_rows=_draws_depend_on_count(key))
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
         """One for each threshold. Coverage is promised on average over fits, so each has some slack."""
@@ -111,9 +117,13 @@ class Sets(Decision):
 
     def _positions(self, strata: Any, shape: tuple[int, ...]) -> Any:
         if self.strata and strata is None:
+            remedy = either(
+                command="Fit the model with --coverage-by.",
+                python="Pass strata=, or for files fit the model with coverage_by=.",
+            )
             raise ValueError(
                 f"These sets have a threshold for each stratum ({strata_called(self.strata)}), so they need each "
-                "row's. Pass strata=, or for files fit the model with --coverage-by."
+                f"row's. {remedy}"
             )
         if strata is not None and not self.strata:
             raise ValueError(
@@ -181,14 +191,16 @@ class Sets(Decision):
 
 
 def empty_and_full_in_words(empty: float, full: float) -> str:
-    """Given their shares of the sets. It is blank if there are hardly any."""
-    sentences = [
-        f"{empty:.1%} of the sets are empty, and each of those is a miss. --keep-top-class prevents that (in Python, "
-        "keep_top_class=True)." * (empty >= _WORTH_SAYING),
-        f"{full:.1%} of the sets hold every class, and so rule nothing out." * (full >= _WORTH_SAYING),
-        f"{_FOR_FULL_SETS}." * (full > 0.5),
-    ]
-    return " ".join(filter(None, sentences))
+    """What to say of these shares of empty and of full sets. It is blank if there are hardly any."""
+    sentences = []
+    if empty >= _WORTH_SAYING:
+        sentences.append(f"{empty:.1%} of the sets are empty, and each of those is a miss.")
+        sentences.append(f"{setting(keep_top_class=True)} prevents that.")
+    if full >= _WORTH_SAYING:
+        sentences.append(f"{full:.1%} of the sets hold every class, and so rule nothing out.")
+    if full > 0.5:
+        sentences.append(f"{_FOR_FULL_SETS}.")
+    return " ".join(sentences)
 
 
 def fit(
@@ -232,6 +244,10 @@ def fit(
             each stratum. One that is too small, or that is new when the sets are used, gets every class and a warning.
         num_strata: needed only where `strata` are traced, as under `jit`. They must then lie in 0..num_strata - 1.
 
+    Returns:
+        A `Sets`. Calling it on logits [..., C] gives booleans [..., C], which say whether each class is in each row's
+        set.
+
     Examples:
         >>> logits = cj.from_probs([[0.6, 0.3, 0.1]] * 20)
         >>> cj.conformal.fit(logits, [0] * 13 + [1] * 6 + [2], alpha=0.1)(logits[0]).tolist()
@@ -252,15 +268,16 @@ def fit(
     codes = None if groups is None else group_codes(groups, np.shape(labels))
     check_mask(weights, THINNING)
     names, positions = ((), None) if strata is None else named_strata(strata, np.shape(labels), num_strata)
+    key = None if score == "lac" else key
     sets = on_labelled(
         _fit,
         logits,
         labels,
         weights,
-        codes,
-        None if score == "lac" else key,
-        positions,
-        exact_rows=True,
+        PerRow(codes),
+        key,
+        PerRow(positions),
+        exact_rows=_draws_depend_on_count(key),
         names=names,
         alpha=float(alpha),
         score=Score(score, float(penalty), int(free_classes)),
@@ -269,6 +286,13 @@ def fit(
     )
     sets._warn()
     return sets
+
+
+def _draws_depend_on_count(key: Array | None) -> bool:
+    """Whether extra rows would change the other rows' draws. With JAX's default generator they do not."""
+    if key is None:
+        return False
+    return not jax.config.jax_threefry_partitionable or jax.random.key_impl(key) != "threefry2x32"
 
 
 def _members(logits: Array, sets: Sets, key: Array | None, strata: Array | None) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from calib_jax._core.types import ArrayLike
 from calib_jax._core.words import class_called
+from calib_jax._io.options import either
 
 _MOST_NAMED = 5
 
@@ -34,5 +35,5 @@ def sacrifice_warning(accepted: ArrayLike, errors: ArrayLike, names: Sequence[st
     more = f", as are many of {len(worst) - _MOST_NAMED} more classes" if len(worst) > _MOST_NAMED else ""
     return (
         f"The limit on errors is for all classes together, and some pay for it: {listed} are wrong{more}. "
-        "To protect a class, use --positive with --min-sensitivity (in Python, certify_triage)."
+        f"To protect a class, use {either(command='--positive with --min-sensitivity', python='certify_triage')}."
     )

@@ -8,10 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import all_within, as_logits, as_row_scores, at_hand, check_range, is_concrete
+from calib_jax._core.backend import on_accelerator
+from calib_jax._core.checks import (
+    all_within,
+    as_logits,
+    as_numbers,
+    as_row_scores,
+    as_weights,
+    at_hand,
+    check_range,
+    check_shape,
+    is_concrete,
+)
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
+from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import finite, rounding, top_log_odds
 from calib_jax._core.solvers.boundary import least_trials
 from calib_jax._core.types import Array, ArrayLike
@@ -61,6 +72,9 @@ class Certificate(Decision):
         """For logits [..., C] from the same model and calibrator, whether each case is accepted.
 
         Give each row's `uncertainty` if, and only if, `certify` had one.
+
+        Returns:
+            Booleans [...], which are False for the cases that go to a person.
         """
         if self.by_uncertainty != (uncertainty is not None):
             raise ValueError(
@@ -69,7 +83,7 @@ class Certificate(Decision):
         logits = as_logits(logits)
         if uncertainty is not None:
             uncertainty = as_row_scores("uncertainty", uncertainty, logits.shape[:-1])
-        return on_logits(_accepts, logits, uncertainty, self.log_odds, exact_rows=self.by_uncertainty)
+        return on_logits(_accepts, logits, PerRow(uncertainty), self.log_odds)
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
         return [Promise("error rate among accepted cases", self.max_risk, at_least=False)]
@@ -161,6 +175,10 @@ def certify(
             `uncertainty.decompose(members).epistemic`. Cases with a high one are referred.
         weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
 
+    Returns:
+        A `Certificate`. Its `.certified` says whether a threshold was found, and `.accepts(logits)` gives a boolean for
+        each row. If none was found, it accepts no row.
+
     Examples:
         >>> print(cj.referral.certify([[3.0, 0.0]] * 40, [0] * 40, max_risk=0.05))
         Not certified: 40 rows cannot show at most 5% errors with 95% confidence. 59 is the least ...
@@ -170,16 +188,34 @@ def certify(
     logits = as_logits(logits, ROWS)
     codes = None if groups is None else group_codes(groups, np.shape(labels))
     check_mask(weights, THINNING)
-    if uncertainty is not None and weights is not None and is_concrete(uncertainty, weights):
-        uncertainty = np.where(np.asarray(weights) > 0, uncertainty, 0)
-    own = None if uncertainty is None else as_row_scores("uncertainty", uncertainty, np.shape(labels))
-    most_units = math.prod(logits.shape[:-1])
-    if isinstance(codes, np.ndarray):  # a power of two, so that other groups need no other compilation
-        most_units = min(most_units, max(4096, 1 << int(codes.max(initial=0)).bit_length()))
-    options: dict[str, Any] = {"max_risk": float(max_risk), "confidence": float(confidence), "most_units": most_units}
-    found = on_labelled(_certify, logits, labels, weights, codes, own, exact_rows=True, **options)
+    found = on_labelled(
+        _certify,
+        logits,
+        labels,
+        weights,
+        PerRow(codes),
+        PerRow(None if uncertainty is None else _where_used(uncertainty, weights, np.shape(labels))),
+        max_risk=float(max_risk),
+        confidence=float(confidence),
+        most_groups=_rounded_group_count(codes),
+    )
     found._warn()
     return found
+
+
+def _where_used(uncertainty: ArrayLike, weights: ArrayLike | None, shape: tuple[int, ...]) -> Any:
+    """The checked uncertainty. A row that is left out may hold NaN."""
+    if weights is not None and is_concrete(uncertainty, weights):
+        uncertainty, weights = as_numbers("uncertainty", uncertainty), as_weights(weights, shape)
+        check_shape("uncertainty", uncertainty, shape, f"{list(shape)}, one number a row")
+        in_place = jnp if on_accelerator(uncertainty) else np  # NumPy compiles nothing
+        uncertainty = in_place.where(in_place.asarray(weights) > 0, uncertainty, 0)
+    return as_row_scores("uncertainty", uncertainty, shape)
+
+
+def _rounded_group_count(codes: ArrayLike | None) -> int | None:
+    """An upper bound, where one is known. It is a power of two, so that other groups need no other compilation."""
+    return max(4096, 1 << int(codes.max(initial=0)).bit_length()) if isinstance(codes, np.ndarray) else None
 
 
 def _trust(logits: Array, uncertainty: Array | None) -> Array:
@@ -201,11 +237,12 @@ def _certify(
     *,
     max_risk: float,
     confidence: float,
-    most_units: int,
+    most_groups: int | None,
 ) -> Certificate:
     trust, wrong = jax.lax.stop_gradient((_trust(logits, uncertainty), 1 - row_correct(logits, labels)))
     trust = jnp.where(weights > 0, trust, -jnp.inf)
     wrong = jnp.where(weights > 0, wrong, 0)
+    most_units = len(trust) if most_groups is None else min(most_groups, len(trust))
     found = search(trust, wrong, codes, Goal(max_risk, 1 - confidence, most_units, least_scale=uncertainty is None))
     accepted, certified = trust > found.cut, found.cut < jnp.inf
     level = jnp.where(found.cut == -jnp.inf, 0, jnp.minimum(jax.nn.sigmoid(found.cut) + rounding(trust.dtype), 1))

@@ -18,7 +18,7 @@ from calib_jax._core.checks import (
 )
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, on_labelled, on_logits, spoilt_unless
+from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import log_odds_of, tie_width
 from calib_jax._core.solvers.binomial import log_tail
@@ -77,7 +77,11 @@ class Triage(Decision):
         return 0 if self.min_specificity is None else self._needed(self.min_specificity)
 
     def decide(self, logits: ArrayLike) -> Array:
-        """For logits [..., C] from the same model and calibrator: 0 to rule out, 1 to refer, 2 to rule in."""
+        """Decide each case, given logits [..., C] from the same model and calibrator.
+
+        Returns:
+            Integers [...]: 0 to rule out, 1 to refer and 2 to rule in.
+        """
         logits = as_logits(logits)
         check_fitted_on(logits, self.num_classes, np.shape(self.certified))
         return on_logits(_decide, logits, self.low, self.high, positive=self.positive)
@@ -168,6 +172,10 @@ def certify_triage(
             ruled out, and is a false alarm if any negative one is ruled in.
         weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
 
+    Returns:
+        A `Triage`. Its `.certified` says whether there were enough cases, and `.decide(logits)` gives 0 (rule out), 1
+        (refer) or 2 (rule in) for each row. If there were too few, it refers every row.
+
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
         >>> triage = cj.referral.certify_triage(logits, labels, positive=1, min_sensitivity=0.95)
@@ -188,8 +196,7 @@ def certify_triage(
         logits,
         labels,
         weights,
-        None if groups is None else group_codes(groups, np.shape(labels)),
-        exact_rows=True,
+        PerRow(None if groups is None else group_codes(groups, np.shape(labels))),
         positive=as_positive_classes(positive, logits.shape[-1]),
         min_sensitivity=float(min_sensitivity),
         min_specificity=None if min_specificity is None else float(min_specificity),

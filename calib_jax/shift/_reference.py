@@ -10,7 +10,7 @@ from calib_jax._core.checks import all_within, as_logits, as_numbers, check_shap
 from calib_jax._core.compiling import compiled
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, on_labelled, on_unlabelled, spoilt_unless
+from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_unlabelled, spoilt_unless
 from calib_jax._core.numerics import HUGE, as_counts, materialised
 from calib_jax._core.status import Status, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -59,6 +59,9 @@ class Reference:
 
         It fires on at most about 5% of batches that do not, whatever their shares. That needs independent rows, and
         twenty validation rows of each class that is common in the batch.
+
+        Returns:
+            A `ShiftTest` of three scalars: `.statistic`, `.limit`, and the boolean `.shifted`.
         """
         return on_unlabelled(_test, self._checked(new_log_probs), weights, self)
 
@@ -84,6 +87,9 @@ class Reference:
                 without a shift: with one, it warns and does the default.
             labels: [N], if the rows have them. Fifty suffice to update a temperature and a bias for each class.
             weights: [N]. Weight 0 leaves a row out.
+
+        Returns:
+            An `Adaptation`. Calling it on calibrated log-probabilities [..., C] gives adapted ones [..., C].
         """
         if shares is not None and labels is not None:
             raise ValueError("Pass shares or labels, not both. To use both, chain the two calibrators.")
@@ -143,6 +149,9 @@ def fit_reference(
         groups: [N] patient ids, whose rows the test then counts as one.
         seed: has no effect, because nothing here is random.
 
+    Returns:
+        A `Reference`, which holds class means and spreads and no single row.
+
     Examples:
         >>> calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
         >>> reference = cj.shift.fit_reference(calibrated, [0, 1] * 40 + [1, 0] * 10)
@@ -150,7 +159,7 @@ def fit_reference(
         [0.027 0.308]
     """
     codes = group_codes(groups, np.shape(labels))
-    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, codes, exact_rows=True)
+    return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, PerRow(codes))
 
 
 def from_labels(log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> Adaptation:

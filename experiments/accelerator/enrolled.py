@@ -131,7 +131,7 @@ ENTRIES = [
     Entry(name, function, takes_members=module is cj.ensembles)
     for module in MODULES
     for name in module.__all__
-    if inspect.isfunction(function := getattr(module, name))
+    if inspect.isfunction(function := getattr(module, name)) and name != "fit_temperature_streamed"  # a Python loop
 ]
 ENTRIES += [
     Entry("totals", totals),

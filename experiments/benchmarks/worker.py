@@ -16,7 +16,7 @@ from experiments.benchmarks.cases import CASES
 IN_OUR_ENVIRONMENT = ("ours", "plain")
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
@@ -35,11 +35,11 @@ def measure(case: str, name: str, scale: int) -> dict[str, Any]:
     arrays = CASES[case].inputs(scale)
     run, answer = getattr(side, f"{CASES[case].work}_{name}")(*arrays)
     placed = side.wait([side.to_device(x) for x in arrays])
-    memory, start = _peak_megabytes(), time.perf_counter()
+    memory, start = peak_megabytes(), time.perf_counter()
     result = side.wait(run(*placed))
     first = time.perf_counter() - start
     measured = {"first": first, "warm": _median_seconds(lambda: side.wait(run(*placed)))}
-    measured["megabytes"] = _peak_megabytes() - memory
+    measured["megabytes"] = peak_megabytes() - memory
     if scale > 1:
         return measured
     if name == "ours":

@@ -1,13 +1,17 @@
 """Isotonic regression of 0/1 outcomes, for several maps at once."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from calib_jax._core.backend import map_items
 from calib_jax._core.loops import iterate, repeat
-from calib_jax._core.numerics import at_label, bin_sums, ratio, tie_width
+from calib_jax._core.numerics import at_label, finite, ratio, tie_width
 from calib_jax._core.types import Array
+
+_ENTRIES_OF_A_PART = 4096  # at least
 
 
 class Blocks(NamedTuple):
@@ -30,7 +34,12 @@ class _Pooling(NamedTuple):
 def last_at_or_below(edges: Array, offsets: Array, x: Array) -> Array:
     """For x [..., M], the last position in each map's stretch of `edges` not above x, else the first."""
     first, stop = (jnp.broadcast_to(bound, x.shape) for bound in (offsets[:-1], offsets[1:]))
-    num_steps = 32 - jax.lax.clz(jnp.maximum(jnp.diff(offsets).max() - 1, 0).astype(jnp.int32))
+    return _binary_search(edges, x, first, stop, reach=jnp.diff(offsets).max() - 1)
+
+
+def _binary_search(edges: Array, x: Array, first: Array, stop: Array, *, reach: Array) -> Array:
+    """The last position before `stop` whose edge is not above x. It must lie at most `reach` past `first`."""
+    num_steps = 32 - jax.lax.clz(jnp.maximum(reach, 0).astype(jnp.int32))
 
     def halve(step: Array, position: Array) -> Array:
         ahead = jnp.minimum(position + (1 << (num_steps - 1 - step)), stop - 1)
@@ -41,6 +50,30 @@ def last_at_or_below(edges: Array, offsets: Array, x: Array) -> Array:
     return repeat(halve, first, times=num_steps)
 
 
+def _slot_finder(edges: Array, maps: Array, offsets: Array) -> Callable[[Array], Array]:
+    """`last_at_or_below` for scores [N, C], in a few steps however many edges there are.
+
+    Each map's range is cut into as many equal buckets as it has edges. A search then covers only the score's bucket.
+    """
+    edges, first, stop = jax.lax.stop_gradient(edges), offsets[:-1], offsets[1:]
+    low, high = finite(edges[jnp.minimum(first + 1, stop - 1)]), finite(edges[stop - 1])
+    last_bucket = (stop - first - 1).astype(edges.dtype)
+    density = last_bucket / jnp.maximum(high - low, 1e-6)
+
+    def bucket(x: Array, of_map: Array) -> Array:
+        position = ((finite(x) - low[of_map]) * density[of_map]).clip(0, last_bucket[of_map])
+        return jnp.minimum(first[of_map] + position.astype(jnp.int32), stop[of_map] - 1)
+
+    sizes = jnp.zeros_like(maps).at[bucket(edges, maps)].add((maps < len(first)).astype(maps.dtype))
+    last_edge_before = jnp.cumsum(sizes, dtype=sizes.dtype) - sizes - 1
+
+    def find(x: Array) -> Array:
+        start = jnp.maximum(last_edge_before[bucket(x, jnp.arange(len(first))[None])], first[None])
+        return _binary_search(edges, x, start, stop[None], reach=sizes.max())
+
+    return find
+
+
 def fit_blocks(scores: Array, labels: Array, weights: Array, shared: bool) -> Blocks:
     """Fit a map to each column of `scores` [N, C], or one `shared` map to all. A row's label is its one hit.
 
@@ -48,15 +81,39 @@ def fit_blocks(scores: Array, labels: Array, weights: Array, shared: bool) -> Bl
     into the slot below it, and neighbouring slots are then pooled.
     """
     num_maps = 1 if shared else scores.shape[1]
-    maps = jnp.concatenate([jnp.arange(num_maps, dtype=jnp.int32), jnp.zeros_like(labels) if shared else labels])
+    # Each map has a first slot from -inf. A row of weight 0 goes to a map past the last, which nothing searches.
+    map_of_hit = jnp.where(weights > 0, 0 if shared else labels, num_maps).astype(jnp.int32)
+    maps = jnp.concatenate([jnp.arange(num_maps, dtype=jnp.int32), map_of_hit])
     edges = jnp.concatenate([jnp.full(num_maps, -jnp.inf, scores.dtype), at_label(scores, labels)])
     maps, edges = jax.lax.sort((maps, edges), num_keys=2, is_stable=False)
-    slots = last_at_or_below(edges, _offsets(maps, num_maps), scores + tie_width(scores))
-    entry_weights = jnp.broadcast_to(weights[:, None], scores.shape)
-    mass = bin_sums(entry_weights.ravel(), slots.ravel(), len(edges))
-    hits = bin_sums(weights, at_label(slots, labels), len(edges))
-    ends = jnp.full_like(edges, -jnp.inf).at[slots].max(jnp.where(entry_weights > 0, scores, -jnp.inf))
+    find = _slot_finder(edges, maps, _offsets(maps, num_maps))
+    hits, mass, ends = _fill_slots(scores, labels, weights, find, len(edges))
     return _blocks(hits, mass, maps, edges, ends, num_maps)
+
+
+def _fill_slots(scores: Array, labels: Array, weights: Array, find: Callable, count: int) -> tuple[Array, ...]:
+    """For each of `count` slots: the weight of its hits, the weight of all its entries, and its highest score.
+
+    The rows go in parts. That keeps a CPU's work in its cache, and keeps each float32 sum short.
+    """
+    rows, classes = scores.shape
+    parts = min(-(-scores.size // _ENTRIES_OF_A_PART), max(classes // 8, 16))
+    size = -(-rows // parts)
+
+    def fill(first: Array) -> tuple[Array, Array, Array]:
+        # The last part is moved back to fit, so the rows that it repeats must not count again.
+        start = jnp.minimum(first, rows - size)
+        values, truth, counts = (jax.lax.dynamic_slice_in_dim(x, start, size) for x in (scores, labels, weights))
+        counts = jnp.where(start + jnp.arange(size) >= first, counts, 0)
+        slots, empty = find(values + tie_width(values)), jnp.zeros(count, scores.dtype)
+        return (
+            empty.at[at_label(slots, truth)].add(counts),
+            empty.at[slots].add(counts[:, None]),
+            (empty - jnp.inf).at[slots].max(jnp.where(counts[:, None] > 0, values, -jnp.inf)),
+        )
+
+    hits, mass, ends = map_items(fill, jnp.arange(0, rows, size), entries=4 * size * classes)
+    return hits.sum(axis=0), mass.sum(axis=0), ends.max(axis=0)
 
 
 def _offsets(sorted_maps: Array, num_maps: int) -> Array:
