@@ -1,63 +1,73 @@
 import argparse
+import dataclasses
+import os
 import sys
-import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import jax
 
 import calib_jax as cj
 from experiments import accelerator
-from experiments.accelerator import report, speed
+from experiments.accelerator import peers, sizes, speed
 from experiments.accelerator.agreement import agreement
-from experiments.accelerator.enrolled import ENTRIES
 from experiments.accelerator.estimates import estimates
-from experiments.common.files import write_json, write_text
-from experiments.common.provenance import hardware, versions
+from experiments.accelerator.jobs import rows_of
+from experiments.accelerator.mixup import with_and_without_mixup
+from experiments.accelerator.report import Report, failures, headline
+from experiments.common import datasets
+from experiments.common.cache import Run
 
-_SMALL = speed.Case("rahaman_cnn", side=32, batch_size=500, steps=60, members=4)
-_LARGE = speed.Case("resnet34", side=224, batch_size=64, steps=60)
-_FULL = [
-    _SMALL,
-    replace(_SMALL, strategy="vmap"),
-    replace(_SMALL, dtype="bfloat16"),
-    _LARGE,
-    replace(_LARGE, dtype="bfloat16"),
-]
-_TINY = speed.Case("small_cnn", side=16, batch_size=8, steps=4, members=2)
-_REDUCED = [_TINY, replace(_TINY, strategy="vmap", dtype="bfloat16")]
-_REDUCED_ENTRIES = ("fit_temperature", "fit_vector", "reliability", "mean_pool", "certify", "conformal")
+_PARTS = ("peers", "networks", "fits", "agreement", "mixup")
+_SHARE_FOR_STARTING = 0.9  # of the time allowed; the rest lets the rows under way finish
 
 
-def main() -> int:
+def _flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=accelerator.__doc__)
     parser.add_argument("--out", type=Path, default=Path("accelerator-report"), help="default: %(default)s")
-    parser.add_argument("--reduced", action="store_true", help="a few functions and a tiny network; suits a CPU")
-    flags, start = parser.parse_args(), time.monotonic()
+    parser.add_argument("--reduced", action="store_true", help="a few functions and tiny batches; suits a CPU")
+    parser.add_argument("--minutes", type=float, default=8, help="for all but the mixup run; default: %(default)s")
+    parser.add_argument("--data", type=Path, help="a folder of data sets that holds CIFAR-10, for the mixup run")
+    parser.add_argument("--only", choices=_PARTS, nargs="+", help="run these parts alone")
+    flags = parser.parse_args()
     if jax.default_backend() == "cpu" and not flags.reduced:
         parser.error(
             'JAX finds no accelerator. Install it for yours, as in pip install "jax[cuda13]", or pass --reduced.'
         )
-    flags.out.mkdir(parents=True, exist_ok=True)
+    flags.only = flags.only or [part for part in _PARTS if part != "mixup" or flags.data]
+    if "mixup" in flags.only:
+        if flags.data is None:
+            parser.error("The mixup run needs --data.")
+        try:  # now, and not after the other parts have run
+            datasets.train_and_test(flags.data, "cifar10", None, seed=0)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+    return flags
+
+
+def main() -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # which leaves memory for PyTorch
     warnings.simplefilter("ignore", cj.CalibrationWarning)
-    results = {
-        "backend": jax.default_backend(),
-        "hardware": hardware(),
-        "versions": versions(),
-        "reduced": flags.reduced,
-    }
-    results["agreement"] = agreement([each for each in ENTRIES if each.name in _REDUCED_ENTRIES or not flags.reduced])
-    results["networks"] = networks = list(speed.networks(_REDUCED if flags.reduced else _FULL))
-    methods, rows, classes = (
-        (["temperature"], 120, 4) if flags.reduced else (["temperature", "isotonic", "bayesian"], 10_000, 100)
-    )
-    results |= {"fits": list(speed.fits(methods, rows, classes)), "estimates": list(estimates(networks))}
-    results["seconds"] = time.monotonic() - start
-    write_json(flags.out / "report.json", results)
-    write_text(flags.out / "report.md", report.markdown(results))
-    print(f"{len(report.failures(results))} checks failed. The report is {flags.out / 'report.md'}")
-    return int(bool(report.failures(results)))
+    flags = _flags()
+    size, report = sizes.REDUCED if flags.reduced else sizes.FULL, Report(flags.out, reduced=flags.reduced)
+    deadline = report.start + 60 * flags.minutes * _SHARE_FOR_STARTING
+    if "peers" in flags.only:
+        pytorch, note = peers.find_pytorch()
+        contest = peers.Contest(pytorch, size.rows, size.classes, dataclasses.replace(size.networks[0], members=1))
+        report.add("peers", rows_of(contest.jobs(), deadline), note)
+    if "networks" in flags.only:
+        report.add("networks", rows_of(speed.networks(size.networks), deadline))
+        report.add("estimates", estimates(report.results["networks"]))
+    if "fits" in flags.only:
+        report.add("fits", rows_of(speed.fits(size.methods, size.rows, size.classes), deadline))
+    if "agreement" in flags.only:
+        # Nearly all of its time is compiling, which threads can share.
+        report.add("agreement", rows_of(agreement(size.entries), deadline, threads=min(os.cpu_count() or 1, 16)))
+    if "mixup" in flags.only:
+        report.add("mixup", with_and_without_mixup(Run(flags.data, flags.out / "mixup", seed=0), size.mixup))
+    report.finish()
+    print(f"{headline(report.results)} The report is {flags.out / 'report.md'}")
+    return int(bool(failures(report.results)))
 
 
 if __name__ == "__main__":

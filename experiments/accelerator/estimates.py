@@ -79,7 +79,9 @@ def size_of(architecture: str, side: int) -> tuple[int, int]:
 
 def estimates(measured: list[Row]) -> Iterator[Row]:
     """Each network is scaled from the float32 case that is nearest to it in operations, run one member at a time."""
-    cases = [row for row in measured if row["dtype"] == "float32" and row["strategy"] == "loop"]
+    cases = [row for row in measured if row["dtype"] == "float32" and row["strategy"] == "loop" and "tta" in row]
+    if not cases:
+        return
     for study, jobs in (("ensembles", _ensemble_jobs()), ("shift", _shift_jobs())):
         seconds, stored = np.zeros(2), np.zeros(2)
         for network, side, classes, trained_on, predicted in jobs:

@@ -16,24 +16,27 @@ from experiments.ensembles.presets import Preset, arm_name
 from experiments.ensembles.stages import TaskLogits
 
 
-class _Arms(NamedTuple):
+class Arms(NamedTuple):
     by_mixup: dict[float, Ensemble]
     unaugmented: Ensemble | None
 
 
-def _arms(run: Run, preset: Preset, logits: list[TaskLogits]) -> dict[str, _Arms]:
+def arms_by_dataset(run: Run, preset: Preset, logits: list[TaskLogits]) -> dict[str, Arms]:
     found = {}
     for task, cached in zip(preset.tasks, logits, strict=True):
         labels = cached.arms[arm_name(1)]["pool_labels"]
         draws = validation_draws(labels, task.split.validation_size, preset.draws, run.seed)
         named = {arm: Ensemble(arrays, draws, preset.num_bins) for arm, arrays in cached.arms.items()}
         by_mixup = {alpha: named[arm_name(alpha)] for alpha in sorted([1, *task.other_mixups])}
-        found[task.split.dataset] = _Arms(by_mixup, named.get("unaugmented"))
+        found[task.split.dataset] = Arms(by_mixup, named.get("unaugmented"))
     return found
 
 
 def all_tables(run: Run, preset: Preset, logits: list[TaskLogits]) -> Tables:
-    arms, fits = _arms(run, preset, logits), {name: catalogue.calibrators[name] for name in preset.calibrators}
+    arms, fits = (
+        arms_by_dataset(run, preset, logits),
+        {name: catalogue.calibrators[name] for name in preset.calibrators},
+    )
     main, lead = {name: each.by_mixup[1] for name, each in arms.items()}, next(iter(arms.values()))
     pending: dict[str, Iterator[Row]] = {
         "table1": chain(*(tables.methods(name, main[name]) for name in arms)),
@@ -53,7 +56,7 @@ def all_tables(run: Run, preset: Preset, logits: list[TaskLogits]) -> Tables:
 
 
 def all_figures(run: Run, preset: Preset, logits: list[TaskLogits], rows: Tables) -> dict[str, Figure]:
-    arms = _arms(run, preset, logits)
+    arms = arms_by_dataset(run, preset, logits)
     main, (name, lead) = {name: each.by_mixup[1] for name, each in arms.items()}, next(iter(arms.items()))
     without_mixup = {f"{name}, no mixup": lead.by_mixup[0]} if 0 in lead.by_mixup else {}
     drawn = {

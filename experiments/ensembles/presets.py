@@ -153,4 +153,17 @@ def _first_paper() -> Preset:
     return Preset(tuple(map(as_then, _paper().tasks)))
 
 
-PRESETS = {"paper": _paper(), "cpu": _cpu(), "mixup": _mixup(), "smoke": _smoke(), "paper-0.1": _first_paper()}
+def mixup_alone(preset: Preset) -> Preset:
+    """The preset's first task, with its main ensemble and one as large without mixup."""
+    task = preset.tasks[0]
+    return replace(preset, tasks=(Task(task.split, task.network, {0.0: task.network.members}),))
+
+
+PRESETS = {
+    "paper": _paper(),
+    "paper-mixup": mixup_alone(_paper()),
+    "cpu": _cpu(),
+    "mixup": _mixup(),
+    "smoke": _smoke(),
+    "paper-0.1": _first_paper(),
+}
