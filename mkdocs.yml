@@ -44,35 +44,35 @@ plugins:
             show_symbol_type_toc: true
 
 nav:
-  - Start: index.md
-  - Guides:
+  - Start:
+      - Welcome: index.md
+      - concepts.md
+      - choosing.md
+  - Calibrating:
       - guides/calibrate.md
+      - guides/few-labels.md
       - guides/pytorch.md
       - guides/text.md
       - guides/table.md
-      - guides/new-site.md
-      - guides/few-labels.md
-      - guides/decisions.md
-      - guides/predictions.md
-      - guides/ship.md
-      - guides/findings.md
       - guides/language-model.md
-      - guides/own-calibrator.md
-      - guides/studies.md
-  - Methods and evidence:
-      - methods.md
+      - labels.md
       - pipeline.md
-      - new-site.md
+      - command-line.md
+  - Acting on it:
       - decisions.md
       - audits.md
-      - labels.md
+      - guides/new-site.md
+      - new-site.md
+      - shipping.md
+  - Methods and evidence:
+      - methods.md
       - ensemble-study.md
       - shift-study.md
       - benchmarks.md
-  - Reference:
-      - command-line.md
+      - guides/own-calibrator.md
+      - guides/studies.md
+  - Look-up:
       - files.md
-      - shipping.md
       - data.md
       - devices.md
       - architecture.md

@@ -1,6 +1,6 @@
-"""Refresh the pages' outputs and pictures, and the notebooks' outputs: `make pictures`.
+"""Refresh the pages' outputs and pictures, the figures, and the notebooks' outputs: `make pictures`.
 
-Name pages or notebooks to refresh only those.
+Name pages, notebooks or `docs/drawings.py` to refresh only those.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import drawings
 import nbclient
 import nbformat
 from blocks import run_examples, with_outputs, write_photos
@@ -18,8 +19,12 @@ from blocks import run_examples, with_outputs, write_photos
 from calib_jax.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/guides/*.md")),
+]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
@@ -40,7 +45,7 @@ def run_command(words: list[str]) -> None:
 
 def refresh_page(page: Path, folder: Path) -> None:
     markdown = page.read_text()
-    if "imagenette/" in markdown and page in GUIDES:
+    if 'load_folder("imagenette/' in markdown:
         if "CALIB_JAX_DATA" not in os.environ:
             print("  left as it is: CALIB_JAX_DATA must name a folder that holds imagenette/")
             return
@@ -56,10 +61,12 @@ def redraw(path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if path.suffix == ".ipynb":
             nbformat.write(executed(path, Path(folder)), path)
+        elif path.suffix == ".py":
+            drawings.draw_all(ROOT / "docs" / "figures")
         else:
             refresh_page(path, Path(folder))
 
 
 if __name__ == "__main__":
-    for path in [Path(name).resolve() for name in sys.argv[1:]] or [*PAGES, *GUIDES, *NOTEBOOKS]:
+    for path in [Path(name).resolve() for name in sys.argv[1:]] or [Path(drawings.__file__), *PAGES, *NOTEBOOKS]:
         redraw(path)

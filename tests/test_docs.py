@@ -8,21 +8,24 @@ import re
 import jax
 import nbformat
 import numpy as np
-import pandas as pd
 import pytest
 from blocks import agree, run_examples, with_outputs, write_photos
 from public_names import public_names
-from redraw import GUIDES, NOTEBOOKS, PAGES, executed
+from redraw import NOTEBOOKS, PAGES, executed
 
 import calib_jax as cj
 from calib_jax._core.frozen import KINDS
 from calib_jax.cli import main
 from calib_jax.cli._parser import build_parser
 from experiments.common import flags
-from support import ROOT, members, synthetic
+from support import ROOT
 
 # Examples may show what the library warns of.
 pytestmark = pytest.mark.filterwarnings("ignore::calib_jax.CalibrationWarning")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def test_every_module_has_its_page():
@@ -44,52 +47,31 @@ def test_docstring_examples(tmp_path, monkeypatch):
     assert attempted > 100 and not failed
 
 
-@pytest.fixture
-def users_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for seed, name in enumerate(("val", "test", "new")):
-        logits, labels = synthetic(seed, rows=400, classes=2, temperature=2)
-        np.savez(f"{name}.npz", logits=logits, labels=labels)
-        frame = pd.DataFrame(logits, columns=["nevus", "melanoma"]).assign(
-            label=labels, patient=np.arange(400) // 2, site="A"
-        )
-        frame.to_csv(f"{name}.csv", index=False)
-    np.savez("members.npz", **dict(zip(("logits", "labels"), members(), strict=True)))
-    write_photos(tmp_path / "photos")
-
-
-@pytest.mark.usefixtures("users_files")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@pytest.mark.slow
-def test_examples_and_links(page, request):
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_to_files(page):
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
-    if "load_pretrained(" in page.read_text():
-        request.getfixturevalue("shared")  # runs that have the data also reach the hub
-    check_examples(page)
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 @pytest.mark.slow
-def test_a_guide_runs_in_an_empty_folder_and_draws_its_pictures(page, tmp_path, monkeypatch, request):
-    if "import torch" in page.read_text() or "transformers" in page.read_text():
-        pytest.importorskip("transformers" if "transformers" in page.read_text() else "torch")
-    if "from_pretrained(" in page.read_text():  # runs that have the data also reach the hub
+def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, request):
+    markdown = page.read_text()
+    for package in re.findall(r"(?m)^(?:import|from) (torch|transformers)\b", markdown):
+        pytest.importorskip(package)
+    if "_pretrained(" in markdown:  # runs that have the data also reach the hub
         (tmp_path / "imagenette").symlink_to(request.getfixturevalue("shared") / "imagenette")
+    write_photos(tmp_path / "photos")
     monkeypatch.chdir(tmp_path)
     try:
-        examples = check_examples(page)
+        examples = list(run_examples(markdown, run_command))
     finally:
         KINDS.pop("mylab.flattening", None)
-    assert all(example.shown is not None for example in examples if example.needs_output), "an output is not shown"
-    assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"\]\(([\w-]+\.png)", page.read_text()))
-
-
-def check_examples(page):
-    examples = list(run_examples(page.read_text(), run_command))
     stale = [f"It shows\n{each.shown}but printed\n{each.printed}" for each in examples if each.is_stale]
-    assert not stale, "\n".join([*stale, f"If the new output is right: make pictures ARGS={page.relative_to(ROOT)}"])
-    return examples
+    assert not stale, "\n".join([*stale, f"If the new output is right: make pictures ARGS={name_of(page)}"])
+    if page.parent.name == "guides":
+        assert all(each.shown is not None for each in examples if each.needs_output), "an output is not shown"
+    assert all(f"]({picture.name})" in markdown for picture in tmp_path.glob("*.png"))
 
 
 @pytest.mark.parametrize(
