@@ -18,6 +18,8 @@ _NOT_CONSTRUCTED = (
     cj.Pool,
     cj.Status,
     cj.Pipeline,
+    cj.shift.FeatureReference,
+    cj.shift.Matched,
     cj.shift.Reference,
     cj.shift.ShiftTest,
     cj.predictions.Evaluation,

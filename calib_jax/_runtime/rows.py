@@ -71,6 +71,12 @@ def streamed(batches: Iterable[Any]) -> Iterator[Batch]:
             yield Batch(as_rows(batch))
 
 
+def logits_in(output: Any) -> Any:
+    """What a model returned, as an array: that may be a tensor, or hold one as `logits`."""
+    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    return without_tensor(output)
+
+
 def _from_parts(parts: list[Any]) -> Batch:
     one_a_row = [_has_one_value_a_row(part) for part in parts[1:]]
     if any(one_a_row[:-1]):

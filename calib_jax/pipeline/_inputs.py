@@ -18,7 +18,7 @@ from calib_jax._runtime.images import check_images
 from calib_jax._runtime.progress import progress_bar
 from calib_jax.base import Augment
 from calib_jax.pipeline._tensor_views import can_have_views, looks_like_images, views_like
-from calib_jax.tta._views import Predict, ViewRunner, logits_in
+from calib_jax.tta._views import Predict, ViewRunner
 
 # From each view's logits [K, B, C], and the position of the batch's first row, to arrays [..., B, C] to stack.
 Tail = Callable[[list[Any], Any], list[Any]]
@@ -132,7 +132,7 @@ class Inputs:
 
 
 def _checked(output: Any, count: int) -> Any:
-    logits = as_numbers("predict's output", logits_in(output))
+    logits = as_numbers("predict's output", rows.logits_in(output))
     if logits.ndim < 2 or logits.shape[-2] != count or logits.shape[-1] < 2:
         raise ValueError(
             f"predict must return logits [{count}, C] for {count} cases, got {list(logits.shape)}. Wrap a single "

@@ -1,9 +1,20 @@
-"""A new site, from logits alone: has it shifted, and what should confidence be there?
+"""A new site: has it shifted, and what can be done there without labels?
 
-`fit_reference` summarises calibrated validation predictions. Its `test` and `adapt` take the new site's.
+`fit_reference` works on calibrated predictions. Its `test` finds a shift, and its `adapt` corrects confidence.
+`fit_feature_reference` works inside a network with BatchNorm. Its `match` can also win back accuracy.
 """
 
 from calib_jax.shift._adaptation import Adaptation
+from calib_jax.shift._features.matched import Matched
+from calib_jax.shift._features.reference import FeatureReference, fit_feature_reference
 from calib_jax.shift._reference import Reference, ShiftTest, fit_reference
 
-__all__ = ["Adaptation", "Reference", "ShiftTest", "fit_reference"]
+__all__ = [
+    "Adaptation",
+    "FeatureReference",
+    "Matched",
+    "Reference",
+    "ShiftTest",
+    "fit_feature_reference",
+    "fit_reference",
+]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import all_within, as_logits, as_numbers, check_shape, is_concrete, warn
+from calib_jax._core.checks import all_within, as_logits, is_concrete, warn
 from calib_jax._core.compiling import compiled
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
@@ -20,6 +20,8 @@ from calib_jax.shift._mixture import LIMIT, ClassMeans, features_of
 from calib_jax.shift._plausibility import refusal_of
 from calib_jax.shift._share_matching import Typical, match_shares, spread_of
 from calib_jax.shift._shares import (
+    are_shares,
+    as_stated_shares,
     bayes_bias,
     bayes_rule_suffices,
     estimated_bias,
@@ -28,7 +30,6 @@ from calib_jax.shift._shares import (
 )
 
 _LOWEST_LOG_PROB = -1e4  # a zero probability that can still be multiplied
-_SUM_TOLERANCE = 0.02
 _REGAINED, _MOST_SHRINKAGE = 0.2, 4.0  # stated shares undo this power of the logits' shrinkage, up to that
 
 
@@ -94,7 +95,7 @@ class Reference:
         if shares is not None and labels is not None:
             raise ValueError("Pass shares or labels, not both. To use both, chain the two calibrators.")
         if shares is not None and not isinstance(shares, str):
-            stated = self._stated(shares)
+            stated = as_stated_shares(shares, self.num_classes)
             if new_log_probs is None:
                 return compiled(_by_bayes_rule, self, stated)
             return on_unlabelled(_to_stated_shares, self._checked(new_log_probs), weights, self, stated)
@@ -116,13 +117,6 @@ class Reference:
                 f"new_log_probs must have the reference's {self.num_classes} classes, got {log_probs.shape}."
             )
         return log_probs
-
-    def _stated(self, shares: ArrayLike) -> ArrayLike:
-        shares = as_numbers("shares", shares)
-        check_shape("shares", shares, (self.num_classes,), f"[{self.num_classes}], one share a class")
-        if is_concrete(shares) and not _are_shares(np.asarray(shares)):
-            raise ValueError(f"shares must be fractions that sum to 1, such as [0.95, 0.05], got {shares.tolist()}.")
-        return shares
 
     def _is_sound(self) -> bool:
         fits = np.shape(self.classes.means)[:-1] == np.shape(self.classes.counts) == np.shape(self.typical.shares)
@@ -215,14 +209,10 @@ def _unaided(logits: Array, weights: Array, reference: Reference, *, estimate: b
     return spoilt_unless(~jnp.isnan(departure.statistic), adapted)
 
 
-def _are_shares(shares: ArrayLike) -> ArrayLike:
-    return (shares >= 0).all() & (abs(shares.sum() - 1) <= _SUM_TOLERANCE)
-
-
 def _with_bias(sharpness: Array, bias: Array, converged: Array | bool, shares: Array) -> Adaptation:
     status = status_if(jnp.logical_not(converged), Status.NOT_CONVERGED)
     adapted = Adaptation(sharpness, bias, jnp.array(False), "stated shares", len(bias), status=status)
-    return spoilt_unless(_are_shares(shares), adapted)
+    return spoilt_unless(are_shares(shares), adapted)
 
 
 def _by_bayes_rule(reference: Reference, shares: Array) -> Adaptation:

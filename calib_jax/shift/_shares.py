@@ -4,18 +4,33 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from calib_jax._core.checks import as_numbers, check_shape, is_concrete
 from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import sample_size, top_class
 from calib_jax._core.solvers.lbfgs import lbfgs
-from calib_jax._core.types import Array
+from calib_jax._core.types import Array, ArrayLike
 from calib_jax.shift._mixture import centred_logits
 
 SMALLEST_SHARE = 1e-9
+_SUM_TOLERANCE = 0.02
 _EM_ROUNDS, _SHARPNESS_ROUNDS = 300, 30
 _MOST_SHARPENING = 2.0  # and its inverse is the least
 _REACHED = 1e-4
 _RIDGE = 1e-6  # keeps the bias finite where no bias reaches the shares
+
+
+def as_stated_shares(shares: ArrayLike, classes: int) -> ArrayLike:
+    shares = as_numbers("shares", shares)
+    check_shape("shares", shares, (classes,), f"[{classes}], one share a class")
+    if is_concrete(shares) and not are_shares(np.asarray(shares)):
+        raise ValueError(f"shares must be fractions that sum to 1, such as [0.95, 0.05], got {shares.tolist()}.")
+    return shares
+
+
+def are_shares(shares: ArrayLike) -> ArrayLike:
+    return (shares >= 0).all() & (abs(shares.sum() - 1) <= _SUM_TOLERANCE)
 
 
 def mean_probs(logits: Array, weights: Array) -> Array:

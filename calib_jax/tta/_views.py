@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from calib_jax._core.checks import as_float, check_count, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.sharding import with_automatic_axes
-from calib_jax._core.tensors import without_tensor
 from calib_jax._runtime.batches import in_batches
 from calib_jax._runtime.images import Images, as_float_images, check_images
+from calib_jax._runtime.rows import logits_in
 from calib_jax.augment import HeklerPolicy
 from calib_jax.base import Augment
 from calib_jax.tta._dense import warped_back
@@ -81,12 +81,6 @@ def as_views(views: Sequence[Augment]) -> tuple[Augment, ...]:
     if not isinstance(views, Sequence) or not all(map(callable, views)):
         raise TypeError(f"views must be a sequence of functions augment(key, image), such as flips(), got {views!r}.")
     return tuple(views)
-
-
-def logits_in(output: Any) -> Any:
-    """What a model returned, as an array: that may be a tensor, or hold one as `logits`."""
-    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-    return without_tensor(output)
 
 
 class ViewRunner:

@@ -13,6 +13,7 @@ import numpy as np
 import calib_jax as cj
 
 MODULES = (cj.calibrators, cj.metrics, cj.ensembles, cj.referral, cj.shift)
+NOT_PURE = ("fit_feature_reference", "fit_temperature_streamed")  # Python loops over batches
 # A value for each argument that has no default.
 REQUIRED: dict[str, Any] = {"trim": 1, "thresholds": np.array([0.3, 0.7], np.float32), "max_risk": 0.9}
 REQUIRED |= {"positive": 1, "min_sensitivity": 0.2, "min_specificity": 0.1, "alpha": 0.2}
@@ -131,7 +132,7 @@ ENTRIES = [
     Entry(name, function, takes_members=module is cj.ensembles)
     for module in MODULES
     for name in module.__all__
-    if inspect.isfunction(function := getattr(module, name)) and name != "fit_temperature_streamed"  # a Python loop
+    if inspect.isfunction(function := getattr(module, name)) and name not in NOT_PURE
 ]
 ENTRIES += [
     Entry("totals", totals),

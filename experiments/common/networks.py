@@ -49,8 +49,8 @@ class Network:
         return [self, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)] if files else self
 
 
-def trained_predictor(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> Callable:
-    """Train or resume `network`, and return `predict(images) -> [K, N, C]`. `source` identifies `dataset`."""
+def trained(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> tuple[nn.Module, Any]:
+    """Train or resume `network`, and return it with its members' stacked variables. `source` identifies `dataset`."""
     print(f"{name}: {network.members} x {network.architecture}", flush=True)
     model, mesh = network.model(len(dataset.class_names)), cj.parallel.make_mesh(network.members)
     # A member does not depend on the others, so a larger ensemble reuses a smaller one's checkpoints.
@@ -67,6 +67,13 @@ def trained_predictor(run: Run, name: str, source: Any, network: Network, datase
         members_at_once=network.members_at_once,
         mesh=mesh,
     )
+    return model, variables
+
+
+def trained_predictor(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> Callable:
+    """The `trained` network as `predict(images) -> [K, N, C]`."""
+    model, variables = trained(run, name, source, network, dataset)
+    mesh = cj.parallel.make_mesh(network.members)
     return cj.parallel.ensemble_predictor(model.apply, variables, mesh=mesh, members_at_once=network.members_at_once)
 
 

@@ -34,5 +34,6 @@ def hardware() -> dict[str, Any]:
 
 
 def versions(*extra: str) -> dict[str, str]:
-    packages = ("calib_jax", "jax", "flax", "optax", "numpy", *extra)
-    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    """Ours comes from the code: an editable install keeps the version at which it was installed."""
+    installed = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax", "numpy", *extra)}
+    return {"python": platform.python_version(), "calib_jax": calib_jax.__version__} | installed

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 # The columns that say what a row is about. The others hold measurements.
 _KEYS = {"dataset", "network", "set", "severity", "method", "pool", "members", "mixup", "tta", "setup", "rows"}
-_KEYS |= {"quantile", "threshold", "percent", "question", "baseline", "variant", "metric"}
+_KEYS |= {"quantile", "threshold", "percent", "question", "baseline", "variant", "metric", "shares", "draw"}
 
 
 def metric(name: str, num_bins: int) -> Callable:

@@ -30,6 +30,7 @@ class Study(NamedTuple):
     logits: Callable[[Run, Any], Any]
     tables: Callable[[Run, Any, Any], Tables]  # from the run, the preset and the logits
     figures: Callable[[Run, Any, Any, Tables], dict[str, Figure]]
+    across_seeds: Callable[[Any, list[Any]], Tables] | None = None  # from the preset and every seed's logits
 
 
 def main(study: Study, argv: Sequence[str] | None = None) -> None:
@@ -78,6 +79,8 @@ def _analyse(study: Study, preset: Any, runs: list[Run], logits: list[Any], resu
     by_seed = [study.tables(run, preset, each) for run, each in zip(runs, logits, strict=True)]
     folders = {results / f"seed_{run.seed}": tables for run, tables in zip(runs, by_seed, strict=True)}
     folders = {results: by_seed[0]} if len(runs) == 1 else folders | {results: over_seeds(by_seed)}
+    if study.across_seeds:
+        folders[results] |= study.across_seeds(preset, logits)
     figures = study.figures(runs[0], preset, logits[0], folders[results])
     _remove_earlier_outputs(results)
     written = []

@@ -69,7 +69,7 @@ class Preset:
 
 
 # Every network trains on the transforms that it meets in TTA.
-_FINE_TUNING = Recipe(
+FINE_TUNING = Recipe(
     epochs=10,
     batch_size=64,
     learning_rate=3e-4,
@@ -79,6 +79,7 @@ _FINE_TUNING = Recipe(
     mixup=0.0,
     augment=HeklerPolicy(),
 )
+FIRST_STAGE = ("backbone/conv1", "backbone/bn1", "backbone/layer1")
 _BILINEAR = HeklerPolicy(interpolation="bilinear")
 _NINE = (
     "resnet18",
@@ -97,7 +98,7 @@ def _paper() -> Preset:
     def networks(resize: int | None) -> tuple[Network, ...]:
         # ResNet-18 is also the ensemble for the questions that join the two papers.
         return tuple(
-            Network(name, _FINE_TUNING, 4 if name == "resnet18" else 1, True, resize, weights=f"timm/{name}.tv_in1k")
+            Network(name, FINE_TUNING, 4 if name == "resnet18" else 1, True, resize, weights=f"timm/{name}.tv_in1k")
             for name in _NINE
         )
 
@@ -111,12 +112,14 @@ def _paper() -> Preset:
 
 
 def _cpu() -> Preset:
-    stem = ("backbone/conv1", "backbone/bn1", "backbone/layer1")
-    recipe = replace(_FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=stem)
+    recipe = replace(FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=FIRST_STAGE)
     resnet = Network("resnet18", recipe, pretrained=True, resize=64)
     small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=HeklerPolicy()), members=4)
     skin = Network(
-        "resnet18", replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*stem, "backbone/layer2")), 2, True
+        "resnet18",
+        replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*FIRST_STAGE, "backbone/layer2")),
+        2,
+        True,
     )
     return Preset(
         (

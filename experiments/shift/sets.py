@@ -126,12 +126,12 @@ def corrupted_set(run: Run, data: Corrupted, name: str, severity: int) -> cj.dat
         return cj.data.load_corrupted(released, name, severity).take(first)
     clean = sides(run, data).test.take(first)
     return dataclasses.replace(
-        clean, images=np.asarray(_corrupt_all(run.key(name, severity), clean.images, name, severity))
+        clean, images=np.asarray(corrupt_all(run.key(name, severity), clean.images, name, severity))
     )
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _corrupt_all(key: jax.Array, images: jax.Array, name: str, severity: int) -> jax.Array:
+def corrupt_all(key: jax.Array, images: jax.Array, name: str, severity: int) -> jax.Array:
     def one(index: jax.Array, image: jax.Array) -> jax.Array:
         return cj.corruptions.corrupt(jax.random.fold_in(key, index), image, name, severity)
 
