@@ -30,6 +30,7 @@ _FEWEST_MISTAKES = 20  # NLL is carried by the mistakes: with fewer, a standard 
 _MISTAKES_TO_JUDGE = 100
 _WITH_A_MATRIX, _MOST_CLASSES_OF_A_MATRIX = ("matrix", "dirichlet", "structured-matrix"), 5000
 _MOST_SCORES = 2_000_000  # larger sets are compared on a random part
+_COSTLY_CLASSES = 300  # from here a Bayesian fit takes seconds, so one fit first shows whether five are worth making
 
 
 class Candidate(NamedTuple):
@@ -193,11 +194,13 @@ class _Comparison:
 
     def _should_average(self, bayesian: _Plan, simple: _Plan, mistakes: int) -> bool:
         """Folds with few mistakes judge worse than the average's own priors, as long as its rows are independent."""
-        gain, _ = self._gain(bayesian, simple)
         independent = len(self.labels) < 2 * (self.codes.max() + 1)
         if mistakes < _MISTAKES_TO_JUDGE and independent:
             return not self._beats(simple, bayesian) or mistakes < _FEWEST_MISTAKES
-        return gain > _WORTHWHILE * self._nll(simple)
+        needed = (1 - _WORTHWHILE) * self._nll(simple)
+        if self.logits.shape[-1] >= _COSTLY_CLASSES and self._nll_on_own_rows(bayesian) >= needed:
+            return False
+        return self._nll(bayesian) < needed
 
     def _other_pools(self, default: _Plan) -> list[_Plan]:
         if default.pool is None:
@@ -218,14 +221,20 @@ class _Comparison:
         if plan not in self.losses:
             losses = np.zeros(len(self.labels))
             for fold in np.unique(self.folds):
-                # Weights hide the fold, so all folds share one shape and one compilation.
                 held_out = self.folds == fold
-                log_probs = np.asarray(
-                    plan.fit(self.fits, self.logits, self.labels, self.weights * ~held_out)(self.logits)
-                )
-                losses[held_out] = -log_probs[held_out, self.labels[held_out]]
-            self.losses[plan] = np.minimum(losses, 100)  # a zero probability must not make all methods equal
+                losses[held_out] = self._losses_without(plan, held_out)[held_out]
+            self.losses[plan] = losses
         return self.losses[plan]
+
+    def _losses_without(self, plan: _Plan, held_out: np.ndarray) -> np.ndarray:
+        """Every row's loss. Weights hide the held-out rows from the fit, so all folds share one compilation."""
+        log_probs = np.asarray(plan.fit(self.fits, self.logits, self.labels, self.weights * ~held_out)(self.logits))
+        losses = -log_probs[np.arange(len(self.labels)), self.labels]
+        return np.minimum(losses, 100)  # a zero probability must not make all methods equal
+
+    def _nll_on_own_rows(self, plan: _Plan) -> float:
+        """This flatters a method: what does not gain here will not gain on held-out rows."""
+        return float(np.average(self._losses_without(plan, np.zeros(len(self.labels), bool)), weights=self.weights))
 
     def _gain(self, plan: _Plan, rival: _Plan) -> tuple[float, float]:
         """How much lower the plan's NLL is, and the standard error of that with groups as the unit."""

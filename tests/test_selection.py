@@ -19,6 +19,15 @@ def test_clear_evidence_earns_a_flexible_method():
     assert select_calibrator(logits + np.float32([[3, 0]]), labels).name == "bayesian"
 
 
+@pytest.mark.slow
+def test_with_many_classes_the_average_is_cross_validated_only_if_it_could_win():
+    logits, labels = synthetic(rows=2000, classes=300)
+    plain = select_calibrator(logits, labels)
+    assert plain.name == "temperature" and "bayesian" not in [candidate.name for candidate in plain.candidates]
+    biases = 4 * np.random.default_rng(1).standard_normal((1, 300), np.float32)
+    assert select_calibrator(logits + biases, labels).name == "bayesian"
+
+
 def test_few_rows_get_the_bayesian_average():
     assert select_calibrator(*synthetic()).name == "bayesian"
 
