@@ -67,6 +67,14 @@ def test_an_ensemble_takes_its_members_in_turn_only_on_a_cpu():
     assert_allclose([predict(rows), *by_both(predict, rows)], [weights] * 3)
 
 
+def test_the_default_calibrator_is_applied_without_a_loop_on_an_accelerator():
+    logits, labels = synthetic()
+    calibrator = cj.calibrators.fit_bayesian(logits, labels)
+    on_cpu, on_cuda = loops(lambda rows: calibrator(rows), logits)
+    assert on_cpu > 0 and on_cuda == 0
+    assert_allclose(*by_both(lambda rows: calibrator(rows), logits), atol=1e-4)
+
+
 def test_large_arrays_go_in_blocks_only_on_a_cpu():
     def tops(x):
         return in_row_blocks(lambda rows: rows.max(axis=1), x)

@@ -151,13 +151,14 @@ def test_mistakes_get_a_message_and_change_nothing(files, tmp_path, capsys, comm
 @pytest.mark.slow
 def test_demo(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--members", "2", "--epochs", "30"]) == 0
-    assert "pool-then-calibrate + TTA" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Clean, match: The test found no shift" in printed and "4. Audit" in printed
     results = pd.read_csv(tmp_path / "results.csv").set_index(["test_set", "method"])
-    assert results.shape == (10, 4) and results.accuracy["clean", "pooled"] > 0.8
-    assert results.ece["clean", "pool-then-calibrate"] < results.ece["clean", "pooled"] / 2
-    assert (
-        results.ece["clean", "pool-then-calibrate + TTA + adapt"] == results.ece["clean", "pool-then-calibrate + TTA"]
-    )
+    clean, shifted, pipeline = results.nll["clean"], results.nll["shifted"], "pool-then-calibrate + TTA"
+    assert results.shape == (14, 4) and clean[pipeline] < clean["pool-then-calibrate"] < clean["pooled"]
+    assert clean[pipeline] == clean[f"{pipeline} + adapt"] == clean[f"{pipeline} + match"]
+    assert shifted[f"{pipeline} + match"] < shifted[pipeline]
+    assert cj.load(tmp_path / "pipeline.npz").num_images == cj.load(tmp_path / "features.npz").counts.sum() == 500
     assert cj.load(tmp_path / "pipeline.npz").view_weights[3:] == (0, 0)  # a mirrored digit does harm
     assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1
     with Image.open(tmp_path / "reliability.png") as picture:

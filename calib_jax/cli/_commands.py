@@ -40,22 +40,19 @@ def demo(flags: argparse.Namespace) -> None:
         flush=True,
     )
     outcome = _demo.run(setup, flags.out, flags.members, flags.epochs, flags.seed)
-    print(f"\n1. Fit, on {len(setup.validation)} clean images.\n{outcome.pipeline}\n\n2. Predict.")
+    print(f"\n1. Fit on {len(setup.validation)} clean images, and certify on {len(setup.certifying)} more.")
+    print(f"{outcome.pipeline}\n\n2. Meet a site, without its labels: adapt the predictions, or match the features.")
+    print(f"Shifted images have {' and '.join(_demo.SHIFTS)} at severity {setup.severity}.")
+    for name, site in outcome.sites.items():
+        print(f"{name.capitalize()}, adapt: {site.adapted.adaptation}\n{name.capitalize()}, match: {site.matched}")
+    print("\n3. Compare. Every calibrator had the same labels. A single model is the mean over the members.")
     cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in outcome.rows]
     print(in_columns([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2))
-    print(f"Single model: the mean over members. Shifted: {', '.join(_demo.SHIFTS)} at severity {_demo.SEVERITY}.")
-    print("\n3. Adapt, without labels.")
-    for name, adapted in outcome.adapted.items():
-        print(f"{name.capitalize()}: {adapted.adaptation}")
-    print("\n4. Decide, with the pipeline as fitted. An adapted one drops its certificate, which was for clean images.")
-    for name, (share, errors) in outcome.accepted.items():
-        print(
-            f"{name.capitalize()}: "
-            + (f"{share:.0%} accepted, with {errors:.1%} errors." if share else "all referred.")
-        )
-    print(
-        f"\n5. Save. Wrote pipeline.npz, calibrator.npz (without views), results.csv and reliability.png in {flags.out}"
-    )
+    print("The first pool-then-calibrate uses temperature scaling. The later ones use the Bayesian average.")
+    print("\n4. Audit the certificate of step 1, which was made for clean images, with the test labels.")
+    for name, site in outcome.sites.items():
+        print(f"{name.capitalize()}: {site.accepted:.0%} accepted. {site.audit}")
+    print(f"\n5. Save. {flags.out} has pipeline.npz, calibrator.npz, features.npz, results.csv and reliability.png.")
 
 
 def check(flags: argparse.Namespace) -> None:

@@ -1,8 +1,7 @@
-"""The main job, end to end: train a mixup ensemble, then fit, predict, adapt, decide and save."""
+"""The main job, end to end: train a mixup ensemble, then fit, certify, adapt, audit and save."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,115 +9,160 @@ import jax
 import numpy as np
 
 from calib_jax import augment, corruptions, data, ensembles, metrics, models, parallel, plots, referral, training, tta
+from calib_jax._core.audit import Audit
 from calib_jax._io.atomic import write_text
 from calib_jax._io.saved import save
+from calib_jax.calibrators import fit_bayesian
 from calib_jax.pipeline import Pipeline, fit_pipeline
 from calib_jax.plots._figures import panels, save_png
+from calib_jax.shift import Matched, fit_feature_reference
 
-SHIFTS, SEVERITY = ("gaussian_noise", "gaussian_blur", "motion_blur", "contrast"), 4
-_HELD_OUT = 500
+SHIFTS = ("gaussian_blur", "contrast")
+_HELD_OUT, _MOST_TO_MATCH, _BATCH = 500, 500, 100
 _METRICS = {name: metrics.METRICS[name].function for name in ("accuracy", "ece", "nll", "brier")}
+_VIEWS = augment.flips_and_shifts()
 
 
 class Setup(NamedTuple):
     train: data.ImageSet
-    validation: data.ImageSet
+    validation: data.ImageSet  # for every calibrator
+    certifying: data.ImageSet  # for the decision alone
     test: data.ImageSet
     recipe: training.Recipe
     max_risk: float
+    severity: int  # of the shift
+
+
+class AtSite(NamedTuple):
+    methods: dict[str, Any]  # each is one or more sets of predictions, whose scores are averaged
+    adapted: Pipeline
+    matched: Matched
+    accepted: float  # the share that the decision accepts
+    audit: Audit
 
 
 class Outcome(NamedTuple):
     rows: list[dict[str, Any]]
     pipeline: Pipeline
-    adapted: dict[str, Pipeline]  # by test set
-    accepted: dict[str, tuple[float, float]]  # by test set: the share that the decision accepts, and its error rate
+    sites: dict[str, AtSite]
 
 
 def digits(seed: int) -> Setup:
+    """Off centre and with few to train on, so that the networks err on about one in ten, as most models do."""
     from sklearn.datasets import load_digits
 
-    source = load_digits()
-    images = jax.image.resize(source.images[..., None] / 16, (len(source.images), 16, 16, 1), "bilinear")
-    everything = data.ImageSet(np.asarray(images), source.target, tuple("0123456789"))
-    train, validation, test = data.split(everything, (150, _HELD_OUT, len(everything) - 150 - _HELD_OUT), seed=seed)
+    source, rng = load_digits(), np.random.default_rng(seed)
+    enlarged = np.asarray(jax.image.resize(source.images / 16, (len(source.images), 12, 12), "bilinear"))
+    corners = rng.integers(5, size=(len(enlarged), 2))
+    images = [np.pad(x, ((top, 4 - top), (left, 4 - left))) for x, (top, left) in zip(enlarged, corners, strict=True)]
+    everything = data.ImageSet(np.stack(images)[..., None], source.target, tuple("0123456789"))
+    train, validation, certifying, test = data.split(everything, (60, _HELD_OUT, 400, 837), seed=seed)
     policy = augment.HeklerPolicy(flip_prob=0.0)  # a mirrored digit is not that digit
-    return Setup(train, validation, test, training.Recipe(augment=policy), max_risk=0.05)
+    return Setup(train, validation, certifying, test, training.Recipe(augment=policy), max_risk=0.05, severity=1)
 
 
 def from_folder(folder: Path, seed: int) -> Setup:
     if not all((folder / name).is_file() for name in ("train.npz", "test.npz")):
         raise FileNotFoundError(f"{folder} must hold train.npz and test.npz, each with the arrays 'image' and 'label'.")
-    available, test = data.load_npz(folder / "train.npz"), data.load_npz(folder / "test.npz")
-    if available.class_names != test.class_names or available.images.shape[1:] != test.images.shape[1:]:
+    available, unseen = data.load_npz(folder / "train.npz"), data.load_npz(folder / "test.npz")
+    classes = len(unseen.class_names)
+    if available.class_names != unseen.class_names or available.images.shape[1:] != unseen.images.shape[1:]:
         raise ValueError(f"train.npz and test.npz in {folder} must have the same classes and image size.")
-    most = int(np.bincount(available.labels, minlength=len(test.class_names)).min()) * len(test.class_names)
-    chosen = data.balanced_subset(available, max(min(950 + _HELD_OUT, most), 3 * len(test.class_names)), seed=seed)
+    most = int(np.bincount(available.labels, minlength=classes).min()) * classes
+    chosen = data.balanced_subset(available, max(min(950 + _HELD_OUT, most), 3 * classes), seed=seed)
     train, validation = data.split(chosen, (950, _HELD_OUT), seed=seed)
+    share = min(_HELD_OUT / len(unseen), 1 / 3)
+    certifying, test = data.split(unseen, (share, 1 - share), seed=seed)
     recipe = training.Recipe(augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4))
-    return Setup(train, validation, test, recipe, max_risk=0.25)
+    return Setup(train, validation, certifying, test, recipe, max_risk=0.25, severity=3)
 
 
-def trained(setup: Setup, members: int, epochs: int, seed: int, **options: Any) -> Callable:
-    """The ensemble, as `predict`."""
-    model = models.create("small_cnn", len(setup.train.class_names))
-    key, recipe = jax.random.split(jax.random.key(seed), 3)[0], dataclasses.replace(setup.recipe, epochs=epochs)
-    variables = training.train_ensemble(
-        key, model, setup.train.images, setup.train.labels, recipe, num_members=members, **options
-    )
-    return parallel.ensemble_predictor(model.apply, variables)
+class _Home:
+    """The ensemble, and all that is fitted on clean images."""
+
+    def __init__(self, setup: Setup, members: int, epochs: int, seed: int) -> None:
+        train, validation, certifying = setup.train, setup.validation, setup.certifying
+        train_key, self.shift_key, self.view_key = jax.random.split(jax.random.key(seed), 3)
+        self.model = models.create("small_cnn", len(train.class_names))
+        recipe = dataclasses.replace(setup.recipe, epochs=epochs)
+        self.variables = training.train_ensemble(
+            train_key, self.model, train.images, train.labels, recipe, num_members=members
+        )
+        # Every row of the table reads the same forward passes, so the pipeline gets them as cached logits.
+        logits = self.view_logits(self.variables, validation.images)
+        self.without_views = ensembles.fit_pool_then_calibrate(logits[0], validation.labels)
+        self.bayesian = ensembles.fit_pool_then_calibrate(logits[0], validation.labels, fit=fit_bayesian)
+        self.undecided = fit_pipeline(None, logits, validation.labels, views=_VIEWS, seed=seed)
+        self.pipeline = self.undecided.with_decision(
+            functools.partial(referral.certify, max_risk=setup.max_risk),
+            None,
+            self.view_logits(self.variables, certifying.images),
+            certifying.labels,
+        )
+        self.features = fit_feature_reference(
+            self.model, self.variables, validation.images, validation.labels, batch_size=_BATCH
+        )
+
+    def view_logits(self, variables: Any, images: Any) -> Any:
+        predict = parallel.ensemble_predictor(self.model.apply, variables)
+        return tta.view_logits(self.view_key, predict, images, views=_VIEWS, batch_size=_BATCH)
+
+    def meet(self, images: Any, labels: np.ndarray) -> AtSite:
+        """The labels serve the audit alone."""
+        logits = self.view_logits(self.variables, images)
+        adapted = self.undecided.adapt(None, logits)
+        matched = self.features.match(self.model, self.variables, images[:_MOST_TO_MATCH], batch_size=_BATCH)
+        matched_logits = self.view_logits(matched.variables, images) if matched.shifted else logits
+        calibrated = self.pipeline(None, logits, check_drift=False)
+        methods = {
+            "single model": logits[0],
+            "pooled": [ensembles.mean_pool(logits[0])],
+            "pool-then-calibrate": [self.without_views(logits[0])],
+            "pool-then-calibrate (Bayesian)": [self.bayesian(logits[0])],
+            "pool-then-calibrate + TTA": [calibrated],
+            "pool-then-calibrate + TTA + adapt": [adapted(None, logits, check_drift=False)],
+            "pool-then-calibrate + TTA + match": [self.undecided(None, matched_logits, check_drift=False)],
+        }
+        decision = self.pipeline.decision
+        accepted = float(np.mean(decision.accepts(calibrated)))
+        return AtSite(methods, adapted, matched, accepted, decision.audit(calibrated, labels))
 
 
 def run(setup: Setup, out: Path, members: int, epochs: int, seed: int) -> Outcome:
-    """Write results.csv, reliability.png, pipeline.npz and calibrator.npz under `out`."""
+    """Write results.csv, reliability.png, pipeline.npz, calibrator.npz and features.npz under `out`."""
     out.mkdir(parents=True, exist_ok=True)
-    _, shift_key, view_key = jax.random.split(jax.random.key(seed), 3)
-    # Every row of the table reads the same forward passes, so the pipeline gets them as cached logits.
-    views, predict = augment.flips_and_shifts(), trained(setup, members, epochs, seed)
-    view_logits = functools.partial(tta.view_logits, view_key, predict, views=views, batch_size=100)
-    validation, labels = view_logits(setup.validation.images), setup.test.labels
-    decision = functools.partial(referral.certify, max_risk=setup.max_risk)
-    pipeline = fit_pipeline(None, validation, setup.validation.labels, views=views, decision=decision, seed=seed)
-    without_views = ensembles.fit_pool_then_calibrate(validation[0], setup.validation.labels)
-    outcome = Outcome([], pipeline, {}, {})
-    figure, axes = panels(1, 2, width=4.5, height=4, sharey=True)
-    for ax, name in zip(axes[0], ("clean", "shifted"), strict=True):
-        logits = view_logits(setup.test.images if name == "clean" else shifted(shift_key, setup.test.images))
-        outcome.adapted[name] = dataclasses.replace(pipeline, decision=None, dropped_decision=True).adapt(None, logits)
-        calibrated = np.asarray(pipeline(None, logits, check_drift=False))
-        # Each method is one or more sets of predictions, whose scores are averaged.
-        methods: dict[str, Any] = {
-            "single model": logits[0],
-            "pooled": [ensembles.mean_pool(logits[0])],
-            "pool-then-calibrate": [without_views(logits[0])],
-            "pool-then-calibrate + TTA": [calibrated],
-            "pool-then-calibrate + TTA + adapt": [outcome.adapted[name](None, logits, check_drift=False)],
-        }
-        for method, sets in methods.items():
-            scores = {key: float(np.mean([metric(z, labels) for z in sets])) for key, metric in _METRICS.items()}
-            outcome.rows.append({"test_set": name, "method": method} | scores)
-            plots.reliability(
-                ax, np.concatenate(sets), np.tile(labels, len(sets)), min_count=10 * len(sets), label=method
-            )
+    home, (images, labels) = _Home(setup, members, epochs, seed), (setup.test.images, setup.test.labels)
+    shifted = _shifted(home.shift_key, images, setup.severity)
+    sites = {"clean": home.meet(images, labels), "shifted": home.meet(shifted, labels)}
+    rows = [
+        {"test_set": name, "method": method}
+        | {key: float(np.mean([metric(z, labels) for z in sets])) for key, metric in _METRICS.items()}
+        for name, site in sites.items()
+        for method, sets in site.methods.items()
+    ]
+    _draw(sites, labels, out / "reliability.png")
+    save(out / "pipeline.npz", home.pipeline)
+    save(out / "calibrator.npz", home.without_views)
+    save(out / "features.npz", home.features)
+    cells = ([f"{x:.5f}" if isinstance(x, float) else x for x in row.values()] for row in rows)
+    write_text(out / "results.csv", "".join(",".join(map(str, line)) + "\n" for line in (list(rows[0]), *cells)))
+    return Outcome(rows, home.pipeline, sites)
+
+
+def _shifted(key: jax.Array, images: Any, severity: int) -> np.ndarray:
+    """As from a site whose camera is out of focus and flat in contrast."""
+    for name in SHIFTS:
+        corrupt = functools.partial(corruptions.corrupt, name=name, severity=severity)
+        images = jax.vmap(corrupt)(jax.random.split(key, len(images)), images)
+    return np.asarray(images)
+
+
+def _draw(sites: dict[str, AtSite], labels: np.ndarray, path: Path) -> None:
+    figure, axes = panels(1, len(sites), width=4.5, height=4.6, sharey=True)
+    for ax, (name, site) in zip(axes[0], sites.items(), strict=True):
+        for method, sets in site.methods.items():
+            logits, truth = np.concatenate(sets), np.tile(labels, len(sets))
+            plots.reliability(ax, logits, truth, num_bins=10, min_count=10 * len(sets), label=method)
         ax.set_title(f"{name.capitalize()} test images")
-        accepted = np.asarray(pipeline.decision.accepts(calibrated))
-        mistakes = np.sum(accepted & (calibrated.argmax(axis=1) != labels))
-        outcome.accepted[name] = accepted.mean(), mistakes / max(accepted.sum(), 1)
-    axes[0, 0].legend(frameon=False, loc="lower right", fontsize="small")
-    save_png(figure, out / "reliability.png")
-    save(out / "pipeline.npz", pipeline)
-    save(out / "calibrator.npz", without_views)
-    cells = ([f"{x:.5f}" if isinstance(x, float) else x for x in row.values()] for row in outcome.rows)
-    write_text(out / "results.csv", "".join(",".join(line) + "\n" for line in (list(outcome.rows[0]), *cells)))
-    return outcome
-
-
-def shifted(key: jax.Array, images: Any, names: Sequence[str] = SHIFTS, severity: int = SEVERITY) -> np.ndarray:
-    """The images under each of the corruptions in turn."""
-    keys, result = jax.random.split(key, len(images)), np.empty(images.shape, np.float32)
-    for first, name in enumerate(names[: len(images)]):
-        rows = slice(first, None, len(names))
-        result[rows] = jax.vmap(functools.partial(corruptions.corrupt, name=name, severity=severity))(
-            keys[rows], images[rows]
-        )
-    return result
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=2)
+    save_png(figure, path)

@@ -49,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub._negative_number_matcher = re.compile(r"-\.?\d")  # so that a list such as -1,9 is a value, not a flag
         return sub
 
-    demo = command("demo", "Train a small mixup ensemble, then fit a pipeline, predict, adapt, decide and save.")
+    demo = command("demo", "Train a small mixup ensemble, then fit a pipeline, certify, adapt, audit and save.")
     demo.add_argument("--data", type=Path, metavar="DIR", help="holds train.npz and test.npz (default: digits)")
     demo.add_argument("--out", type=Path, default=Path("demo-output"), metavar="DIR", help="default: %(default)s")
     demo.add_argument("--members", type=int, default=5, help="default: %(default)s")

@@ -1,4 +1,4 @@
-"""What views gain and cost on the CIFAR-10 demo's networks. It also writes corrupted logits for `new_site`."""
+"""What views gain and cost on five small CIFAR-10 networks."""
 
 import argparse
 import functools
@@ -11,12 +11,10 @@ import jax
 import numpy as np
 
 import calib_jax as cj
-from calib_jax.cli import _demo
+from experiments.benchmarks import small_ensemble
 
 _KEY, _BATCH = jax.random.key(0), 100
-_TEST_IMAGES, _CORRUPTED_IMAGES, _TIMED_IMAGES = 4000, 2000, 1000
-_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "motion_blur", "fog", "contrast", "pixelate")
-_SEVERITIES = (3, 5)
+_TEST_IMAGES, _TIMED_IMAGES = 4000, 1000
 
 
 def _change(before: Any, after: Any, labels: Any, *, weights: Any) -> Any:
@@ -71,30 +69,19 @@ def _time_over_forward_passes(predict: Callable, validation: cj.data.ImageSet, t
     print(f"Time over {pipeline.num_passes} passes: {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
-def _corrupted_logits(predict: Callable, validation: cj.data.ImageSet, test: cj.data.ImageSet, path: Path) -> None:
-    def logits(images: Any) -> np.ndarray:
-        return np.asarray(cj.tta.view_logits(_KEY, predict, images, views=(), batch_size=_BATCH))[0, 0]
-
-    clean, labels = test.images[:_CORRUPTED_IMAGES], test.labels[:_CORRUPTED_IMAGES]
-    shifted = [logits(_demo.shifted(_KEY, clean, [name], level)) for name in _CORRUPTIONS for level in _SEVERITIES]
-    arrays: dict[str, Any] = {"val": logits(validation.images), "val_labels": validation.labels, "labels": labels}
-    np.savez(path, clean=logits(clean), shifted=shifted, **arrays)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds CIFAR-10 as train.npz and test.npz")
-    parser.add_argument("--out", type=Path, required=True, help="for checkpoints and logits; resumes")
+    parser.add_argument("--out", type=Path, required=True, help="for checkpoints; resumes")
     parser.add_argument("--only-time", action="store_true", help="measure the time alone")
     flags = parser.parse_args()
-    setup = _demo.from_folder(flags.data, seed=0)
-    trained = functools.partial(_demo.trained, setup, epochs=80, seed=0, checkpoint_dir=flags.out / "checkpoints")
-    parts, first = (setup.validation, setup.test.take(slice(_TEST_IMAGES))), trained(members=1)
+    train, validation, test = small_ensemble.sides(flags.data)
+    trained = functools.partial(small_ensemble.trained, train, flags.out)
+    parts, first = (validation, test.take(slice(_TEST_IMAGES))), trained(members=1)
     if not flags.only_time:
         print("| Views | NLL with TS alone | Change, with its paired 95% interval | Relative |")
         _default_views(trained(members=5), *parts)
         _algorithm_1(first, *parts)
-        _corrupted_logits(first, *parts, flags.out / "cifar10_demo_member.npz")
     _time_over_forward_passes(first, *parts)
 
 

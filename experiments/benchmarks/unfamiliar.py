@@ -1,4 +1,4 @@
-"""How well each score tells CIFAR-100 images from CIFAR-10's, for the CIFAR-10 demo's networks."""
+"""How well each score tells CIFAR-100 images from CIFAR-10's, for five small networks."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import calib_jax as cj
-from calib_jax.cli import _demo
+from experiments.benchmarks import small_ensemble
 
 
 def main() -> None:
@@ -15,11 +15,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="holds cifar10/ and cifar100/, each with train.npz and test.npz")
     parser.add_argument("--out", type=Path, required=True, help="for checkpoints, which main_job shares; resumes")
     flags = parser.parse_args()
-    setup, other = _demo.from_folder(flags.data / "cifar10", seed=0), cj.data.load_npz(flags.data / "cifar100/test.npz")
-    predict = _demo.trained(setup, members=5, epochs=80, seed=0, checkpoint_dir=flags.out / "checkpoints")
+    train, _, familiar = small_ensemble.sides(flags.data / "cifar10")
+    other = cj.data.load_npz(flags.data / "cifar100/test.npz")
+    predict = small_ensemble.trained(train, flags.out, members=5)
     logits = [
         np.asarray(cj.tta.view_logits(jax.random.key(0), predict, part.images, views=(), batch_size=100)[0])
-        for part in (setup.test, other)
+        for part in (familiar, other)
     ]
 
     def detection(score: str, members: slice) -> tuple:
