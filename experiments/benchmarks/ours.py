@@ -104,21 +104,13 @@ def inference_ours(_: np.ndarray) -> Contender:
 
 
 def training_ours(images: np.ndarray) -> Contender:
-    """The loop's own step, because a whole `train_ensemble` call also recomputes BatchNorm's statistics."""
-    from calib_jax.training._ensemble import mixup_loss
-    from calib_jax.training._group import Group
-    from calib_jax.training._member import Member
-    from calib_jax.training._networks import Linen
-
+    """A whole call, which ends by recomputing BatchNorm's statistics."""
     model = cj.models.create("resnet18", 1000)
-    recipe = cj.training.Recipe(learning_rate=0.0, mixup=0.0, augment=cj.augment.compose())
-    group = Group(Member(Linen(model), recipe, mixup_loss, steps=1000), 1, None)
-    state = group.member.start(jax.random.key(0), images[:1], cj.models.load_pretrained(model, keep_head=True))  # type: ignore[arg-type]
+    initial, labels = cj.models.load_pretrained(model, keep_head=True), np.arange(len(images))
+    recipe = cj.training.Recipe(epochs=1, batch_size=64, learning_rate=0.0, mixup=0.0, augment=cj.augment.compose())
 
     def run(images: Any) -> Any:
-        nonlocal state
-        for start in range(0, len(images), 64):
-            state, loss = group.step(state, images[start : start + 64], np.arange(64, dtype=np.int32), 0)
-        return wait((state, loss))[1]
+        key = jax.random.key(0)
+        return cj.training.train_ensemble(key, model, images, labels, recipe, initial=initial, progress=False)
 
-    return Contender(run, float)
+    return Contender(run, lambda variables: variables["batch_stats"]["backbone"]["bn1"]["mean"][0])

@@ -218,15 +218,15 @@ def inference_torch(_: np.ndarray) -> Contender:
 
 def training_torch(_: np.ndarray) -> Contender:
     model = _resnet18().train()
-    # A rate of 0 does all the work of a step while keeping the two sides' losses comparable.
+    # A rate of 0 does all the work of a step while keeping the two sides' statistics comparable.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9, nesterov=True, weight_decay=2e-3)
 
-    def run(images: torch.Tensor) -> float:
+    def run(images: torch.Tensor) -> torch.Tensor:
         for batch in images.split(64):
             optimizer.zero_grad()
-            loss = functional.cross_entropy(model(normalised(batch)), torch.arange(64))
-            loss.backward()
+            functional.cross_entropy(model(normalised(batch)), torch.arange(64)).backward()
             optimizer.step()
-        return loss.item()
+        torch.optim.swa_utils.update_bn(map(normalised, images.split(64)), model)
+        return model.bn1.running_mean
 
-    return Contender(run, float)
+    return Contender(run, np.asarray)
