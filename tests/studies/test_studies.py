@@ -59,6 +59,17 @@ def test_the_shift_study_runs_with_a_users_parts_and_two_seeds(shared, tmp_path,
     assert_allclose([table.nll, table.nll_seed_sd], [np.mean(each, axis=0), np.std(each, axis=0, ddof=1)], atol=2e-4)
 
 
+@pytest.mark.slow
+def test_the_study_of_sites_compares_every_remedy_with_leaving_alone(shared, tmp_path):
+    succeeds("-m", "experiments.shift.sites", "--preset", "smoke", "--data", shared, "--out", tmp_path, "--only", "1")
+    summary, sites = (pd.read_csv(tmp_path / "results" / f"{name}.csv") for name in ("summary", "sites"))
+    nll = sites.pivot(index="set", columns="method", values="nll")
+    changes = summary.pivot(index="set", columns="method", values="nll_change_percent")
+    assert nll.shape == (3, 7) and (tmp_path / "results" / "summary.png").exists()
+    assert_allclose(changes, 100 * (nll.div(nll.TS, axis=0) - 1), atol=0.1)
+    assert changes["feature matching"]["Vienna"] == 0  # which is home
+
+
 def test_the_cache_follows_settings_seed_and_data(tmp_path):
     run, calls = cache.Run(tmp_path, tmp_path, 0), []
     network = ensemble_presets.PRESETS["cpu"].tasks[0].network
