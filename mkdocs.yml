@@ -48,6 +48,7 @@ nav:
       - Welcome: index.md
       - concepts.md
       - choosing.md
+      - demo.md
   - Calibrating:
       - guides/calibrate.md
       - guides/few-labels.md
@@ -62,7 +63,6 @@ nav:
       - decisions.md
       - audits.md
       - guides/new-site.md
-      - new-site.md
       - shipping.md
   - Methods and evidence:
       - methods.md

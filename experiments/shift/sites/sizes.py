@@ -18,7 +18,7 @@ _SCORED = 200
 
 
 def changes(run: Run, task: Task, corrupted: Corrupted) -> Iterator[list[tuple[bool, float]]]:
-    """For each corruption and size: whether the test fired, and the change in NLL on images that the match never saw."""
+    """For each corruption and size: whether the test fired, and the change in NLL on other images of the site."""
     sides, network = sets.sides(run, task.data), stages.trained(run, task)
     at_home = stages.predictions(run, *network, sides.validation.images)[0]
     calibrator = cj.calibrators.fit_temperature(at_home, sides.validation.labels)
