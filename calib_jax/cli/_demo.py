@@ -88,31 +88,31 @@ class _Home:
         self.variables = training.train_ensemble(
             train_key, self.model, train.images, train.labels, recipe, num_members=members
         )
+        self.predict = parallel.ensemble_predictor(self.model.apply, self.variables)
         # Every row of the table reads the same forward passes, so the pipeline gets them as cached logits.
-        logits = self.view_logits(self.variables, validation.images)
+        logits = self.view_logits(self.predict, validation.images)
         self.without_views = ensembles.fit_pool_then_calibrate(logits[0], validation.labels)
         self.bayesian = ensembles.fit_pool_then_calibrate(logits[0], validation.labels, fit=fit_bayesian)
         self.undecided = fit_pipeline(None, logits, validation.labels, views=_VIEWS, seed=seed)
         self.pipeline = self.undecided.with_decision(
             functools.partial(referral.certify, max_risk=setup.max_risk),
             None,
-            self.view_logits(self.variables, certifying.images),
+            self.view_logits(self.predict, certifying.images),
             certifying.labels,
         )
         self.features = fit_feature_reference(
             self.model, self.variables, validation.images, validation.labels, batch_size=_BATCH
         )
 
-    def view_logits(self, variables: Any, images: Any) -> Any:
-        predict = parallel.ensemble_predictor(self.model.apply, variables)
+    def view_logits(self, predict: Any, images: Any) -> Any:
         return tta.view_logits(self.view_key, predict, images, views=_VIEWS, batch_size=_BATCH)
 
     def meet(self, images: Any, labels: np.ndarray) -> AtSite:
         """The labels serve the audit alone."""
-        logits = self.view_logits(self.variables, images)
+        logits = self.view_logits(self.predict, images)
         adapted = self.undecided.adapt(None, logits)
         matched = self.features.match(self.model, self.variables, images[:_MOST_TO_MATCH], batch_size=_BATCH)
-        matched_logits = self.view_logits(matched.variables, images) if matched.shifted else logits
+        matched_logits = self.view_logits(matched, images) if matched.shifted else logits
         calibrated = self.pipeline(None, logits, check_drift=False)
         methods = {
             "single model": logits[0],

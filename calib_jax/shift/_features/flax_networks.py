@@ -77,6 +77,9 @@ class FlaxNetwork:
     def __init__(self, program: Program, arrays: dict) -> None:
         self.program, self.arrays, self.most_rows = program, jax.tree.map(jnp.asarray, arrays), 0
 
+    def copy(self) -> "FlaxNetwork":
+        return FlaxNetwork(self.program, self.arrays)
+
     def running(self) -> dict[str, Running]:
         found = {
             layer: Running(*(np.asarray(self.arrays[place], np.float32) for place in self.program.places(layer)))

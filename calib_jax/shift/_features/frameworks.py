@@ -18,7 +18,7 @@ from calib_jax.shift._features.matched import Matched
 
 class Members(NamedTuple):
     networks: Sequence[Any]  # each a `Network`
-    as_predict: Callable[[], Matched]  # of the networks as they are by then
+    as_predict: Callable[[list], Matched]  # the mean of versions of those networks, with the most matched last
     is_pytorch: bool = False
 
 
@@ -34,11 +34,11 @@ def members(model: Any, variables: Any) -> Members:
         from calib_jax.shift._features.torch_networks import MatchedModule, TorchNetwork
 
         copies = [TorchNetwork(module) for module, _ in pairs]
-        return Members(copies, lambda: MatchedModule(copies, is_list), is_pytorch=True)
+        return Members(copies, lambda versions: MatchedModule(versions, is_list), is_pytorch=True)
     parts = [_split(*pair) for pair in pairs]
     stacked = None if is_list else members_of(*parts[0])
     networks = stacked or [FlaxNetwork(*part) for part in parts]
-    return Members(networks, lambda: MatchedFlax(networks, is_list, stacked is not None))
+    return Members(networks, lambda versions: MatchedFlax(versions, is_list, stacked is not None))
 
 
 def _pairs(model: Any, variables: Any) -> list[tuple[Any, Any]]:
@@ -65,8 +65,8 @@ def _split(module: Any, variables: Any) -> tuple[Program, dict]:
 
 
 class MatchedFlax(Matched):
-    def __init__(self, networks: list[FlaxNetwork], is_list: bool, is_stacked: bool) -> None:
-        self._networks, self._is_ensemble = networks, is_list or is_stacked
+    def __init__(self, versions: list[list[FlaxNetwork]], is_list: bool, is_stacked: bool) -> None:
+        self._versions, self._is_ensemble, networks = versions, is_list or is_stacked, versions[-1]
         if is_list:
             self.model, self.variables = map(list, zip(*(x.program.rebuilt(x.arrays) for x in networks), strict=True))
         else:
@@ -75,5 +75,6 @@ class MatchedFlax(Matched):
             self.model, self.variables = networks[0].program.rebuilt(together)
 
     def __call__(self, batch: Any) -> Any:
-        outputs = [network(as_given_to_model(batch)) for network in self._networks]
-        return jnp.stack([logits_in(output) for output in outputs]) if self._is_ensemble else outputs[0]
+        batch = as_given_to_model(batch)
+        mean = jnp.array([[logits_in(member(batch)) for member in members] for members in self._versions]).mean(axis=0)
+        return mean if self._is_ensemble else mean[0]

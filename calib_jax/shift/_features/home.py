@@ -18,7 +18,7 @@ _SAME_WEIGHTS = 5e-3  # a cast to half precision changes an array's norm by less
 
 @register("feature_moments")
 class Home:
-    """One member's features on the validation set, at the first half of its BatchNorm layers."""
+    """One member's features on the validation set, at each of its BatchNorm layers."""
 
     by_class: tuple[ArrayLike, ...]  # for each layer, the moments [C, 2, channels] of its input
     scatter: tuple[ArrayLike, ...]  # and their variance [2, channels] between the images of a class
@@ -50,11 +50,10 @@ class HomeTotals:
                 "This network has no BatchNorm layer with running statistics of its own, so its features cannot be "
                 "matched. Adapt its predictions instead, with shift.fit_reference or a pipeline's adapt."
             )
-        matched = layers[: max(len(layers) // 2, _FEWEST_LAYERS)]
-        self.network, self.layers = network, {layer: running[layer] for layer in matched}
+        self.network, self.layers = network, {layer: running[layer] for layer in layers}
         self.num_early = min(max(len(layers) // 4, _FEWEST_LAYERS), len(layers))
-        self.sums = {layer: np.zeros((classes, 2, len(running[layer].mean))) for layer in matched}
-        self.squares = {layer: np.zeros((2, len(running[layer].mean))) for layer in matched}
+        self.sums = {layer: np.zeros((classes, 2, len(running[layer].mean))) for layer in layers}
+        self.squares = {layer: np.zeros((2, len(running[layer].mean))) for layer in layers}
 
     def add(self, batch: Any, labels: np.ndarray, first_row: int) -> None:
         for layer, moments in finite_moments(self.network, batch, self.layers, first_row).items():

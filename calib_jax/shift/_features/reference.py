@@ -46,24 +46,24 @@ class FeatureReference:
     ) -> Matched:
         """Adapt a copy of the network to a new site's images, which need no labels.
 
-        If a test finds that the images differ by more than their class shares, the first half of the BatchNorm layers
-        get new running statistics. Under them, the site's features look as the validation set's would at the site's
-        class shares. Otherwise nothing changes. A decision's guarantee does not carry over either way, and a pipeline
-        that has one warns when it is called with the result.
+        If a test finds that the images differ by more than their class shares, the BatchNorm layers get new running
+        statistics. Under them, the site's features look as the validation set's would at the site's class shares.
+        Otherwise nothing changes. A decision's guarantee does not carry over either way, and a pipeline that has one
+        warns when it is called with the result.
 
         Args:
             model: as given to `fit_feature_reference`. It is not changed.
             variables: likewise.
             new_images: a random sample of the site's, prepared like the validation images; fewer than 32 get a
                 warning. They are read many times, so what a generator yields is kept in memory.
-            shares: the site's class shares [C], if you know them. That is safer and several times quicker than the
+            shares: the site's class shares [C], if you know them. That is safer and quicker than the
                 default, which estimates them. They guide the match only, and add no bias to the predictions.
             batch_size: images in each forward pass. The result does not depend on it.
             progress: show a bar on long runs.
 
         Returns:
-            A `Matched`: `predict(batch)` gives logits [B, C], or [K, B, C] for an ensemble, in one forward pass a
-            member. Give it to the pipeline or the calibrator that was fitted at home.
+            A `Matched`: `predict(batch)` gives logits [B, C], or [K, B, C] for an ensemble. Give it to the pipeline
+            or the calibrator that was fitted at home. After a shift it takes three forward passes a member.
         """
         counts = np.asarray(self.counts, float)
         stated = None if shares is None else np.asarray(as_stated_shares(shares, len(counts)), float)
@@ -71,12 +71,12 @@ class FeatureReference:
         self._check_networks(members.networks)
         with progress_bar("Matching features", None, progress) as bar:
             site = Site(self.homes, members.networks, batches, bar.update)
-            found, used = site.test(counts), None
+            found, used, versions = site.test(counts), None, [members.networks]
             _warn_if_few(found.num_images)
             if found.statistic > LIMIT:
                 used = site.estimate_shares(counts, np.asarray(self.mean_probs)) if stated is None else stated
-                site.match(used / used.sum())
-        predict = members.as_predict()
+                versions = site.match(used / used.sum())
+        predict = members.as_predict(versions)
         predict.shifted, predict.statistic, predict.shares = used is not None, found.statistic, used
         predict._num_images = found.num_images
         # Rounded, so that the same images get the same mark on another machine.

@@ -30,6 +30,7 @@ class Site:
         self, homes: Sequence[Home], networks: Sequence[Network], batches: Batches, on_batch: Callable[[], Any]
     ) -> None:
         self.homes, self.networks, self.batches, self.on_batch = homes, networks, batches, on_batch
+        self.unchanged = [network.copy() for network in networks]
         self.original = [network.running() for network in networks]
 
     def test(self, counts: np.ndarray) -> Found:
@@ -51,7 +52,7 @@ class Site:
         """
         shares, is_known = counts / counts.sum(), counts > 0
         for _ in range(_MOST_ROUNDS):
-            self.match(shares, early_only=True)
+            self._match_layers(shares, early=True)
             before, shares = shares, np.zeros(len(counts))
             shares[is_known] = nearest_shares(mean_probs[is_known], self._mean_prediction())
             moved = np.abs(shares - before).sum() / 2
@@ -61,10 +62,18 @@ class Site:
             warn("The estimate of the site's class shares did not settle, so the match may do harm. State the shares.")
         return shares
 
-    def match(self, shares: np.ndarray, *, early_only: bool = False) -> None:
+    def match(self, shares: np.ndarray) -> list[Sequence[Network]]:
+        """Three versions of the networks: as they were, with their early layers matched, and with all matched."""
+        self._match_layers(shares, early=True)
+        partly = [network.copy() for network in self.networks]
+        self._match_layers(shares, early=False)
+        return [self.unchanged, partly, self.networks]
+
+    def _match_layers(self, shares: np.ndarray, *, early: bool) -> None:
         """A layer's input depends on the statistics before it, so each layer takes a pass of its own."""
         for member, (home, network) in enumerate(zip(self.homes, self.networks, strict=True)):
-            for position, layer in enumerate(home.layers[: home.num_early if early_only else None]):
+            for position in range(home.num_early) if early else range(home.num_early, len(home.layers)):
+                layer = home.layers[position]
                 at_home = np.tensordot(shares, home.by_class[position], 1)
                 _, at_site, _ = self._measure(member, [layer])
                 network.set_running(layer, matched(self.original[member][layer], at_home, at_site))

@@ -11,7 +11,7 @@ import torch
 
 from calib_jax._core.tensors import is_tensor, without_tensor
 from calib_jax._runtime.pytorch import in_inference
-from calib_jax._runtime.rows import count_rows, logits_in
+from calib_jax._runtime.rows import count_rows
 from calib_jax.shift._features.matched import Matched
 from calib_jax.shift._features.networks import Running, moments_of
 
@@ -27,6 +27,9 @@ class TorchNetwork:
         self.layers: dict[str, Any] = {
             name: part for name, part in self.module.named_modules() if getattr(part, "running_var", None) is not None
         }
+
+    def copy(self) -> "TorchNetwork":
+        return TorchNetwork(self.module)
 
     def running(self) -> dict[str, Running]:
         return {
@@ -73,16 +76,24 @@ class TorchNetwork:
 class MatchedModule(Matched, torch.nn.Module):
     """It is a module, so that a pipeline gives it what it would give the original."""
 
-    def __init__(self, networks: Sequence[TorchNetwork], is_ensemble: bool) -> None:
+    def __init__(self, versions: Sequence[Sequence[TorchNetwork]], is_ensemble: bool) -> None:
         torch.nn.Module.__init__(self)
-        self.model = torch.nn.ModuleList(x.module for x in networks) if is_ensemble else networks[0].module
-        self.variables = None
+        self._versions = torch.nn.ModuleList(torch.nn.ModuleList(x.module for x in each) for each in versions)
+        self._is_ensemble, self.variables = is_ensemble, None
+        self.model = self._versions[-1] if is_ensemble else versions[-1][0].module
         self.eval()
 
     def forward(self, batch: Any) -> Any:
-        if not isinstance(self.model, torch.nn.ModuleList):
-            return _output(self.model, batch)
-        return torch.stack([torch.as_tensor(logits_in(_output(member, batch))) for member in self.model])
+        versions: Any = self._versions
+        logits = [torch.stack([_logits(member, batch) for member in members]) for members in versions]
+        mean = torch.stack(logits).mean(0)
+        return mean if self._is_ensemble else mean[0]
+
+
+def _logits(module: torch.nn.Module, batch: Any) -> torch.Tensor:
+    output = _output(module, batch)
+    output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+    return output.float() if output.element_size() < 4 else output
 
 
 def _output(module: torch.nn.Module, batch: Any) -> Any:

@@ -23,7 +23,7 @@ METHODS = (
     "plain re-estimation",
     "TS on the site's labels",
     "feature matching",
-    "feature matching, shares stated",
+    "feature matching, one pass",
 )
 CORRUPTED = "corrupted"
 
@@ -50,7 +50,7 @@ def _remedies(validation: Arrays) -> Callable[[Arrays], np.ndarray]:
             by_shares = reference.adapt(scaling(plain))(scaling(plain))
             with_labels = cj.calibrators.fit_temperature(plain, site["labels"])(plain)
         without_labels = [scaling(plain), scaling(cj.ensembles.logit_pool(site["views"])), by_shares]
-        matched = [scaling(site["matched"]), scaling(site["stated"])]
+        matched = [scaling(site["matched"]), scaling(site["one_pass"])]
         return np.stack([*without_labels, scaling(site["reestimated"]), with_labels, *matched])
 
     return in_order_of_methods

@@ -34,6 +34,7 @@ class Preset:
     policy: HeklerPolicy = HeklerPolicy()  # noqa: RUF009
     num_augmentations: int = 4
     resamples: int = 1000
+    match_size: int = 100  # of a site's images, those that a match sees
 
     def __post_init__(self) -> None:
         if any(task.network.members != 1 for task in self.tasks):
@@ -43,8 +44,7 @@ class Preset:
 def _cpu() -> Preset:
     recipe = replace(FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=FIRST_STAGE)
     for_skin = replace(recipe, epochs=5, batch_size=32, learning_rate=1e-3, frozen=(*FIRST_STAGE, "backbone/layer2"))
-    # Two kinds each of noise, blur, weather and digital corruption.
-    names = ("gaussian_noise", "impulse_noise", "defocus_blur", "motion_blur", "fog", "snow", "contrast", "pixelate")
+    names = ("gaussian_noise", "defocus_blur", "fog", "contrast")  # one of each of the four families
     cifar = Corrupted("cifar10", train_size=2500, corruptions=names, severities=(4,))
     small = Network("small_cnn", Recipe(epochs=15, weight_decay=5e-4, mixup=0.0))
     return Preset(

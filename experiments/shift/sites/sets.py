@@ -16,7 +16,7 @@ from experiments.shift.sites.presets import HOSPITALS, Hospital, Task
 
 CLEAN = "clean"
 LARGEST_SHARES = {"even": 0.0, "half in one class": 0.5, "one class": 1.0}
-_CLEAN_DRAWS = 3
+_CLEAN_DRAWS = 2
 
 
 class Site(NamedTuple):
@@ -46,7 +46,7 @@ def sites(data: Corrupted | Hospital) -> list[Site]:
     return clean + [
         Site(name, shares, severity)
         for shares in LARGEST_SHARES
-        for name in data.corruptions[:: 1 if shares == "even" else 2]  # a match is slow, so skew meets half of them
+        for name in data.corruptions
         for severity in data.severities
     ]
 

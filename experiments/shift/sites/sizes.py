@@ -2,7 +2,7 @@
 
 import argparse
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,19 +20,19 @@ _SCORED = 200
 def changes(run: Run, task: Task, corrupted: Corrupted) -> Iterator[list[tuple[bool, float]]]:
     """For each corruption and size: whether the test fired, and the change in NLL on other images of the site."""
     sides, network = sets.sides(run, task.data), stages.trained(run, task)
-    at_home = stages.predictions(run, *network, sides.validation.images)[0]
+    at_home = stages.predictions(run, stages.as_predict(*network), sides.validation.images)[0]
     calibrator = cj.calibrators.fit_temperature(at_home, sides.validation.labels)
 
-    def nll(variables: object, scored: cj.data.ImageSet) -> float:
-        logits = stages.predictions(run, network[0], variables, scored.images)[0]
+    def nll(predict: Callable, scored: cj.data.ImageSet) -> float:
+        logits = stages.predictions(run, predict, scored.images)[0]
         return float(cj.metrics.nll(calibrator(logits), scored.labels))
 
-    for name in corrupted.corruptions[::2]:
+    for name in corrupted.corruptions:
         images = sets.drawn(run, sides.test, sets.Site(name, "even", corrupted.severities[0]), _SCORED + SIZES[-1])
         scored, seen = images.take(slice(_SCORED)), images.images[_SCORED:]
-        alone = nll(network[1], scored)
+        alone = nll(stages.as_predict(*network), scored)
         matches = [stages.reference(run, task).match(*network, seen[:size], batch_size=SIZES[0]) for size in SIZES]
-        yield [(x.shifted, nll(x.variables, scored) / alone - 1 if x.shifted else 0.0) for x in matches]
+        yield [(x.shifted, nll(x, scored) / alone - 1 if x.shifted else 0.0) for x in matches]
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ BATCH = 50
 
 class TaskLogits(NamedTuple):
     validation: Arrays  # logits [N, C], labels and groups
-    sites: dict[sets.Site, Arrays]  # as `_at_site` gives them
+    sites: dict[sets.Site, Arrays]  # as `_unmatched` and `_matched` give them
 
 
 def home_name(task: Task) -> str:
@@ -56,15 +57,15 @@ def _task_logits(run: Run, task: Task, preset: Preset) -> TaskLogits:
     key = [sets.source(run, task.data), task.network.identity]
     validation = run.cached(f"{_name(task)}-validation", key, functools.partial(_on_validation, run, task))
     key += [task.site_size, preset.policy, preset.num_augmentations]
-    return TaskLogits(
-        validation,
-        {
-            site: run.cached(
-                f"{_name(task)}-{site.name}", [*key, *site], functools.partial(_at_site, run, task, site, preset)
-            )
-            for site in sets.sites(task.data)
-        },
-    )
+
+    def at(site: sets.Site) -> Arrays:
+        name, images = f"{_name(task)}-{site.name}", functools.cache(lambda: sets.images_at(run, task, site))
+        plain = run.cached(name, [*key, *site], lambda: _unmatched(run, task, images(), preset))
+        return plain | run.cached(
+            f"{name}-matched", [*key, *site, preset.match_size], lambda: _matched(run, task, images(), preset, plain)
+        )
+
+    return TaskLogits(validation, {site: at(site) for site in sets.sites(task.data)})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -73,10 +74,14 @@ def _forward(model: Any, variables: Any, images: Any, reestimate: bool = False) 
     return model.apply(variables, images, train=reestimate, mutable=["batch_stats"])[0]
 
 
-def predictions(run: Run, model: Any, variables: Any, images: Any, **views: Any) -> np.ndarray:
+def predictions(run: Run, predict: Callable, images: Any, **views: Any) -> np.ndarray:
     """[1 + views, N, C]."""
-    predict, views = functools.partial(_forward, model, variables), {"num_augmentations": 0, **views}
+    views = {"num_augmentations": 0, **views}
     return np.asarray(cj.tta.view_logits(run.key("views"), predict, images, batch_size=BATCH, **views))
+
+
+def as_predict(model: Any, variables: Any) -> Callable:
+    return functools.partial(_forward, model, variables)
 
 
 def _labelled(dataset: cj.data.ImageSet) -> dict[str, Any]:
@@ -85,21 +90,31 @@ def _labelled(dataset: cj.data.ImageSet) -> dict[str, Any]:
 
 def _on_validation(run: Run, task: Task) -> dict[str, Any]:
     validation = sets.sides(run, task.data).validation
-    return {"logits": predictions(run, *trained(run, task), validation.images)[0], **_labelled(validation)}
+    return {"logits": predictions(run, as_predict(*trained(run, task)), validation.images)[0], **_labelled(validation)}
 
 
-def _at_site(run: Run, task: Task, site: sets.Site, preset: Preset) -> dict[str, Any]:
-    print(f"  logits: {_name(task)} at {site.name}, {site.shares}", flush=True)
-    (model, variables), dataset = trained(run, task), sets.images_at(run, task, site)
-    policy = preset.policy
+def _unmatched(run: Run, task: Task, dataset: cj.data.ImageSet, preset: Preset) -> dict[str, Any]:
+    network, policy = trained(run, task), preset.policy
     if policy.interpolation == "cubic" and policy.resize is None:  # as in training
         policy = dataclasses.replace(policy, resize=task.network.resize)
-    views = predictions(
-        run, model, variables, dataset.images, num_augmentations=preset.num_augmentations, augment=policy
-    )
-    true_shares = np.bincount(dataset.labels, minlength=len(dataset.class_names)) / len(dataset)
-    found = {"views": views, "reestimated": _forward(model, variables, dataset.images / np.float32(255), True)}
-    for name, shares in {"matched": None, "stated": true_shares}.items():
-        match = reference(run, task).match(model, variables, dataset.images, shares=shares, batch_size=BATCH)
-        found[name] = predictions(run, model, match.variables, dataset.images)[0] if match.shifted else views[0]
-    return found | {"fired": match.shifted, **_labelled(dataset)}
+    options = {"num_augmentations": preset.num_augmentations, "augment": policy}
+    return {
+        "views": predictions(run, as_predict(*network), dataset.images, **options),
+        "reestimated": _forward(*network, dataset.images / np.float32(255), True),
+        **_labelled(dataset),
+    }
+
+
+def _matched(run: Run, task: Task, dataset: cj.data.ImageSet, preset: Preset, plain: Arrays) -> dict[str, Any]:
+    print(f"  matching {_name(task)}", flush=True)
+    model, variables = trained(run, task)
+    match = reference(run, task).match(model, variables, dataset.images[: preset.match_size], batch_size=BATCH)
+    found = {
+        name: predictions(run, predict, dataset.images)[0] if match.shifted else plain["views"][0]
+        for name, predict in {"matched": match, "one_pass": as_predict(model, match.variables)}.items()
+    }
+    return found | {
+        "fired": match.shifted,
+        "statistic": match.statistic,
+        "shares": match.shares if match.shifted else [],
+    }
