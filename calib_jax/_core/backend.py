@@ -75,7 +75,7 @@ def _platform_of(inputs: Any) -> str:
             return leaf.devices.flat[0].platform
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             return next(iter(leaf.devices())).platform
-    default = jax.config.jax_default_device or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()
     return default if isinstance(default, str) else default.platform
 
 

@@ -13,6 +13,7 @@ from calib_jax._fitting.calibrated import Calibrated, in_blocks
 from calib_jax._fitting.cases import Cases
 from calib_jax.shift import Reference, ShiftTest, fit_reference
 from calib_jax.shift._reference import from_labels, from_labels_at
+from calib_jax.shift._shares import as_stated_shares
 
 Fitted = TypeVar("Fitted", bound=Calibrated)
 
@@ -144,7 +145,7 @@ def adapted(
     if labels is not None and (site.units < _FEW_LABELS or np.ptp(site.labels) == 0):
         warn(f"Under {_FEW_LABELS} labelled cases, or those of one class alone, say little. Label 50 random ones.")
     if labels is not None and shares is not None:
-        site = _weighted_to(reference._stated(shares), site, fitted)
+        site = _weighted_to(as_stated_shares(shares, reference.num_classes), site, fitted)
     # Each patient counts once.
     counts = weights_as_evidence(site.weights) / np.bincount(site.codes)[site.codes].astype(np.float32)
     if labels is None and (shares is None or isinstance(shares, str)):
@@ -157,7 +158,9 @@ def adapted(
     elif shares is None:
         adaptation = from_labels(site.logits, site.labels, counts)
     else:
-        adaptation = from_labels_at(reference._stated(shares), site.logits, site.labels, counts, reference)
+        adaptation = from_labels_at(
+            as_stated_shares(shares, reference.num_classes), site.logits, site.labels, counts, reference
+        )
     return with_baseline(dataclasses.replace(bare, adaptation=adaptation), site, seed)  # type: ignore[type-var]
 
 

@@ -5,7 +5,7 @@ The small calibrators are its members. `_bayesian_model` has the formula of one,
 the average, but it tells each member where to start its search, and its output is what the matrices multiply.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -219,11 +219,11 @@ class _Validation(NamedTuple):
 class _Task(NamedTuple):
     """A `Prior` as arrays, so that a loop can take one after another."""
 
-    is_pilot: Array
+    is_pilot: Any
     scale: Array
-    mean: Array
-    slope_spreads: Array
-    class_spreads: Array
+    mean: Any
+    slope_spreads: Any
+    class_spreads: Any
 
 
 class _Found(NamedTuple):

@@ -292,7 +292,7 @@ def _draws_depend_on_count(key: Array | None) -> bool:
     """Whether extra rows would change the other rows' draws. With JAX's default generator they do not."""
     if key is None:
         return False
-    return not jax.config.jax_threefry_partitionable or jax.random.key_impl(key) != "threefry2x32"
+    return not jax.threefry_partitionable.value or jax.random.key_impl(key) != "threefry2x32"
 
 
 def _members(logits: Array, sets: Sets, key: Array | None, strata: Array | None) -> Array:

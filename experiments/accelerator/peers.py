@@ -48,7 +48,7 @@ class Contest:
     def jobs(self) -> list[Job]:
         logits, images = f"{self.rows:,} x {self.classes} logits", f"{len(self.case.data[1]):,} images"
         steps = f"{self.case.steps} steps of {self.case.batch_size} images"
-        works = [
+        works: list[tuple[str, str, Callable[[], Row]]] = [
             ("temperature scaling", logits, self._temperature),
             ("ECE", logits, self._ece),
             ("LAC sets", logits, functools.partial(self._sets, "lac")),

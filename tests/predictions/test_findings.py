@@ -12,6 +12,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import calib_jax as cj
+from calib_jax._io.options import naming_flags
 from calib_jax.cli import _multilabel, main
 from calib_jax.cli._parser import build_parser
 
@@ -66,7 +67,7 @@ def test_labels_from_another_file():
 
 
 def advised(table, doubt):
-    with pytest.raises(ValueError, match=doubt) as caught:
+    with pytest.raises(ValueError, match=doubt) as caught, naming_flags():
         read(table)
     return read(table, re.search(r"pass (--[a-z-]+(?: [^\s.]+)?)", str(caught.value))[1].rstrip(","))
 

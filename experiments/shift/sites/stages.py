@@ -100,7 +100,7 @@ def _unmatched(run: Run, task: Task, dataset: cj.data.ImageSet, preset: Preset) 
     options = {"num_augmentations": preset.num_augmentations, "augment": policy}
     return {
         "views": predictions(run, as_predict(*network), dataset.images, **options),
-        "reestimated": _forward(*network, dataset.images / np.float32(255), True),
+        "reestimated": _forward(*network, np.asarray(dataset.images) / np.float32(255), True),
         **_labelled(dataset),
     }
 
@@ -109,9 +109,10 @@ def _matched(run: Run, task: Task, dataset: cj.data.ImageSet, preset: Preset, pl
     print(f"  matching {_name(task)}", flush=True)
     model, variables = trained(run, task)
     match = reference(run, task).match(model, variables, dataset.images[: preset.match_size], batch_size=BATCH)
+    both: dict[str, Callable] = {"matched": match, "one_pass": as_predict(model, match.variables)}
     found = {
         name: predictions(run, predict, dataset.images)[0] if match.shifted else plain["views"][0]
-        for name, predict in {"matched": match, "one_pass": as_predict(model, match.variables)}.items()
+        for name, predict in both.items()
     }
     return found | {
         "fired": match.shifted,
