@@ -24,7 +24,7 @@ def all_figures(run: Any, preset: Any, logits: Any, tables: Tables) -> dict[str,
     for ax, (title, chosen) in zip(axes[0], kinds.items(), strict=True):
         _draw(ax, chosen)
         ax.set(title=title, xlabel="change in NLL from TS alone (%); lower is better")
-    return {"summary": with_legend(figure, 3)}
+    return {"summary": with_legend(figure, 1 + len(kinds))}
 
 
 def _draw(ax: Any, rows: list[Row]) -> None:
