@@ -40,12 +40,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--networks", nargs="+", default=["small_cnn"], choices=["small_cnn", "resnet18"])
     flags = parser.parse_args()
     warnings.simplefilter("ignore", cj.CalibrationWarning)
     run = Run(flags.data, flags.out, flags.seed)
     print("network, images, sets where the test fired, mean change in NLL, worst change")
     for task in PRESETS["cpu"].tasks:
-        if isinstance(task.data, Corrupted):
+        if isinstance(task.data, Corrupted) and task.network.architecture in flags.networks:
             for size, (fired, change) in zip(
                 SIZES, np.transpose([*changes(run, task, task.data)], (1, 2, 0)), strict=True
             ):
