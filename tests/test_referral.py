@@ -92,7 +92,7 @@ def test_images_with_a_few_wrong_pixels_each_are_certified():
 
 def test_a_sacrificed_class_is_counted_and_named():
     logits, labels = np.float32([[3, 0]] * 1200), np.arange(1200) < 30
-    with pytest.warns(cj.CalibrationWarning, match="30 of 30 accepted cases of class 1.*--min-sensitivity"):
+    with pytest.warns(cj.CalibrationWarning, match="30 of 30 accepted cases of class 1.*certify_triage"):
         found = certify(logits, labels, max_risk=0.1)
     assert (found.class_accepted.tolist(), found.class_errors.tolist()) == ([1170, 30], [0, 30])
     assert "per case" in str(found) and "class 1 (30 of 30)" in str(found)

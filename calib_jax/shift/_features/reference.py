@@ -192,6 +192,6 @@ def _checked(labels: np.ndarray | None, probs: np.ndarray, first_row: int) -> np
 def _warn_if_few(count: int) -> None:
     if count < _FEWEST_IMAGES:
         warn(
-            f"{count} images are too few to match features reliably: the test may miss a shift, and a match may do "
-            f"harm. Use {_FEWEST_IMAGES} at least, and 100 if you can."
+            f"{count} images are too few to match features reliably, because the test may miss a shift. "
+            f"Use {_FEWEST_IMAGES} at least, and 100 if you can."
         )
