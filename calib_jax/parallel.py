@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from calib_jax._core.backend import by_backend, runs_on_cpu
+from calib_jax._core.backend import by_backend, runs_on_cpu, sharing_traces
 from calib_jax._core.checks import is_concrete
 from calib_jax._core.programs import snapshot
 from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
@@ -67,7 +67,7 @@ def ensemble_predictor(
         params = place(params, mesh, MEMBERS)
     placed = mesh, jax.tree.leaves(params)[0]
     # Both choices share its trace. The lambda keeps `jit` from finding an earlier predictor's.
-    member = jax.jit(lambda params, images: apply(params, images), inline=True)
+    member = sharing_traces(lambda params, images: apply(params, images))
 
     def members(*, on_cpu: bool) -> Callable[[Any, Any], jax.Array]:
         at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=on_cpu)

@@ -39,6 +39,12 @@ def by_compiler(*arguments: Any, cpu: Callable[..., Result], accelerator: Callab
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
+def sharing_traces(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, traced once for each shape. It leaves no call in the program, which `programs` could not compare."""
+    inline: Any = getattr(jax, "Inline", None)  # from JAX 0.12 on, True leaves the call until lowering
+    return jax.jit(function, inline=inline.JAX_EARLY if inline else True)
+
+
 def runs_on_cpu(*inputs: Any) -> bool:
     """For a choice that Python makes: whether work on these pytrees of arrays, or on this mesh, runs on a CPU."""
     forced = _forced.get()
@@ -84,7 +90,7 @@ def map_items(function: Callable[[Any], Result], items: Any, *, entries: int) ->
 
     `entries` is about how many numbers `function` holds in memory for one item.
     """
-    function = jax.jit(function, inline=True)  # so that both choices share one trace of it
+    function = sharing_traces(function)  # so that both choices share one trace of it
     return by_backend(
         items,
         cpu=functools.partial(jax.lax.map, function),

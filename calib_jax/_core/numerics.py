@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.backend import by_backend, by_compiler
+from calib_jax._core.backend import by_backend, by_compiler, sharing_traces
 from calib_jax._core.loops import repeat
 from calib_jax._core.types import Array
 
@@ -64,7 +64,7 @@ def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
     size = max(_CACHED_ENTRIES * count // arrays[0].size, 1)
     if count <= 2 * size:
         return function(*arrays)
-    at_once = jax.jit(function, inline=True)  # whose one trace also gives the shapes
+    at_once = sharing_traces(function)  # whose one trace also gives the shapes
 
     def block_by_block(*arrays: Array) -> Any:
         def fill(block: Array, results: Any) -> Any:

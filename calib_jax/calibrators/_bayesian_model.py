@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.backend import by_backend, items_at_once, map_items
+from calib_jax._core.backend import by_backend, items_at_once, map_items, sharing_traces
 from calib_jax._core.checks import is_soft
 from calib_jax._core.numerics import HUGE, materialised, sum_of_products
 from calib_jax._core.sharding import varying_like
@@ -186,7 +186,7 @@ def _summed_in_blocks(function: Callable[[Rows], Sums], rows: Rows) -> Sums:
     if count <= on_cpu:
         return function(rows)
     on_accelerator = items_at_once(count, (ARRAYS_A_PASS * NUM_SLOPES + len(rows.covariates)) * classes)
-    function = jax.jit(function, inline=True)  # so that each shape is traced once
+    function = sharing_traces(function)  # so that each shape is traced once
     return by_backend(
         rows,
         cpu=functools.partial(_sum_of_blocks, function, on_cpu),
