@@ -102,7 +102,13 @@ def map_in_batches(function: Callable[[Any], Result], items: Any, *, entries: in
     """The accelerator's half of `map_items`. If all items fit at once, the program has no loop."""
     count = jax.tree.leaves(items)[0].shape[0]
     size = items_at_once(count, entries)
-    return jax.vmap(function)(items) if size == count else jax.lax.map(function, items, batch_size=size)
+    if size == count:
+        return jax.vmap(function)(items)
+    # `lax.map` has a batch size of its own, but fails on an output without entries. The last item pads the last batch.
+    batches = -(-count // size)
+    positions = np.minimum(np.arange(batches * size), count - 1).reshape(batches, size)
+    results = jax.lax.map(jax.vmap(function), jax.tree.map(lambda x: x[positions], items))
+    return jax.tree.map(lambda x: x.reshape(batches * size, *x.shape[2:])[:count], results)
 
 
 def items_at_once(count: int, entries: int) -> int:
