@@ -39,7 +39,7 @@ def by_compiler(*arguments: Any, cpu: Callable[..., Result], accelerator: Callab
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
-def sharing_traces(function: Callable[..., Result]) -> Callable[..., Result]:
+def sharing_traces(function: Callable[..., Any]) -> Any:
     """`function`, traced once for each shape. It leaves no call in the program, which `programs` could not compare."""
     inline: Any = getattr(jax, "Inline", None)  # from JAX 0.12 on, True leaves the call until lowering
     return jax.jit(function, inline=inline.JAX_EARLY if inline else True)
