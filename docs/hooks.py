@@ -13,7 +13,7 @@ _FORMULA = re.compile(r'(?s)<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</
 
 
 def on_files(files: Files, config: Any) -> Files:
-    for path in (*_ROOT.glob("experiments/*/results/**/*.*"), *_ROOT.glob("notebooks/*.ipynb")):
+    for path in (*_ROOT.glob("experiments/**/results/**/*.*"), *_ROOT.glob("notebooks/*.ipynb")):
         files.append(File.generated(config, path.relative_to(_ROOT).as_posix(), abs_src_path=str(path)))
     return files
 
