@@ -89,7 +89,10 @@ def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: s
         if data.startswith(b"PK"):
             check_size(path, sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()))
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for name in book.sheet_names
+        }
     except (CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"{path} is a workbook that is damaged or has a password, or is a zip archive ({error}). Save it as CSV."
