@@ -7,29 +7,23 @@ docs/api/extending.md lists what those classes gain by them.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
 
-from calib_jax._core.audit import Audit, Promise, Units, audit_promises, without_a_promise
+from calib_jax._core.audit import Audit, Promise
 from calib_jax._core.checks import (
-    as_labels,
     as_logits,
-    as_weights,
     check_fitted_on,
-    check_range,
     is_concrete,
-    raise_for_values,
-    warn,
 )
+from calib_jax._core.decision import Decision
 from calib_jax._core.frozen import frozen, register, static
-from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
+from calib_jax._core.guard import MEMBERS_AND_ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
 from calib_jax._core.status import Status, status_of, unsound_part
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.words import numbered
 
 __all__ = [
     "Audit",
@@ -106,173 +100,6 @@ def _apply(logits: Array, calibrator: Calibrator) -> Array:
     if shape != expected:
         raise ValueError(f"{type(calibrator).__name__}.apply must return shape {expected}, got {shape}.")
     return spoilt_unless(status_of(calibrator) != Status.INVALID.value, log_probs.astype(logits.dtype))
-
-
-@frozen
-class Decision:
-    """The base of every rule that makes a promise: a frozen pytree that can be audited, monitored and reported on.
-
-    A subclass lists its arrays as fields, and writes `promises` and `misses`. With `columns` it also shows in the
-    files that `predictions.write_calibrated` writes. If its promises are per patient, give it a static field
-    `grouped` that is True.
-
-    Attributes:
-        doubts: sentences about the data that it was fitted on, which are printed with it.
-
-    Examples:
-        >>> class TrustsTheTopClass(cj.Decision):
-        ...     def promises(self, class_names=()):
-        ...         return [cj.Promise("accuracy", 0.9)]
-        ...     def misses(self, logits, labels):
-        ...         wrong = (logits.argmax(axis=-1) != labels)[:, None]
-        ...         return jnp.ones_like(wrong), wrong
-        >>> TrustsTheTopClass().audit([[2.0, 0.0]] * 100, [0] * 70 + [1] * 30).verdict
-        'broken'
-    """
-
-    doubts: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
-    # Whether on one binary score it picks the same cases after any map that keeps their order.
-    _needs_order_alone: ClassVar[bool] = False
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        frozen(cls)
-
-    def promises(self, class_names: Sequence[str] = ()) -> Sequence[Promise]:
-        """State what it promises. A subclass writes this.
-
-        Args:
-            class_names: for the wording. It is empty where the classes have no names.
-
-        Returns:
-            A list of `Promise`, in the order of the columns of `misses`.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define promises(self, class_names=()).")
-
-    def misses(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        """Say which cases the decision failed. A `Monitor` calls this under `jit`, so write it with `jax.numpy`.
-
-        Args:
-            logits: [N, C].
-            labels: [N].
-
-        Returns:
-            Two boolean arrays [N, promises]. The first says whether a promise is about that case, and the second
-            whether the decision failed the case.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define misses(self, logits, labels).")
-
-    def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
-        """Say what it decides for logits [N, C], as `predictions.write_calibrated` writes it.
-
-        Returns:
-            The columns [N] of a table, by name. Unless a subclass writes this method, there are none.
-        """
-        return {}
-
-    def describe(self, class_names: Sequence[str] = ()) -> str:
-        """Put the decision into words, with `class_names` in place of the classes' positions.
-
-        Returns:
-            The rule and its promise as text, followed by a line for each of its `doubts`.
-        """
-        decision = jax.device_get(self)
-        return "\n".join([decision._in_words(self._named(class_names)), *(f"Caution: {x}" for x in self.doubts)])
-
-    def audit(
-        self,
-        logits: ArrayLike,
-        labels: ArrayLike,
-        *,
-        groups: ArrayLike | None = None,
-        weights: ArrayLike | None = None,
-        confidence: float = 0.95,
-        **options: Any,
-    ) -> Audit:
-        """Whether labelled cases that it was not fitted on bear out its promises. Not for use under `jit`.
-
-        It is for one look at a fixed set of cases. To look again as labels arrive, use a `Monitor`.
-
-        Args:
-            logits: [N, C], from the same model and calibrator. N may be any leading shape.
-            labels: [N].
-            groups: [N] patient ids. A promise per patient is then counted in patients. One per case is still counted
-                in cases, and its interval allows for a patient's cases being alike.
-            weights: [N], one over each case's chance of having been labelled. Weight 0 leaves a row out.
-            confidence: with which the intervals of all its promises hold together.
-            options: what the decision needs to decide, such as `uncertainty`, `key` or `strata`.
-
-        Returns:
-            An `Audit`, whose `.verdict` is "met", "not shown" or "broken".
-        """
-        check_range("confidence", confidence, 0.5, 1 - 1e-9)
-        logits = np.asarray(as_logits(logits, ROWS))
-        shape, classes = logits.shape[:-1], logits.shape[-1]
-        labels, weights = np.asarray(as_labels(labels, shape)), as_weights(weights, shape)
-        raise_for_values(logits, labels, weights)
-        weights = np.ones(labels.size) if weights is None else np.asarray(weights, float).ravel()
-        units = Units(group_codes(groups, shape), weights, self._is_per_patient)
-        if self._is_per_patient and groups is None:
-            warn("This promise is per patient, and without groups each row is taken to be another patient.")
-        used = weights > 0
-        logits = np.where(used[:, None], logits.reshape(-1, classes), np.zeros((), logits.dtype))
-        counted, missed = self._checked_misses(logits, np.where(used, labels.ravel(), 0).astype(np.int32), **options)
-        return self._audited(np.asarray(counted), np.asarray(missed), units, confidence)
-
-    def __str__(self) -> str:
-        return self._explained(()) if self._is_one_at_hand() else repr(self)
-
-    def _explained(self, class_names: Sequence[str]) -> str:
-        return "\n".join(filter(None, [self.describe(class_names), self._warning(self._named(class_names))]))
-
-    @property
-    def _is_per_patient(self) -> bool:
-        return bool(getattr(self, "grouped", False))
-
-    @property
-    def _is_certified(self) -> bool:
-        return bool(getattr(self, "certified", True))
-
-    def _is_one_at_hand(self) -> bool:
-        """Whether its values can be read as those of one decision: it is neither traced nor a batch."""
-        return is_concrete(self)
-
-    def _named(self, class_names: Sequence[str]) -> Sequence[str]:
-        return tuple(class_names) or numbered(getattr(self, "num_classes", 0))
-
-    def _in_words(self, names: Sequence[str]) -> str:
-        return f"{type(self).__name__} promises: {'; '.join(map(str, self.promises(names)))}."
-
-    def _warning(self, names: Sequence[str]) -> str | None:
-        return None
-
-    def _with_strata(self, strata: Any) -> dict[str, Any]:
-        """The keywords that tell it each row's stratum, if it needs that, in a form that can enter `jit`."""
-        return {}
-
-    def _warn(self, class_names: Sequence[str] = ()) -> None:
-        message = jax.device_get(self)._warning(self._named(class_names)) if self._is_one_at_hand() else None
-        if message:
-            warn(message)
-
-    def _checked_misses(self, logits: Any, labels: Any, **options: Any) -> tuple[Any, Any]:
-        counted, missed = self.misses(logits, labels, **options)
-        if np.ndim(counted) != 2 or len(counted) != len(labels) or np.shape(missed) != np.shape(counted):
-            raise ValueError(
-                f"{type(self).__name__}.misses must return two arrays [{len(labels)}, promises], "
-                f"got {np.shape(counted)} and {np.shape(missed)}."
-            )
-        return counted != 0, missed != 0
-
-    def _audited(
-        self, counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float, names: Sequence[str] = ()
-    ) -> Audit:
-        if not self._is_certified:
-            return without_a_promise("patient" if units.per_patient else "case")
-        promises = self.promises(self._named(names))
-        if len(promises) != counted.shape[1]:
-            raise ValueError(f"{type(self).__name__}.misses must have a column for each of its promises.")
-        return audit_promises(promises, counted, missed, units, confidence)
 
 
 def guarded(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -11,8 +11,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from calib_jax._core.backend import by_backend, runs_on_cpu, sharing_traces
 from calib_jax._core.checks import is_concrete
-from calib_jax._core.programs import snapshot
-from calib_jax._runtime.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
+from calib_jax._core.compiling import snapshot
+from calib_jax._core.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
 
 __all__ = ["ensemble_predictor", "make_mesh"]
 

@@ -19,14 +19,14 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_para
 
 from calib_jax._core.checks import warn
 from calib_jax._core.groups import assign_folds, group_codes, rows_for_a_decision
+from calib_jax._core.progress import progress_bar
 from calib_jax._core.weights import is_mask, weights_as_evidence
-from calib_jax._fitting.calibrated import Calibrated
-from calib_jax._fitting.cases import Cases
-from calib_jax._fitting.job import with_new_decisions
-from calib_jax._runtime.progress import progress_bar
-from calib_jax._tables.kinds import to_logits, with_zeros_raised
 from calib_jax.base import Fit
 from calib_jax.calibrators import fit_bayesian
+from calib_jax.predictions._job.calibrated import Calibrated
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.job import with_new_decisions
+from calib_jax.predictions._read.kinds import to_logits, with_zeros_raised
 
 __all__ = ["CalibratedClassifier"]
 

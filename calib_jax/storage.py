@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from calib_jax._io.atomic import atomic_write
-from calib_jax._io.identity import describe, hidden_digest
+from calib_jax._core.atomic import atomic_write
+from calib_jax._core.identity import describe, hidden_digest
 
 __all__ = ["atomic_write", "identify"]
 

@@ -9,7 +9,7 @@ from pytest import approx
 from scipy import stats
 
 import calib_jax as cj
-from calib_jax._core.rates import rate_among
+from calib_jax._core.audit import rate_among
 from calib_jax._core.words import threshold
 from support import synthetic
 

@@ -10,7 +10,7 @@ from scipy.special import logit
 
 import calib_jax as cj
 from calib_jax import augment
-from calib_jax._runtime.resample import bilinear, cubic
+from calib_jax._core.images import bilinear, cubic
 from calib_jax.augment._hekler import homography, resample
 
 IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)

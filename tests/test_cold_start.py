@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 import calib_jax as cj
 from calib_jax._core.frozen import KINDS, is_builtin
 from calib_jax._core.padding import padded_count
-from calib_jax._tables import kinds
 from calib_jax.cli import _parser, main
+from calib_jax.predictions._read import kinds
 from support import best_temperature, compilations, nll, probs, python, succeeds, synthetic
 
 

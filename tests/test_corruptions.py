@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 from skimage import data, transform
 
-from calib_jax.corruptions import NAMES, _blur, _digital, _filters, _spatter, corrupt
+from calib_jax.corruptions import NAMES, _blur, _digital, _filters, _weather, corrupt
 from calib_jax.corruptions._constants import LARGE, SMALL
 
 DETERMINISTIC = ["gaussian_blur", "defocus_blur", "zoom_blur", "contrast", "brightness", "saturate", "pixelate"]
@@ -70,9 +70,9 @@ def test_the_steps_inside_random_corruptions():
     assert_allclose(smeared, references.smeared(PHOTOS[70], 6, 2, 25), atol=0.51 / 255)
     assert_allclose(jax.jit(_digital.move_anchors)(image, moves), references.affine(PHOTOS[70], moves), atol=0.02)
     grey = np.uint8(PHOTOS[70][..., :1] * 255)
-    edges = jax.jit(_spatter.canny)(np.float32(grey), 50, 150)
+    edges = jax.jit(_weather.canny)(np.float32(grey), 50, 150)
     assert_array_equal(edges[..., 0], cv2.Canny(grey, 50, 150) > 0)
-    assert_allclose(jax.jit(_spatter.distance_to)(edges), ndimage.distance_transform_edt(~edges).clip(0, 20), atol=1e-5)
+    assert_allclose(jax.jit(_weather.distance_to)(edges), ndimage.distance_transform_edt(~edges).clip(0, 20), atol=1e-5)
 
 
 @pytest.mark.slow

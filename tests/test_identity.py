@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import calib_jax as cj
-from calib_jax._io.identity import hidden_digest
+from calib_jax._core.identity import hidden_digest
 from support import succeeds
 
 

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax._core import backend
+from calib_jax._core.batches import joined
 from calib_jax._core.guard import PerRow, on_labelled, on_logits
 from calib_jax._core.padding import padded
-from calib_jax._runtime.batches import joined
 from support import as_on_an_accelerator, compilations, probs, synthetic
 
 LOGITS, LABELS = synthetic()

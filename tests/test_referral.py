@@ -8,8 +8,7 @@ from pytest import approx
 from scipy.stats import beta
 
 import calib_jax as cj
-from calib_jax._core.solvers.binomial import upper_bound
-from calib_jax._core.solvers.boundary import boundaries
+from calib_jax._core.solvers.binomial import boundaries, upper_bound
 from calib_jax.referral import certify
 from support import ROOT, synthetic
 

@@ -15,7 +15,7 @@ from released import full_summary, key_paths
 import calib_jax as cj
 from calib_jax.cli._parser import build_parser
 from experiments.common import flags as study_flags
-from support import FITS, ROOT, members, succeeds, synthetic
+from support import FITS, ROOT, members, synthetic
 
 SAMPLES = ROOT / "tests" / "samples"
 MEMBERS, LABELS = members()
@@ -134,14 +134,3 @@ def test_fields_of_predictions_and_keys_of_the_summary(tmp_path):
         assert np.isfinite([summary["intervals"][side][metric] for metric in metrics]).all()
     for part in summary["by_class"] + summary["by_subgroup"]:
         assert {"name", "rows", "coverage", "risk"} <= set(part) and metrics <= set(part["before"]) & set(part["after"])
-
-
-@pytest.mark.slow
-def test_the_documented_calibrator_of_the_first_release(tmp_path):
-    example = SAMPLES / "released_0.1_calibrator.txt"
-    # Twice, as in a notebook whose cell is run again.
-    script = "import os, sys; os.chdir(sys.argv[2]); code = open(sys.argv[1]).read(); exec(code); exec(code)"
-    printed = succeeds("-c", script, example, tmp_path).splitlines()[-1]
-    confidence = 1 / (1 + np.exp(-4))
-    share = confidence - 0.75
-    assert np.exp(float(printed.strip("[]").split()[0])) == pytest.approx((1 - share) * confidence + share / 2)

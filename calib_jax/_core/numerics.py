@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.backend import by_backend, by_compiler, sharing_traces
-from calib_jax._core.loops import repeat
+from calib_jax._core.sharding import repeat
 from calib_jax._core.types import Array
 
 HUGE = 1e30  # stands in for infinity wherever a product with 0 or a gradient must stay defined

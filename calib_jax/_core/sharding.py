@@ -1,4 +1,4 @@
-"""Running the same code on one device, on a mesh with explicit axes, and inside `shard_map`."""
+"""Running the same code, loops included, on one device, on a mesh with explicit axes, and inside `shard_map`."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+
+from calib_jax._core.types import Array
 
 T = TypeVar("T")
 WHOLE = PartitionSpec()
@@ -41,3 +43,23 @@ def varying_like(tree: T, others: Any) -> T:
     marks = (jnp.zeros_like(x, bool, shape=()) for x in jax.tree.leaves(others))
     mark = functools.reduce(jnp.logical_or, marks)
     return jax.tree.map(lambda x: jnp.where(mark, x, x), tree)
+
+
+State = TypeVar("State")
+
+
+def iterate(step: Callable[[State], State], start: State, *, until: Callable[[State], Array]) -> State:
+    """A solver's loop. Its result is a constant to `grad`: differentiate the optimum, not the way to it."""
+    start = _ready_for(step, jax.lax.stop_gradient(start))
+    return jax.lax.while_loop(lambda state: ~until(state), lambda state: jax.lax.stop_gradient(step(state)), start)
+
+
+def repeat(step: Callable[[Array, State], State], start: State, *, times: Array | int) -> State:
+    """`step(index, state)` for each index below `times`."""
+    first = 0 * times
+    return jax.lax.fori_loop(first, times, step, _ready_for(lambda state: step(first, state), start))  # type: ignore[arg-type]
+
+
+def _ready_for(step: Callable[[State], State], start: State) -> State:
+    # Only the types of this extra step are used, so the compiler drops it.
+    return varying_like(start, step(start)) if is_in_shard_map() else start

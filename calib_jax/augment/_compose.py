@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_range
 from calib_jax._core.frozen import settings
-from calib_jax._runtime.resample import Points
+from calib_jax._core.images import Points
 from calib_jax.base import Augment
 
 

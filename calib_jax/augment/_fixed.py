@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_range
 from calib_jax._core.frozen import settings
-from calib_jax._runtime.images import as_image, nan_where_out_of_range
-from calib_jax._runtime.resample import Points
+from calib_jax._core.images import Points, as_image, nan_where_out_of_range
 
 
 @settings("fixed_view")

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_range
 from calib_jax._core.frozen import added, settings
-from calib_jax._runtime.images import as_image, nan_where_out_of_range
-from calib_jax._runtime.resample import Points, bilinear, cubic, pixel_grid
+from calib_jax._core.images import Points, as_image, bilinear, cubic, nan_where_out_of_range, pixel_grid
 
 
 @settings("hekler_policy")

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import as_float, as_numbers, as_scalar, check_shape, is_concrete
+from calib_jax._core.images import as_float_images
 from calib_jax._core.types import ArrayLike
-from calib_jax._runtime.images import as_float_images
 
 
 def mixup(key: jax.Array, images: jax.Array, targets: jax.Array, *, alpha: ArrayLike) -> tuple[jax.Array, jax.Array]:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_range
 from calib_jax._core.frozen import settings
-from calib_jax._runtime.images import as_image, nan_where_out_of_range
-from calib_jax._runtime.resample import bilinear, pixel_grid
+from calib_jax._core.images import as_image, bilinear, nan_where_out_of_range, pixel_grid
 
 
 @settings("crop_and_flip")

@@ -26,15 +26,18 @@ from calib_jax.calibrators._bayesian_model import (
     ARRAYS_A_PASS,
     KNOTS,
     NUM_SLOPES,
+    PILOT,
+    PIVOT,
     Coefficients,
+    Prior,
     Rows,
     deepest_surprise,
     levelled,
+    members_for,
     new_logits,
     surprise_of,
 )
 from calib_jax.calibrators._bayesian_posterior import MODE, Posterior, Problem, posterior
-from calib_jax.calibrators._bayesian_priors import PILOT, PIVOT, Prior, members_for
 from calib_jax.calibrators._temperature import typical_margin
 
 _FEW_CLASSES = 3  # up to which even a matrix is so cheap that all members share one loop

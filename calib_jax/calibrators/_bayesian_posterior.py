@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.backend import map_items
-from calib_jax._core.loops import iterate
-from calib_jax._core.sharding import varying_like
-from calib_jax._core.solvers.implicit import differentiable_minimum
+from calib_jax._core.sharding import iterate, varying_like
+from calib_jax._core.solvers.descent import differentiable_minimum
 from calib_jax._core.types import Array
 from calib_jax.calibrators import _bayesian_model as model
 from calib_jax.calibrators._bayesian_model import ARRAYS_A_PASS, NUM_SLOPES, Coefficients, Rows, product

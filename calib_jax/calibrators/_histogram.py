@@ -17,8 +17,7 @@ from calib_jax._core.numerics import (
 from calib_jax._core.status import Status, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator
-from calib_jax.calibrators._per_class import few_rows_status
-from calib_jax.calibrators._smoothing import smoothed, uniform_share
+from calib_jax.calibrators._per_class import few_rows_status, smoothed, uniform_share
 
 
 @register("histogram")

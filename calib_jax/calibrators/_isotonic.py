@@ -12,8 +12,7 @@ from calib_jax._core.solvers.isotonic import fit_blocks, last_at_or_below
 from calib_jax._core.status import Status
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator
-from calib_jax.calibrators._per_class import few_rows_status
-from calib_jax.calibrators._smoothing import smoothed, uniform_share
+from calib_jax.calibrators._per_class import few_rows_status, smoothed, uniform_share
 
 # Enough for float32 to keep scores on one step apart, while a probability moves by about as little.
 _TILT = 2.5e-4

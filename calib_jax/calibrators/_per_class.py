@@ -1,9 +1,10 @@
-"""Whether there are rows enough to fit each class."""
+"""What the methods that fit each class on its own share: whether there are rows enough, and smoothing away zeros."""
 
 import jax
+import jax.numpy as jnp
 
 from calib_jax._core.labels import class_counts
-from calib_jax._core.numerics import as_counts
+from calib_jax._core.numerics import as_counts, ratio, sample_size
 from calib_jax._core.status import Status, status_if
 from calib_jax._core.types import Array
 
@@ -13,3 +14,18 @@ _FEWEST_ON_AVERAGE, _FEWEST_OF_ANY = 10, 5
 def few_rows_status(labels: Array, weights: Array, num_classes: int) -> Array:
     counts = class_counts(as_counts(jax.lax.stop_gradient(weights)), labels, num_classes).round(2)
     return status_if((counts.mean() < _FEWEST_ON_AVERAGE) | (counts.min() < _FEWEST_OF_ANY), Status.FEW_ROWS)
+
+
+def uniform_share(weights: Array) -> Array:
+    """The share of one extra row among the validation rows, but never so small that float32 loses it."""
+    return jnp.maximum(1 / (sample_size(weights) + 1), 1e-6)
+
+
+def smoothed(frequencies: Array, share: Array, logits: Array) -> Array:
+    """Log of the normalised `frequencies`, mixed with `share` of the uniform distribution.
+
+    A row whose frequencies are all 0 falls back on the model's own probabilities.
+    """
+    total = frequencies.sum(axis=-1, keepdims=True)
+    normalised = jnp.where(total == 0, jax.nn.softmax(logits), ratio(frequencies, total, 0))
+    return jnp.log((1 - share) * normalised + share / logits.shape[-1])

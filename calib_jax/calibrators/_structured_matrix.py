@@ -16,8 +16,7 @@ from calib_jax._core.status import Status, has_converged, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator
 from calib_jax.calibrators._affine import affine
-from calib_jax.calibrators._per_class import few_rows_status
-from calib_jax.calibrators._smoothing import uniform_share
+from calib_jax.calibrators._per_class import few_rows_status, uniform_share
 from calib_jax.calibrators._temperature import temperature_kernel, tempered
 
 

@@ -13,8 +13,7 @@ from calib_jax._core.frozen import frozen, register, static
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.labels import label_mean
 from calib_jax._core.numerics import HUGE, at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
-from calib_jax._core.solvers.grid import minimise_on_grid
-from calib_jax._core.solvers.newton import differentiable_root, increasing_root
+from calib_jax._core.solvers.scalar import differentiable_root, increasing_root, minimise_on_grid
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator

@@ -7,14 +7,14 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled, on_logits, spoilt_unless
-from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import as_counts, is_label, log_odds, materialised, tie_width
+from calib_jax._core.sharding import repeat
 from calib_jax._core.solvers.isotonic import block_starts, last_at_or_below
 from calib_jax._core.status import Status
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator
 from calib_jax.calibrators._per_class import few_rows_status
-from calib_jax.metrics._ties import sum_by_level
+from calib_jax.metrics._events import sum_by_level
 
 
 @register("venn_abers")

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from calib_jax._io.options import naming_flags
+from calib_jax._core.words import naming_flags
 from calib_jax.cli._parser import build_parser
 from calib_jax.cli._process import quick_start
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 import calib_jax as cj
+from calib_jax._core.atomic import check_output
+from calib_jax._core.tables import find_name
 from calib_jax._core.words import in_columns
-from calib_jax._io.atomic import check_output
-from calib_jax._io.tables import find_name
 from calib_jax.base import Decision
 from calib_jax.cli._parser import ALARM
 from calib_jax.cli._shipping import export, show  # noqa: F401
 from calib_jax.conformal._sets import empty_and_full_in_words
-from calib_jax.multilabel._model import FindingsModel
 from calib_jax.predictions._cutoffs import raw_cutoffs
+from calib_jax.predictions._findings_model import FindingsModel
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import classes_named
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from calib_jax import augment, corruptions, data, ensembles, metrics, models, parallel, plots, referral, training, tta
+from calib_jax._core.atomic import write_text
 from calib_jax._core.audit import Audit
-from calib_jax._io.atomic import write_text
-from calib_jax._io.saved import save
+from calib_jax._core.saved import save
 from calib_jax.calibrators import fit_bayesian
 from calib_jax.pipeline import Pipeline, fit_pipeline
 from calib_jax.plots._figures import panels, save_png

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 import calib_jax as cj
-from calib_jax._io.atomic import check_output
-from calib_jax._io.tables import find_name
-from calib_jax._tables.multi_label import Findings, read_findings
-from calib_jax._tables.source import Hints
-from calib_jax.multilabel import _job
-from calib_jax.multilabel._evaluate import evaluate_findings
-from calib_jax.multilabel._model import FindingsModel, promise_in_words
-from calib_jax.predictions._evaluate import checked_thresholds
+from calib_jax._core.atomic import check_output
+from calib_jax._core.tables import find_name
+from calib_jax.predictions import _findings_job as _job
+from calib_jax.predictions._apply import check_suffix, write_columns
+from calib_jax.predictions._evaluate.entry import checked_thresholds
+from calib_jax.predictions._evaluate.findings import evaluate_findings
+from calib_jax.predictions._findings_model import FindingsModel, promise_in_words
 from calib_jax.predictions._fit import check_requests
-from calib_jax.predictions._write import check_suffix, write_columns
+from calib_jax.predictions._read.multi_label import Findings, read_findings
+from calib_jax.predictions._read.source import Hints
 
 # Flags for one class a case, with their defaults.
 _NOT_FOR_FINDINGS = dict.fromkeys(

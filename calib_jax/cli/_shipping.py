@@ -27,14 +27,14 @@ def add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None
 
 
 def show(flags: argparse.Namespace) -> None:
-    from calib_jax._shipping.description import describe, in_words
+    from calib_jax._export.description import describe, in_words
 
     description = describe(cj.load(flags.model))
     print(json.dumps(description, indent=2, allow_nan=False) if flags.json else in_words(description))
 
 
 def export(flags: argparse.Namespace) -> None:
-    from calib_jax._io.atomic import check_output
+    from calib_jax._core.atomic import check_output
 
     check_output(flags.output, [flags.model])
     suffix = flags.output.suffix.lower()
@@ -46,7 +46,7 @@ def export(flags: argparse.Namespace) -> None:
 
 
 def _export_graph(flags: argparse.Namespace) -> None:
-    from calib_jax._shipping.export import write_onnx
+    from calib_jax._export.export import write_onnx
 
     try:
         about = write_onnx(flags.output, cj.load(flags.model), None, "float64" if flags.float64 else "float32")
@@ -59,8 +59,8 @@ def _export_graph(flags: argparse.Namespace) -> None:
 
 
 def _export_table(flags: argparse.Namespace) -> None:
-    from calib_jax._io.atomic import check_output
-    from calib_jax._shipping import table
+    from calib_jax._core.atomic import check_output
+    from calib_jax._export import table
     from calib_jax.predictions._cutoffs import AmbiguousCutoffError
 
     max_error = _MAX_ERROR if flags.max_error is None else flags.max_error

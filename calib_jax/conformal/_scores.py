@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.backend import by_backend, map_items
-from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import HUGE, at_label, materialised, rounding
+from calib_jax._core.sharding import repeat
 from calib_jax._core.types import Array
 
 NAMES = ("lac", "aps", "raps")

@@ -9,16 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.audit import conformal_slack
 from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
-from calib_jax._core.slack import conformal_slack
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
-from calib_jax._core.words import SAME_SITE, class_called, percent
-from calib_jax._io.options import either, setting
+from calib_jax._core.words import SAME_SITE, class_called, either, percent, setting
 from calib_jax.base import Decision, Promise
 from calib_jax.conformal._scores import NAMES, Score, with_rounding
 from calib_jax.conformal._strata import named_strata, positions_in, strata_called

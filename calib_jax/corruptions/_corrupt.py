@@ -8,20 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import as_numbers, check_count
+from calib_jax._core.images import as_image, check_images, in_unit_range
 from calib_jax._core.numerics import nan_unless
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._runtime.images import as_image, check_images, in_unit_range
-from calib_jax.corruptions import _blur, _digital, _jpeg, _noise, _spatter, _weather
+from calib_jax.corruptions import _blur, _digital, _weather
 from calib_jax.corruptions._constants import LARGE, SMALL
 from calib_jax.corruptions._filters import grey, truncate
 
 NAMES = tuple(SMALL)
 """The corruptions that `corrupt` takes."""
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
-    name: getattr(family, name)
-    for name in NAMES
-    for family in (_noise, _blur, _weather, _spatter, _digital, _jpeg)
-    if hasattr(family, name)
+    name: getattr(family, name) for name in NAMES for family in (_blur, _digital, _weather) if hasattr(family, name)
 }
 _NEED_COLOUR = ("frost", "snow", "spatter", "brightness", "saturate", "jpeg_compression")
 

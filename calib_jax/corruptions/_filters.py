@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.images import Border, fold
 from calib_jax._core.types import Array
-from calib_jax._runtime.resample import Border, fold
 
 
 def truncate(image: Array) -> Array:

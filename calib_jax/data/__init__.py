@@ -1,11 +1,8 @@
 """Labelled image sets from TensorFlow Datasets, folders, NumPy files and label tables."""
 
-from calib_jax.data._arrays import load_corrupted, load_npz
-from calib_jax.data._folders import load_folder
-from calib_jax.data._image_set import ImageSet
-from calib_jax.data._medical import load_retinopathy, load_skin_lesions
-from calib_jax.data._splits import balanced_subset, split
-from calib_jax.data._tables import load_table
+from calib_jax.data._files import load_corrupted, load_folder, load_npz
+from calib_jax.data._image_set import ImageSet, balanced_subset, split
+from calib_jax.data._tables import load_retinopathy, load_skin_lesions, load_table
 from calib_jax.data._tfds import load_tfds
 
 __all__ = [

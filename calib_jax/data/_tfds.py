@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from calib_jax._io.atomic import PathLike
-from calib_jax._runtime.progress import progress_bar
+from calib_jax._core.atomic import PathLike
+from calib_jax._core.progress import progress_bar
 from calib_jax.data._decoding import decode, fit
 from calib_jax.data._image_set import ImageSet, StreamedImages
 

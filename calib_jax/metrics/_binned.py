@@ -17,9 +17,8 @@ from calib_jax._core.numerics import (
     top_log_odds,
 )
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.metrics._events import check_positive_class
+from calib_jax.metrics._events import check_positive_class, sum_by_level
 from calib_jax.metrics._scoring import row_correct
-from calib_jax.metrics._ties import sum_by_level
 
 
 class Reliability(NamedTuple):

@@ -11,8 +11,8 @@ from calib_jax._core.checks import as_numbers, describe_row, is_concrete
 from calib_jax._core.guard import on_labelled, spoilt_unless
 from calib_jax._core.numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax.metrics._events import sum_by_level
 from calib_jax.metrics._scoring import row_correct
-from calib_jax.metrics._ties import sum_by_level
 
 _ENTRIES_A_SORTED_ROW = 64  # most of them in the blocks of `bin_sums`
 

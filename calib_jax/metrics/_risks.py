@@ -10,7 +10,7 @@ from calib_jax._core.checks import as_logits, as_numbers, as_positive_classes, d
 from calib_jax._core.guard import ROWS, on_labelled, spoilt_unless
 from calib_jax._core.numerics import log_odds_of, nan_unless, tie_width, weighted_mean
 from calib_jax._core.solvers.logistic import logistic_regression
-from calib_jax._core.solvers.newton import differentiable_root, increasing_root
+from calib_jax._core.solvers.scalar import differentiable_root, increasing_root
 from calib_jax._core.types import Array, ArrayLike
 
 Positive = int | Sequence[int] | None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from calib_jax._core.checks import as_scalar, check_range
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.numerics import as_counts, bin_sums, nan_unless
-from calib_jax._core.solvers.newton import differentiable_root, increasing_root
+from calib_jax._core.solvers.scalar import differentiable_root, increasing_root
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._events import Events, check_positive_class
 

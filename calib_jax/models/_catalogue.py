@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_shape
-from calib_jax._runtime.images import as_float_images
+from calib_jax._core.images import as_float_images
 from calib_jax.models._families import FAMILY_OF
 
 NAMES = tuple(FAMILY_OF)

@@ -6,10 +6,7 @@ from functools import partial
 
 import flax.linen as nn
 
-from calib_jax.models._densenet import DenseNet
-from calib_jax.models._resnet import ResNet
-from calib_jax.models._small import RahamanCNN, SmallCNN
-from calib_jax.models._vgg import VGG
+from calib_jax.models._convolutional import VGG, DenseNet, RahamanCNN, ResNet, SmallCNN
 from calib_jax.models._vit import ViT
 
 

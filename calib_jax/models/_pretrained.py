@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from calib_jax._io.atomic import PathLike
+from calib_jax._core.atomic import PathLike
 from calib_jax.models._catalogue import Classifier
 from calib_jax.models._families import FAMILY_OF
 

@@ -1,6 +1,5 @@
 """Several findings a case, or the pixels of a mask: each score is the log-odds of a yes-or-no question of its own."""
 
-from calib_jax.multilabel import _model  # noqa: F401 (it registers the kind that the command saves)
 from calib_jax.multilabel._scaling import SharedScaling, fit
 from calib_jax.multilabel._sets import RecallSets, fit_sets
 

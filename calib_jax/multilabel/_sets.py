@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.audit import Audit, Promise, Units
+from calib_jax._core.audit import Audit, Promise, Units, conformal_slack
 from calib_jax._core.checks import at_hand, check_range, is_concrete, warn
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import spoilt_unless
-from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import finite, ratio, rounding, tie_width
-from calib_jax._core.slack import conformal_slack
+from calib_jax._core.sharding import repeat
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, percent

@@ -12,10 +12,10 @@ from calib_jax._core.groups import standard_error
 from calib_jax._core.guard import on_logits
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import weights_as_evidence
-from calib_jax._fitting.cases import Cases
 from calib_jax.base import Pool
 from calib_jax.calibrators import fit_temperature
 from calib_jax.ensembles._pools import weighted_logit_mean
+from calib_jax.predictions._job.cases import Cases
 
 _STRENGTHS = (1, 2 / 3, 1 / 3)  # of an equal weight. A free weight for each view would overfit.
 _WORTHWHILE = 1e-3  # of the NLL

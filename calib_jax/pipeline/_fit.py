@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from calib_jax._core.images import check_images
 from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import weights_as_evidence
-from calib_jax._fitting.cases import Cases, as_class_names, label_positions
-from calib_jax._fitting.job import Decide, as_deciders, fit_job
-from calib_jax._runtime.images import check_images
 from calib_jax.augment import flips_and_shifts
 from calib_jax.base import Augment, Fit, Pool
 from calib_jax.calibrators import fit_bayesian
@@ -19,6 +17,8 @@ from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.pipeline._blending import choose_view_weights, first, pooled
 from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up, match_of
 from calib_jax.pipeline._pipeline import Pipeline
+from calib_jax.predictions._job.cases import Cases, as_class_names, label_positions
+from calib_jax.predictions._job.job import Decide, as_deciders, fit_job
 from calib_jax.selection import select_calibrator
 from calib_jax.tta._views import Predict, as_views
 

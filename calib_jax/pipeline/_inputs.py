@@ -1,4 +1,4 @@
-"""From a model and its inputs, or from a cache, to logits [views, members, N, C]."""
+"""From a model of any framework and its inputs, or from a cache, to logits [views, members, N, C]."""
 
 import contextlib
 import itertools
@@ -6,19 +6,56 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from calib_jax._core import pytorch, rows
+from calib_jax._core.backend import on_accelerator
+from calib_jax._core.batches import in_batches, joined
 from calib_jax._core.checks import as_logits, as_numbers, check_count, is_concrete
-from calib_jax._core.tensors import is_tensor
+from calib_jax._core.compiling import compiled
+from calib_jax._core.images import check_images
+from calib_jax._core.progress import progress_bar
+from calib_jax._core.pytorch import tensor_like
+from calib_jax._core.tensors import is_tensor, without_tensor
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._runtime import pytorch, rows
-from calib_jax._runtime.batches import in_batches, joined
-from calib_jax._runtime.images import check_images
-from calib_jax._runtime.progress import progress_bar
 from calib_jax.base import Augment
-from calib_jax.pipeline._tensor_views import can_have_views, looks_like_images, views_like
-from calib_jax.tta._views import Predict, ViewRunner
+from calib_jax.tta._views import Predict, ViewRunner, augmented
+
+_MOST_CHANNELS = 4
+
+
+def can_have_views(batch: Any) -> bool:
+    return len(getattr(batch, "shape", ())) == 4
+
+
+def looks_like_images(batch: Any) -> bool:
+    has_pixels = "float" in str(getattr(batch, "dtype", "")) or "uint8" in str(getattr(batch, "dtype", ""))
+    return can_have_views(batch) and has_pixels and min(batch.shape[1], batch.shape[3]) <= _MOST_CHANNELS
+
+
+def views_like(batch: Any, key: jax.Array, views: Mapping[int, Augment]) -> Iterator[Any]:
+    """Each view of the batch, with its layout, scale and type.
+
+    A view takes values in [0, 1], and the normalisation is not known. So each channel of each image that leaves that
+    range is squeezed into it, and stretched back afterwards. For flips, shifts and warps that changes nothing.
+    """
+    values = without_tensor(batch)
+    xp: Any = jnp if on_accelerator(values) else np
+    values = xp.asarray(values)
+    channel_axis = 3 if values.shape[3] <= _MOST_CHANNELS < values.shape[1] else 1
+    images = xp.moveaxis(values, channel_axis, 3).astype(np.float32)
+    low = xp.minimum(images.min(axis=(1, 2), keepdims=True), 0)
+    span = xp.maximum(images.max(axis=(1, 2), keepdims=True), 255 if values.dtype == np.uint8 else 1) - low
+    squeezed = jax.device_put((images - low) / span)
+    for number, augment in views.items():
+        view = xp.asarray(compiled(augmented, (key, np.zeros(len(images), int), number), squeezed, augment=augment))
+        view = xp.moveaxis(low + span * view, 3, channel_axis)
+        view = view.round().clip(0, 255) if values.dtype == np.uint8 else view
+        view = np.ascontiguousarray(view) if xp is np else view
+        yield tensor_like(batch, view) if is_tensor(batch) else view.astype(values.dtype)
+
 
 # From each view's logits [K, B, C], and the position of the batch's first row, to arrays [..., B, C] to stack.
 Tail = Callable[[list[Any], Any], list[Any]]

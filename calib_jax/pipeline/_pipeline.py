@@ -14,15 +14,15 @@ from calib_jax._core.frozen import register, static
 from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.waiting import PendingChecks
-from calib_jax._fitting.calibrated import Calibrated, in_blocks
-from calib_jax._fitting.cases import Cases, label_positions
-from calib_jax._fitting.job import Decide, as_deciders, with_new_decisions
-from calib_jax._fitting.record import FittedOn
-from calib_jax._fitting.site import adapted, signs_of_drift, warn_of_drift
 from calib_jax.augment import FixedView
 from calib_jax.base import Augment, Decision, Pool
 from calib_jax.pipeline._blending import blended, first, pooled
 from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up, match_of
+from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
+from calib_jax.predictions._job.cases import Cases, label_positions
+from calib_jax.predictions._job.job import Decide, as_deciders, with_new_decisions
+from calib_jax.predictions._job.record import FittedOn
+from calib_jax.predictions._job.site import adapted, signs_of_drift, warn_of_drift
 from calib_jax.shift import Adaptation, Reference
 from calib_jax.tta._views import Predict
 

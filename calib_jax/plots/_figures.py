@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from calib_jax._io.atomic import PathLike, atomic_write
+from calib_jax._core.atomic import PathLike, atomic_write
 
 
 def panels(rows: int, columns: int, *, width: float = 3.6, height: float = 3.0, **options: Any) -> tuple[Figure, Any]:

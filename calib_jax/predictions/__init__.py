@@ -1,16 +1,17 @@
 """From a file or array of scores to a calibrated model and an evaluation: what the command line does, as functions."""
 
-from calib_jax._evaluation.result import Evaluation
-from calib_jax.predictions._arrays import from_arrays
+from calib_jax.predictions import _findings_model  # noqa: F401 (it registers the kind that the command saves)
+from calib_jax.predictions._apply import write_calibrated
 from calib_jax.predictions._compare import compare
-from calib_jax.predictions._evaluate import evaluate
+from calib_jax.predictions._evaluate.entry import evaluate
+from calib_jax.predictions._evaluate.result import Evaluation
 from calib_jax.predictions._fit import fit
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._monitor import monitor
-from calib_jax.predictions._read import read
+from calib_jax.predictions._read.entry import read
+from calib_jax.predictions._read.in_memory import from_arrays
 from calib_jax.predictions._types import Predictions
 from calib_jax.predictions._update import update
-from calib_jax.predictions._write import write_calibrated
 
 __all__ = [
     "Evaluation",

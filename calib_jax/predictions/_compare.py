@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calib_jax._evaluation.paired import Differences, paired_figures
-from calib_jax._evaluation.resampling import Sample
-from calib_jax._fitting.cases import Cases
-from calib_jax._io.options import option
-from calib_jax._io.tables import find_name, find_names, listed, name_key
-from calib_jax._tables import names
-from calib_jax.predictions._evaluate import about_the_cases, checked_thresholds, doubts_about, pooled_logits
+from calib_jax._core.tables import find_name, find_names, listed, name_key
+from calib_jax._core.words import option
+from calib_jax.predictions._evaluate.entry import about_the_cases, checked_thresholds, doubts_about, pooled_logits
+from calib_jax.predictions._evaluate.paired import Differences, paired_figures
+from calib_jax.predictions._evaluate.resampling import Sample
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._read import names
 from calib_jax.predictions._types import (
     Predictions,
     classes_named,

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
+from calib_jax._core.tables import name_key
 from calib_jax._core.words import class_called
-from calib_jax._io.tables import name_key
-from calib_jax._tables import names
-from calib_jax._tables.kinds import to_logits, with_zeros_raised
 from calib_jax.conformal import Sets
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._read import names
+from calib_jax.predictions._read.kinds import to_logits, with_zeros_raised
 from calib_jax.predictions._zeros import finest_gaps_of
 from calib_jax.referral import Certificate, Triage
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from calib_jax import conformal
 from calib_jax._core.checks import warn
-from calib_jax._fitting.cases import Cases
-from calib_jax._fitting.doubts import labels_missing_by_score
-from calib_jax._fitting.job import Decide, as_deciders, fit_job
-from calib_jax._fitting.top_label import TopLabel, wrong_and_right
-from calib_jax._io.options import option, setting
+from calib_jax._core.words import option, setting
 from calib_jax.base import Fit
+from calib_jax.predictions._evaluate.subgroups import strata_in
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.doubts import labels_missing_by_score
+from calib_jax.predictions._job.job import Decide, as_deciders, fit_job
+from calib_jax.predictions._job.top_label import TopLabel, wrong_and_right
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._subgroups import strata_in
 from calib_jax.predictions._types import (
     Predictions,
     classes_named,

@@ -4,16 +4,16 @@ import numpy as np
 
 from calib_jax._core.checks import check_range
 from calib_jax._core.groups import group_codes
-from calib_jax._fitting.calibrated import Calibrated
-from calib_jax._fitting.cases import Cases
-from calib_jax._fitting.doubts import labels_are_predictions, labels_missing_by_score, rows_were_fitted_on
-from calib_jax._io.options import option
-from calib_jax._monitoring import replay
-from calib_jax._monitoring.monitor import Monitor
-from calib_jax._tables.dates import dates_of
-from calib_jax.predictions._about import about_the_model, rules_in_words
-from calib_jax.predictions._evaluate import cautions_about, positive_of
-from calib_jax.predictions._subgroups import strata_for
+from calib_jax._core.words import option
+from calib_jax.monitoring.monitor import Monitor
+from calib_jax.predictions import _replay as replay
+from calib_jax.predictions._evaluate.about import about_the_model, rules_in_words
+from calib_jax.predictions._evaluate.entry import cautions_about, positive_of
+from calib_jax.predictions._evaluate.subgroups import strata_for
+from calib_jax.predictions._job.calibrated import Calibrated
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.doubts import labels_are_predictions, labels_missing_by_score, rows_were_fitted_on
+from calib_jax.predictions._read.dates import dates_of
 from calib_jax.predictions._types import (
     Predictions,
     carried_over,

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._fitting.calibrated import Calibrated
-from calib_jax._io.options import either, option, setting
-from calib_jax._io.tables import find_name, listed
-from calib_jax._tables.cells import place_of, weights_of
-from calib_jax._tables.members import repeated_cases
+from calib_jax._core.tables import find_name, listed
+from calib_jax._core.words import either, option, setting
+from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._read.cells import place_of, weights_of
+from calib_jax.predictions._read.members import repeated_cases
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib_jax._fitting.site import adapted, reference_of
-from calib_jax._io.options import either, option, setting
-from calib_jax._io.tables import find_name, listed
+from calib_jax._core.tables import find_name, listed
+from calib_jax._core.words import either, option, setting
+from calib_jax.predictions._job.site import adapted, reference_of
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, carried_over, check_read_for, groups_of, weights_in
 from calib_jax.predictions._zeros import with_floor_of

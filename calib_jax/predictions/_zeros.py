@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from calib_jax._fitting.calibrated import Calibrated
-from calib_jax._tables.kinds import finest_gaps, zero_floor
+from calib_jax.predictions._job.calibrated import Calibrated
+from calib_jax.predictions._read.kinds import finest_gaps, zero_floor
 from calib_jax.predictions._types import Predictions
 
 

@@ -1,4 +1,4 @@
-"""A certified limit on the errors among accepted cases."""
+"""A certified limit on the errors among accepted cases, and which classes pay for it."""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +24,42 @@ from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import finite, rounding, top_log_odds
-from calib_jax._core.solvers.boundary import least_trials
+from calib_jax._core.solvers.binomial import least_trials
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
-from calib_jax._core.words import SAME_SITE, numbered, percent, threshold
+from calib_jax._core.words import SAME_SITE, class_called, either, numbered, percent, threshold
 from calib_jax.base import Decision, Promise
 from calib_jax.metrics._scoring import row_correct
-from calib_jax.referral._by_class import errors_by_class, sacrifice_warning
 from calib_jax.referral._search import Goal, search
+
+_MOST_NAMED = 5
+
+
+def errors_by_class(accepted: ArrayLike, errors: ArrayLike, names: Sequence[str]) -> str:
+    """The classes with the most errors for their accepted cases, in words."""
+    accepted, errors = np.asarray(accepted), np.asarray(errors)
+    shown = np.argsort(-errors / np.maximum(accepted, 1), kind="stable")[: 2 * _MOST_NAMED]
+    listed = ", ".join(f"{class_called(names[c])} ({errors[c]:,} of {accepted[c]:,})" for c in shown)
+    return f"Errors among accepted cases, by true class{' (the worst)' if len(shown) < len(names) else ''}: {listed}."
+
+
+def sacrifice_warning(accepted: ArrayLike, errors: ArrayLike, names: Sequence[str], max_risk: float) -> str | None:
+    """About the classes whose accepted cases are clearly wrong more than twice as often as the limit."""
+    from scipy.special import bdtrc
+
+    accepted, errors = np.asarray(accepted, int), np.asarray(errors, int)
+    chance = bdtrc(errors - 1, accepted, min(2 * max_risk, (1 + max_risk) / 2))
+    worst = [c for c in np.argsort(chance, kind="stable") if errors[c] and chance[c] < 0.05 / math.sqrt(len(names))]
+    if not worst:
+        return None
+    listed = "; ".join(
+        f"{errors[c]:,} of {accepted[c]:,} accepted cases of {class_called(names[c])}" for c in worst[:_MOST_NAMED]
+    )
+    more = f", as are many of {len(worst) - _MOST_NAMED} more classes" if len(worst) > _MOST_NAMED else ""
+    return (
+        f"The limit on errors is for all classes together, and some pay for it: {listed} are wrong{more}. "
+        f"To protect a class, use {either(command='--positive with --min-sensitivity', python='certify_triage')}."
+    )
 
 
 @register("certificate")

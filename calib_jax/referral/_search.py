@@ -9,8 +9,7 @@ import numpy as np
 
 from calib_jax._core.backend import map_items
 from calib_jax._core.numerics import ratio, rounding
-from calib_jax._core.solvers.binomial import divergence, upper_bound
-from calib_jax._core.solvers.boundary import boundaries, least_trials
+from calib_jax._core.solvers.binomial import boundaries, divergence, least_trials, upper_bound
 from calib_jax._core.types import Array
 
 _CANDIDATES = 10

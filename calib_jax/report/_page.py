@@ -6,14 +6,14 @@ from typing import Any
 
 import jinja2
 
+from calib_jax._core.atomic import PathLike, write_text
 from calib_jax._core.words import isolated, percent, rounded_up, threshold
-from calib_jax._evaluation import risk_words
-from calib_jax._evaluation.decision_words import decisions_in_words
-from calib_jax._evaluation.paired import Differences
-from calib_jax._evaluation.result import LABELS, Evaluation
-from calib_jax._io.atomic import PathLike, write_text
-from calib_jax._monitoring.replay import Replay
-from calib_jax.report import _over_time, _pictures
+from calib_jax.predictions._evaluate import risk_words
+from calib_jax.predictions._evaluate.decision_words import decisions_in_words
+from calib_jax.predictions._evaluate.paired import Differences
+from calib_jax.predictions._evaluate.result import LABELS, Evaluation
+from calib_jax.predictions._replay import Replay
+from calib_jax.report import _pictures
 
 
 def write_html(
@@ -30,7 +30,7 @@ def write_html(
         template, values = "compare.html" if isinstance(evaluation, Differences) else "monitor.html", {}
     else:
         raise TypeError(f"Pass what predictions.evaluate, compare or monitor gave, got {type(evaluation).__name__}.")
-    write_template(path, template, evaluation, title, values | {"pictures": _pictures, "over_time": _over_time})
+    write_template(path, template, evaluation, title, values | {"pictures": _pictures})
 
 
 def write_template(path: PathLike, template: str, result: Any, title: str, values: dict[str, Any]) -> None:

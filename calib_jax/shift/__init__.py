@@ -5,7 +5,7 @@
 """
 
 from calib_jax.shift._adaptation import Adaptation
-from calib_jax.shift._features.matched import Matched
+from calib_jax.shift._features.networks import Matched
 from calib_jax.shift._features.reference import FeatureReference, fit_feature_reference
 from calib_jax.shift._reference import Reference, ShiftTest, fit_reference
 

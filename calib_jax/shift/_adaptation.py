@@ -1,6 +1,7 @@
-"""The calibrator for a new site."""
+"""The calibrator for a new site, and fitting it from a few labels with a prior centred on leaving the risks alone."""
 
 import enum
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,10 @@ import numpy as np
 
 from calib_jax._core.checks import all_within, is_concrete
 from calib_jax._core.frozen import register, static
-from calib_jax._core.numerics import HUGE, along_last, finite, keep_top_class, rounding
+from calib_jax._core.numerics import HUGE, along_last, at_label, finite, keep_top_class, rounding, weighted_mean
+from calib_jax._core.solvers.lbfgs import lbfgs
 from calib_jax._core.types import Array
+from calib_jax._core.weights import evidence
 from calib_jax.base import Calibrator
 from calib_jax.calibrators._temperature import tempered
 
@@ -80,3 +83,32 @@ class Adaptation(Calibrator):
             return "The test found no shift, so nothing changes."
         factor = f", and logits are multiplied by {self.sharpness:.2f}" if abs(self.sharpness - 1) > 0.005 else ""
         return f"Predictions are moved to the {self.method} of the classes{factor}."
+
+
+_SHARPNESS_SPREAD, _BIAS_SPREAD = 0.3, 0.5  # standard deviations, of the first's logarithm
+
+
+class _Rows(NamedTuple):
+    log_probs: Array
+    labels: Array
+    weights: Array
+
+
+def most_probable_update(log_probs: Array, labels: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The sharpness, the bias, and whether their solver converged."""
+    # A label of probability 0 is as unlikely after any update.
+    rows = _Rows(log_probs, labels, jnp.where(at_label(log_probs, labels) > -100, weights, 1e-12))
+    params, converged = lbfgs(_loss, jnp.zeros(log_probs.shape[-1] + 1, log_probs.dtype), rows)
+    return *_update(params), converged
+
+
+def _update(params: Array) -> tuple[Array, Array]:
+    return jnp.exp(_SHARPNESS_SPREAD * params[0]), _BIAS_SPREAD * params[1:]
+
+
+def _loss(params: Array, rows: _Rows) -> Array:
+    sharpness, bias = _update(params)
+    updated = jax.nn.log_softmax(sharpness * rows.log_probs + bias[None])
+    return jnp.sum(params**2) / (2 * evidence(rows.weights)) - weighted_mean(
+        at_label(updated, rows.labels), rows.weights
+    )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.loops import repeat
+from calib_jax._core.sharding import repeat
 from calib_jax._core.types import Array
 from calib_jax.shift._mixture import ClassMeans, centred_logits, product
 

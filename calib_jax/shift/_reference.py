@@ -14,8 +14,7 @@ from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_unlabelled, spoi
 from calib_jax._core.numerics import HUGE, as_counts, materialised
 from calib_jax._core.status import Status, status_if
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.shift._adaptation import Adaptation, Refusal
-from calib_jax.shift._few_labels import most_probable_update
+from calib_jax.shift._adaptation import Adaptation, Refusal, most_probable_update
 from calib_jax.shift._mixture import LIMIT, ClassMeans, features_of
 from calib_jax.shift._plausibility import refusal_of
 from calib_jax.shift._share_matching import Typical, match_shares, spread_of

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.frozen import register
-from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import at_label, bin_index, bin_sums, confidence, ratio, sample_size, top_class
-from calib_jax._core.solvers.newton import differentiable_root, increasing_root
+from calib_jax._core.sharding import repeat
+from calib_jax._core.solvers.scalar import differentiable_root, increasing_root
 from calib_jax._core.types import Array
 from calib_jax.shift._mixture import centred_logits
 from calib_jax.shift._shares import mean_probs

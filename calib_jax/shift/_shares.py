@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import as_numbers, check_shape, is_concrete
-from calib_jax._core.loops import repeat
 from calib_jax._core.numerics import sample_size, top_class
+from calib_jax._core.sharding import repeat
 from calib_jax._core.solvers.lbfgs import lbfgs
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.shift._mixture import centred_logits

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from etils import epath
 
+from calib_jax._core.atomic import PathLike, check_output, write_text
 from calib_jax._core.checks import warn
-from calib_jax._io.atomic import PathLike, check_output, write_text
-from calib_jax._io.identity import describe, digest, hidden_digest, matches
+from calib_jax._core.identity import describe, digest, hidden_digest, matches
 
 FORMAT_VERSION = 1
 _REMOTE_NEEDS = "A remote path needs its credentials, and gcsfs installed."

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from calib_jax._core.atomic import PathLike
 from calib_jax._core.checks import as_labels, check_count, raise_for_values
+from calib_jax._core.images import Images, check_images
+from calib_jax._core.mesh import Strategy
 from calib_jax._core.types import ArrayLike
-from calib_jax._io.atomic import PathLike
-from calib_jax._runtime.images import Images, check_images
-from calib_jax._runtime.mesh import Strategy
 from calib_jax.augment import mixup
 from calib_jax.training._loop import train
 from calib_jax.training._member import augment_batch

@@ -10,17 +10,16 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
+from calib_jax._core.atomic import PathLike
 from calib_jax._core.backend import keeps_on_device, on_accelerator, runs_on_cpu
+from calib_jax._core.batches import one_behind, read_ahead
+from calib_jax._core.identity import digest, hidden_digest
+from calib_jax._core.images import Images
+from calib_jax._core.mesh import MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up, to_host
+from calib_jax._core.progress import progress_bar
 from calib_jax._core.sharding import is_on_one_device
-from calib_jax._io.atomic import PathLike
-from calib_jax._io.identity import digest, hidden_digest
-from calib_jax._runtime.batches import one_behind, read_ahead
-from calib_jax._runtime.images import Images
-from calib_jax._runtime.mesh import MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up, to_host
-from calib_jax._runtime.progress import progress_bar
 from calib_jax.training._checkpoints import Checkpoints
-from calib_jax.training._group import Data, Group, stack
-from calib_jax.training._member import Loss, Member, State
+from calib_jax.training._member import Data, Group, Loss, Member, State, stack
 from calib_jax.training._networks import Network, fields
 from calib_jax.training._recipe import Recipe
 

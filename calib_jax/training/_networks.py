@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import flax.linen as nn
 import jax
 
-from calib_jax._io.identity import is_at_default
+from calib_jax._core.identity import is_at_default
 
 IsFrozen = Callable[[str], bool]
 

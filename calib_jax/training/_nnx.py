@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from calib_jax._io.identity import digest, hidden_digest
+from calib_jax._core.identity import digest, hidden_digest
 from calib_jax.storage import identify
 
 

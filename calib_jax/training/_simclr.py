@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from calib_jax._core.atomic import PathLike
 from calib_jax._core.checks import as_float, as_numbers, check_shape
+from calib_jax._core.images import Images, check_images
 from calib_jax._core.types import ArrayLike
-from calib_jax._io.atomic import PathLike
-from calib_jax._runtime.images import Images, check_images
 from calib_jax.training._loop import train
 from calib_jax.training._member import augment_batch
 from calib_jax.training._networks import as_network

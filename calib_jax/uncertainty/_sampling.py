@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from calib_jax._core.batches import one_behind
 from calib_jax._core.checks import as_logits, check_count, check_range, warn
+from calib_jax._core.compiling import snapshot
 from calib_jax._core.frozen import is_builtin
-from calib_jax._core.groups import group_codes
+from calib_jax._core.groups import FEWEST_UNITS, group_codes, percentile_ends, resampled_weights
 from calib_jax._core.guard import ROWS, on_logits
 from calib_jax._core.numerics import bin_index, confidence
-from calib_jax._core.programs import snapshot
-from calib_jax._core.resamples import FEWEST_UNITS, percentile_ends, resampled_weights
+from calib_jax._core.progress import progress_bar
 from calib_jax._core.types import ArrayLike
-from calib_jax._runtime.batches import one_behind
-from calib_jax._runtime.progress import progress_bar
 from calib_jax.metrics import METRICS, auroc, balanced_accuracy, smooth_ece
 
 _SCORES_AT_ONCE = 8_000_000

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax._core.frozen import KINDS, class_of, is_builtin
-from calib_jax._shipping.methods import DESCRIBERS
-from calib_jax._shipping.onnx import calibrators, decisions
+from calib_jax._export.methods import DESCRIBERS
+from calib_jax._export.onnx import calibrators, decisions
 from experiments.accelerator.enrolled import REQUIRED
 from support import ROOT
 

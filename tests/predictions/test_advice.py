@@ -13,7 +13,7 @@ from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 import calib_jax as cj
-from calib_jax._io.options import naming_flags
+from calib_jax._core.words import naming_flags
 from calib_jax.cli._parser import build_parser
 from calib_jax.predictions import Model, read
 from support import probs

@@ -12,7 +12,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import calib_jax as cj
-from calib_jax._io.options import naming_flags
+from calib_jax._core.words import naming_flags
 from calib_jax.cli import _multilabel, main
 from calib_jax.cli._parser import build_parser
 

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from calib_jax._io.tables import TEXT
-from calib_jax._tables.cells import weights_of
-from calib_jax._tables.dates import dates_of
-from calib_jax._tables.members import repeated_cases
+from calib_jax._core.tables import TEXT
 from calib_jax.predictions import read
+from calib_jax.predictions._read.cells import weights_of
+from calib_jax.predictions._read.dates import dates_of
+from calib_jax.predictions._read.members import repeated_cases
 from support import probs
 
 RNG = np.random.default_rng(1)

@@ -16,9 +16,9 @@ from sklearn import metrics
 from statsmodels.stats.meta_analysis import combine_effects
 
 import calib_jax as cj
-from calib_jax._fitting.cases import Cases
-from calib_jax._fitting.job import with_equal_chances
 from calib_jax.cli import main
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.job import with_equal_chances
 
 pytestmark = pytest.mark.filterwarnings("always::calib_jax.CalibrationWarning")
 TRIAGE = "--positive mel --min-sensitivity 0.9 --method none"

@@ -9,9 +9,9 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 import calib_jax as cj
-from calib_jax._evaluation.resampling import Sample
-from calib_jax._evaluation.risk_words import findings
-from calib_jax._evaluation.risks import measure_risks
+from calib_jax.predictions._evaluate.resampling import Sample
+from calib_jax.predictions._evaluate.risk_words import findings
+from calib_jax.predictions._evaluate.risks import measure_risks
 
 
 def cases(rows=1000, seed=0):

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pytest import approx
 
 import calib_jax as cj
-from calib_jax._fitting.top_label import wrong_and_right
 from calib_jax.cli import main
 from calib_jax.predictions import read
+from calib_jax.predictions._job.top_label import wrong_and_right
 
 # The validation rows, the rows with zeros, and a neighbour with finer scores than the validation file had.
 FILES = {

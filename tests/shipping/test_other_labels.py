@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 
 import calib_jax as cj
-from calib_jax._shipping.description import describe, in_words
+from calib_jax._export.description import describe, in_words
 from support import ROOT
 
 SAMPLES = ROOT / "tests" / "samples" / "fitted_v3"

@@ -13,8 +13,7 @@ from calib_jax.augment import CropAndFlip
 from calib_jax.data import ImageSet
 from calib_jax.training import Recipe
 from calib_jax.training._ensemble import mixup_loss
-from calib_jax.training._group import Group
-from calib_jax.training._member import Member
+from calib_jax.training._member import Group, Member
 from calib_jax.training._networks import Linen
 from experiments.common import cache
 from experiments.ensembles import presets as ensemble_presets

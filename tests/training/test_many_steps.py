@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import calib_jax as cj
 from calib_jax._core import backend
 from calib_jax.training import _loop
-from calib_jax.training._group import Group
+from calib_jax.training._member import Group
 from support import as_on_an_accelerator
 
 pytestmark = pytest.mark.slow

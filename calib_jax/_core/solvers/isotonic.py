@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.backend import map_items
-from calib_jax._core.loops import iterate, repeat
 from calib_jax._core.numerics import at_label, finite, ratio, tie_width
+from calib_jax._core.sharding import iterate, repeat
 from calib_jax._core.types import Array
 
 _ENTRIES_OF_A_PART = 4096  # at least

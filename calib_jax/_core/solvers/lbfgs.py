@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.loops import iterate
-from calib_jax._core.sharding import varying_like
-from calib_jax._core.solvers.implicit import Loss, differentiable_minimum
-from calib_jax._core.solvers.line_search import halve_until_lower
+from calib_jax._core.sharding import iterate, varying_like
+from calib_jax._core.solvers.descent import Loss, differentiable_minimum, halve_until_lower
 from calib_jax._core.types import Array
 
 _MAX_STEPS = 500

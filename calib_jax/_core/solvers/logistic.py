@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.loops import iterate
-from calib_jax._core.solvers.implicit import differentiable_minimum
-from calib_jax._core.solvers.line_search import halve_until_lower
+from calib_jax._core.sharding import iterate
+from calib_jax._core.solvers.descent import differentiable_minimum, halve_until_lower
 from calib_jax._core.types import Array
 
 _MAX_STEPS = 100

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.loops import iterate
+from calib_jax._core.sharding import iterate
 from calib_jax._core.types import Array
 
 _MAX_STEPS = 1000

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from calib_jax._runtime.rows import count_rows
+from calib_jax._core.rows import count_rows
 from calib_jax.shift._features.networks import Running, moments_of
 
 _EVALUATION = {

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
+from calib_jax._core import pytorch
+from calib_jax._core.rows import logits_in
 from calib_jax._core.tensors import is_from_torch
-from calib_jax._runtime import pytorch
-from calib_jax._runtime.rows import logits_in
 from calib_jax.shift._features.flax_networks import FlaxNetwork, Linen, Program, members_of
-from calib_jax.shift._features.images import as_given_to_model
-from calib_jax.shift._features.matched import Matched
+from calib_jax.shift._features.networks import Matched, as_given_to_model
 
 
 class Members(NamedTuple):

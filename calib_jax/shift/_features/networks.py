@@ -1,9 +1,19 @@
-"""What matching needs of a network, whichever framework it is written in."""
+"""What matching needs of a network and its images, whichever the framework, and what it returns.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+The moments of a layer's input are [..., 2, channels]: a mean and a mean square.
+"""
 
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import jax
 import numpy as np
+
+from calib_jax._core import pytorch, rows
+from calib_jax._core.checks import check_count
+from calib_jax._core.compiling import compiled
+from calib_jax._core.solvers.simplex import nearest_mixture
+from calib_jax._core.tensors import is_tensor, without_tensor
 
 _LEAST_VARIANCE = 1e-5  # as BatchNorm adds
 
@@ -47,3 +57,117 @@ def moments_of(inputs: Any, rows: int, running: Running) -> tuple[Any, Any]:
     """
     standard = (inputs.reshape(rows, -1, inputs.shape[-1]) - running.mean[None, None]) / running.deviation[None, None]
     return standard.mean(1), (standard * standard).mean(1)
+
+
+# A mean of squared standard scores exceeds 3.84 at most 5% of the time, however they are correlated (Székely and
+# Bakirov, 2003).
+LIMIT = 4.0
+_NEGLIGIBLE = 1e-6  # a variance, in the units of the running one
+_MOST_RESCALING = 1e3  # of a variance, for channels that are all but dead at one of the two sites
+
+
+def matched(running: Running, home: np.ndarray, site: np.ndarray) -> Running:
+    """The statistics under which the site's input is normalised as the home's was. Equal moments change nothing."""
+    ratio = np.clip(_variance(site) / _variance(home), 1 / _MOST_RESCALING, _MOST_RESCALING)
+    mean = running.mean + running.deviation * (site[0] - np.sqrt(ratio) * home[0])
+    return Running(mean.astype(np.float32), (running.variance * ratio).astype(np.float32))
+
+
+def _variance(moments: np.ndarray) -> np.ndarray:
+    return np.maximum(moments[1] - moments[0] ** 2, 0) + _NEGLIGIBLE
+
+
+def nearest_shares(by_class: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """The shares [C] at which the classes' means [C, D] mix most nearly to `mean` [D], by least squares."""
+    shares = np.asarray(compiled(nearest_mixture, by_class.astype(np.float32), mean.astype(np.float32)), float)
+    return shares / shares.sum()
+
+
+def departure(
+    by_class: np.ndarray, counts: np.ndarray, scatter: np.ndarray, mean: np.ndarray, variance: np.ndarray, images: int
+) -> float:
+    """How far a site's `mean` [D] lies from every mixture of the classes: its mean squared standard score.
+
+    `scatter` is the variance between a class's images at home, and `variance` that between the site's. The larger
+    counts, because a site may consist of a class that varies more than most.
+    """
+    deviation = np.sqrt(np.maximum(scatter, variance) + _NEGLIGIBLE**2)
+    centre = counts @ by_class / counts.sum()
+    by_class, mean = (by_class - centre) / deviation, (mean - centre) / deviation
+    shares = nearest_shares(by_class, mean)
+    sampling = 1 / images + np.sum(shares**2 / np.maximum(counts, 1))  # of the site, and of the validation set
+    return float(np.mean((mean - shares @ by_class) ** 2) / sampling)
+
+
+class Matched:
+    """A network whose statistics suit a new site, to call as `predict(batch)`. Printing it says what was done.
+
+    It gives logits [B, C], or [K, B, C] for an ensemble. For PyTorch it is a `torch.nn.Module`. After a shift, the
+    logits are the mean of three networks': the original, one with its early layers matched, and one with all matched.
+    That limits the harm of wrong class shares. `model` and `variables` hold the last alone, for a single forward pass.
+
+    Attributes:
+        shifted: whether the test found a shift. If not, this is the network as it was.
+        statistic: the test's, which is about 1 or less without a shift. The test fires above 4.
+        shares: [C], the class shares that were stated or estimated, or None if the test did not fire. An estimate
+            serves the match, and is too rough to be read as a prevalence.
+        model: the fully matched copy of an NNX or PyTorch model, or the Linen module.
+        variables: a Linen module's fully matched variables, in the form in which they were given, or None.
+    """
+
+    shifted: bool
+    statistic: float
+    shares: np.ndarray | None
+    model: Any
+    variables: Any
+    _num_images: int
+    _match_digest: str  # by which a pipeline knows that its decision was fitted elsewhere
+
+    if TYPE_CHECKING:
+
+        def __call__(self, batch: Any) -> Any: ...
+
+    def __str__(self) -> str:
+        found = f"in {self._num_images:,} images (statistic {self.statistic:.1f})"
+        if self.shares is None:
+            return f"The test found no shift {found}, so the network is unchanged."
+        return (
+            f"The test found a shift {found}, so the network's features were matched to them. "
+            f"The largest class share was taken to be {self.shares.max():.0%}."
+        )
+
+
+_MOST_CHANNELS = 4
+
+
+def as_given_to_model(batch: Any) -> Any:
+    """As everywhere in the library, a model gets an array of uint8 images as floats in [0, 1]."""
+    is_stack = not is_tensor(batch) and len(getattr(batch, "shape", ())) == 4 and batch.shape[3] <= _MOST_CHANNELS
+    return batch.astype(np.float32) / 255 if is_stack and batch.dtype == np.uint8 else batch
+
+
+class Batches:
+    """Arrays and loaders are read again on each pass. A generator serves once, so `again` keeps what it gave."""
+
+    def __init__(self, images: Any, batch_size: int, *, as_tensors: bool, again: bool) -> None:
+        check_count("batch_size", batch_size)
+        self.batch_size, self.as_tensors, self.is_in_order = batch_size, as_tensors, True
+        if pytorch.is_loader(images):
+            images, self.is_in_order = pytorch.in_order(images)
+        self.is_stream = rows.is_stream(images)
+        self.images = list(images) if again and isinstance(images, Iterator) else images
+        self.count = None if self.is_stream else rows.count_rows(rows.as_rows(images))
+
+    def __iter__(self) -> Iterator[rows.Batch]:
+        if self.is_stream:
+            batches = rows.streamed(self.images)
+        else:
+            batches = rows.sliced(rows.as_rows(self.images), self.count or 0, self.batch_size)
+        is_empty = True
+        for inputs, labels in batches:
+            is_empty = False
+            inputs = np.stack(inputs) if isinstance(inputs, list) else inputs
+            inputs = inputs if self.as_tensors else jax.tree.map(without_tensor, inputs)
+            yield rows.Batch(as_given_to_model(inputs), labels)
+        if is_empty:
+            raise ValueError("The images gave no batch. A generator serves once only, so pass a new one.")

@@ -7,16 +7,12 @@ import numpy as np
 
 from calib_jax._core.checks import all_within, as_labels, warn
 from calib_jax._core.frozen import register
+from calib_jax._core.identity import digest
 from calib_jax._core.numerics import HUGE
+from calib_jax._core.progress import progress_bar
 from calib_jax._core.types import ArrayLike
-from calib_jax._io.identity import digest
-from calib_jax._runtime.progress import progress_bar
-from calib_jax.shift._features.home import Home, HomeTotals, class_means
-from calib_jax.shift._features.images import Batches
-from calib_jax.shift._features.matched import Matched
-from calib_jax.shift._features.moments import LIMIT
-from calib_jax.shift._features.networks import Network
-from calib_jax.shift._features.site import Site, pooled_probs
+from calib_jax.shift._features.networks import LIMIT, Batches, Matched, Network
+from calib_jax.shift._features.site import Home, HomeTotals, Site, class_means, pooled_probs
 from calib_jax.shift._shares import as_stated_shares
 
 _FEWEST_IMAGES = 32

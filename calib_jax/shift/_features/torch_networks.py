@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from calib_jax._core.pytorch import in_inference
+from calib_jax._core.rows import count_rows
 from calib_jax._core.tensors import is_tensor, without_tensor
-from calib_jax._runtime.pytorch import in_inference
-from calib_jax._runtime.rows import count_rows
-from calib_jax.shift._features.matched import Matched
-from calib_jax.shift._features.networks import Running, moments_of
+from calib_jax.shift._features.networks import Matched, Running, moments_of
 
 
 class _SeenEnoughError(Exception):

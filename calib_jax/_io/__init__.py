@@ -1,1 +1,0 @@
-"""Files: atomic writes, NumPy archives, saved objects, tables, and the identity of settings."""

@@ -1,1 +1,0 @@
-"""Getting images through devices: meshes, batches, progress, image checks and resampling."""

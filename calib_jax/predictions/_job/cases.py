@@ -1,0 +1,81 @@
+"""Labelled logits on the host, with their patients and weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calib_jax._core.checks import as_labels, describe_row, is_concrete, raise_for_values
+from calib_jax._core.groups import group_codes
+from calib_jax._core.tables import listed
+from calib_jax._core.tensors import without_tensor
+from calib_jax._core.types import ArrayLike
+from calib_jax._core.weights import sampling_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Cases:
+    logits: np.ndarray  # [..., N, C], with any views and members in front
+    labels: np.ndarray
+    codes: np.ndarray  # of the groups, from 0
+    weights: np.ndarray  # one over the chance of having been labelled, on any scale
+    groups: np.ndarray | None  # as they were given
+    strata: np.ndarray | None = None  # for sets that keep their promise within each
+
+    @classmethod
+    def of(
+        cls, logits: Any, labels: ArrayLike, groups: ArrayLike | None, weights: ArrayLike | None, strata: Any = None
+    ) -> "Cases":
+        """Checked, and without the rows of weight 0."""
+        logits = np.asarray(logits)
+        logits = logits if logits.dtype in (np.float32, np.float64) else logits.astype(np.float32)
+        count = logits.shape[-2]
+        labels, codes = np.asarray(as_labels(labels, count)).astype(np.int64), group_codes(groups, count)
+        weights = sampling_weights(weights, count)
+        raise_for_values(logits, labels, weights)
+        groups = None if groups is None else np.asarray(without_tensor(groups))
+        cases = cls(logits, labels, codes, np.ones(count) if weights is None else weights, groups, strata)
+        return cases if cases.weights.all() else cases.take(cases.weights > 0)
+
+    @property
+    def units(self) -> int:
+        return int(self.codes.max()) + 1
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(np.ptp(self.weights) > 0)
+
+    def take(self, rows: np.ndarray) -> "Cases":
+        codes = np.unique(self.codes[rows], return_inverse=True)[1]
+        groups, strata = (None if x is None else x[rows] for x in (self.groups, self.strata))
+        return Cases(self.logits[..., rows, :], self.labels[rows], codes, self.weights[rows], groups, strata)
+
+
+def as_class_names(classes: Sequence[Any] | None, count: int) -> tuple[str, ...]:
+    names = () if classes is None else tuple(map(str, classes))
+    if classes is not None and not len(set(names)) == len(names) == count:
+        raise ValueError(f"classes must give each of the logits' {count} classes its own name, got {listed(names)}.")
+    return names
+
+
+def label_positions(labels: ArrayLike, classes: Sequence[Any] | None) -> Any:
+    """Labels that are among `classes` become positions in it. Other whole numbers are positions already."""
+    if not is_concrete(labels):
+        return labels
+    labels = np.asarray(without_tensor(labels))
+    if classes is None and labels.dtype.kind in "biuf":
+        return labels
+    texts, inverse = np.unique(labels.astype(str), return_inverse=True)
+    position = {str(name): index for index, name in enumerate(() if classes is None else classes)}
+    found = np.array([position.get(text, -1) for text in texts.tolist()], int)[inverse]
+    if position and (found >= 0).all():
+        return found
+    # With classes that are numbers, a label that is none of them is a mistake rather than a position.
+    if labels.dtype.kind in "biuf" and not any(name.lstrip("-").isdecimal() for name in position):
+        return labels
+    known = f"the classes are {listed(list(position))}" if position else "no classes were given"
+    raise ValueError(
+        f"In labels, {describe_row(found < 0)} is {str(labels[found < 0][0])!r}, but {known}. "
+        "Pass classes= with the classes' names in the order of the logits, or give labels as positions from 0."
+    )

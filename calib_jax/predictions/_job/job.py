@@ -1,0 +1,164 @@
+"""From labelled logits to a calibrator and decisions. docs/decisions.md says why the rows are split."""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from scipy.special import log_softmax
+
+from calib_jax._core.checks import CalibrationWarning, warn
+from calib_jax._core.groups import rows_for_a_decision
+from calib_jax._core.numerics import rounding
+from calib_jax.base import Decision
+from calib_jax.conformal import Sets
+from calib_jax.predictions._job.calibrated import Calibrated
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.doubts import class_left_uncovered, labels_are_predictions, rows_were_fitted_on
+from calib_jax.predictions._job.record import FittedOn
+from calib_jax.predictions._job.site import with_baseline
+
+Fitted = TypeVar("Fitted", bound=Calibrated)
+Decide = Callable[..., Any]  # decide(log_probs, labels), with groups= where there are any
+
+
+def as_deciders(decision: Decide | Sequence[Decide] | None) -> list[Decide]:
+    deciders = [] if decision is None else list(decision) if isinstance(decision, Sequence) else [decision]
+    if any(isinstance(each, Decision) or not callable(each) for each in deciders):
+        raise TypeError(
+            "decision must be a function that fits one, such as partial(referral.certify, max_risk=0.05), or a list "
+            f"of such functions, got {decision!r}."
+        )
+    return deciders
+
+
+def fit_job(
+    calibrate: Callable[[Cases], Fitted],
+    cases: Cases,
+    deciders: Sequence[Decide],
+    seed: int,
+    doubts: Sequence[str] = (),
+    **origin: Any,
+) -> Fitted:
+    """`calibrate` gives a model or pipeline that has a calibrator alone. `origin` is for the record."""
+    deciding = np.ones(len(cases.labels), bool)
+    if deciders and cases.units < 2:
+        raise ValueError("A decision is fitted on other cases than the calibrator, so one case or group is too few.")
+    held_out = rows_for_a_decision(cases.codes, seed) if deciders else ~deciding
+    usable = with_equal_chances(cases, seed) if deciders else deciding
+    fitted = None
+    if not deciders or _need_order_alone(deciders, cases, held_out & usable):
+        fitted = calibrate(cases)
+        log_probs = fitted._outputs(cases.logits)[0]
+    if fitted is None or (deciders and not _keeps_order(cases.logits, log_probs)):
+        fitted, deciding = calibrate(cases.take(~held_out)), held_out
+        log_probs = fitted._outputs(cases.logits)[0]
+    calibrated = dataclasses.replace(cases, logits=log_probs)
+    fitted = _with_decisions(fitted, deciders, calibrated, deciding & usable, doubts)
+    _warn_of_impossible_options(fitted, cases, log_probs)
+    record = FittedOn.of(cases, fitted.class_names, **origin)
+    fitted = dataclasses.replace(fitted, fitted_on=record, decision_share=float(np.mean(deciding & usable)))  # type: ignore[type-var]
+    return with_baseline(fitted, calibrated, seed)
+
+
+def with_new_decisions(fitted: Fitted, deciders: Sequence[Decide], cases: Cases, seed: int) -> Fitted:
+    """With decisions that are fitted on all of these cases, in place of its own."""
+    calibrated, output = fitted._outputs(cases.logits)
+    fitted = fitted._recording("certified", None)  # the old decisions go, so their rows may serve again
+    doubts = list(filter(None, [rows_were_fitted_on(fitted.fitted_on, cases, calibrated)]))
+    for doubt in doubts:
+        warn(doubt)
+    fitted = fitted._recording("certified", dataclasses.replace(cases, logits=calibrated))
+    rows = with_equal_chances(cases, seed)
+    return _with_decisions(fitted, deciders, dataclasses.replace(cases, logits=output), rows, doubts)
+
+
+def with_equal_chances(cases: Cases, seed: int) -> np.ndarray:
+    """Rows kept with a chance in proportion to their weight, which makes a plain random sample of all cases."""
+    chances = cases.weights / cases.weights.max()
+    by_group = np.zeros(cases.units)
+    by_group[cases.codes] = chances
+    if (differs := by_group[cases.codes] != chances).any():
+        assert cases.groups is not None
+        raise ValueError(
+            "A guarantee per patient needs one weight for each patient, but the rows of "
+            f"{str(cases.groups[differs][0])!r} differ. Label all of a sampled patient's cases and give them that "
+            "patient's weight, or fit without a decision."
+        )
+    return (np.random.default_rng([seed, 1]).random(cases.units) < by_group)[cases.codes]
+
+
+def _with_decisions(
+    fitted: Fitted, deciders: Sequence[Decide], calibrated: Cases, rows: np.ndarray, doubts: Sequence[str]
+) -> Fitted:
+    if not deciders:
+        return fitted._with_decisions([])
+    if not rows.any():
+        raise ValueError("The weights are so unequal that no case is left for a decision. Label more of the rare kind.")
+    cases = calibrated.take(rows)
+    doubts = (*doubts, *filter(None, [labels_are_predictions(calibrated.logits, calibrated.labels)]))
+    decisions = []
+    for decide in deciders:
+        decision, warned = _quietly(decide, cases)
+        if isinstance(decision, Decision):
+            decision = dataclasses.replace(decision, doubts=(*decision.doubts, *doubts))
+            # Its own warning is given again, with the classes' names.
+            warned = [x for x in warned if str(x.message) != jax.device_get(decision)._warning(decision._named(()))]
+            decision._warn(fitted.class_names)
+        for warning in warned:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        if isinstance(decision, Sets) and not decision.by_class and not (decision.strata and cases.strata is None):
+            _warn_of_an_uncovered_class(decision, cases, fitted._names(decision.num_classes))
+        decisions.append(decision)
+    return fitted._with_decisions(decisions)
+
+
+def _quietly(decide: Decide, cases: Cases) -> tuple[Any, list[warnings.WarningMessage]]:
+    options = {} if cases.groups is None else {"groups": cases.groups}
+    parameters = inspect.signature(decide).parameters.values() if options else ()
+    if options and not any(each.name == "groups" or each.kind is each.VAR_KEYWORD for each in parameters):
+        raise TypeError("With groups, decision must take them too, as decision(log_probs, labels, groups=...).")
+    if cases.strata is not None and "strata" in inspect.signature(decide).parameters:
+        options["strata"] = cases.strata
+    with warnings.catch_warnings(record=True, action="always", category=CalibrationWarning) as warned:
+        decision = decide(cases.logits, cases.labels, **options)
+    return decision, warned or []
+
+
+def _warn_of_an_uncovered_class(sets: Sets, cases: Cases, names: Sequence[str]) -> None:
+    missed = sets._checked_misses(cases.logits, cases.labels, **sets._with_strata(cases.strata))[1].any(axis=1)
+    counts, misses = np.bincount(cases.labels), np.bincount(cases.labels, missed)
+    classes = {names[c]: (1 - misses[c] / counts[c], int(counts[c])) for c in np.flatnonzero(counts).tolist()}
+    if message := class_left_uncovered(classes, 1 - sets.alpha):
+        warn(message)
+
+
+def _warn_of_impossible_options(fitted: Calibrated, cases: Cases, log_probs: np.ndarray) -> None:
+    """Most calibrators give a logit of -inf a small probability, after which sets take it for a real option."""
+    for sets in (each for each in fitted.decisions if isinstance(each, Sets) and not each.strata):
+        impossible = np.isneginf(cases.logits.reshape(-1, *log_probs.shape).max(axis=0))
+        revived = impossible & np.isfinite(log_probs)
+        if not revived.any() or impossible[np.arange(len(log_probs)), cases.labels].any():
+            return
+        if count := int((np.asarray(sets(log_probs)) & revived).any(axis=1).sum()):
+            warn(
+                f"{count:,} of these {len(log_probs):,} sets hold an option whose logit is -inf, because the "
+                "calibrator gives it a small probability. Temperature scaling (fit_temperature) keeps it impossible."
+            )
+
+
+def _need_order_alone(deciders: Sequence[Decide], cases: Cases, held_out: np.ndarray) -> bool:
+    """Whether there is one binary score, and the decisions are thresholds on it. Only a fitted one can tell."""
+    if len(deciders) > 1 or cases.logits.size != 2 * len(cases.labels) or not held_out.any():
+        return False
+    raw = dataclasses.replace(cases, logits=log_softmax(cases.logits.reshape(-1, 2), axis=1).astype(np.float32))
+    return getattr(_quietly(deciders[0], raw.take(held_out))[0], "_needs_order_alone", False)
+
+
+def _keeps_order(logits: np.ndarray, log_probs: np.ndarray) -> bool:
+    """Whether a threshold on the output is a threshold on the binary score, which owes nothing to the fit."""
+    odds = np.diff(log_probs[np.argsort(np.diff(logits.reshape(-1, 2)).ravel())].clip(-1e30)).ravel()
+    return bool((np.maximum.accumulate(odds) - odds <= 8 * rounding(odds.dtype) * np.maximum(abs(odds), 1)).all())

@@ -1,0 +1,98 @@
+"""What a fit remembers of the cases that it was fitted on: counts and a digest, and no row."""
+
+import dataclasses
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calib_jax._core.frozen import settings
+from calib_jax._core.words import class_called, isolated, numbered
+from calib_jax.predictions._job.cases import Cases
+
+_SKETCH = 128  # of the rows' hashes
+_MOST_NAMED = 10
+_FEWEST_MATCHES, _LEAST_OVERLAP = 3, 0.03
+
+
+@settings("fitted_on")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FittedOn:
+    """Printing it gives a sentence, and `as_json` the same as plain values."""
+
+    rows: int
+    groups: int | None
+    class_counts: tuple[tuple[str, int], ...]
+    date: str
+    is_weighted: bool
+    digest: int  # the sum of the rows' hashes, which knows the same rows in any order
+    sketch: tuple[int, ...]  # the lowest hashes, which know a part of them
+    repeats: float  # the share of rows that equal another, and so the chance that a new row does
+    files: tuple[str, ...] = ()
+    group_column: str | None = None
+    weight_column: str | None = None
+    left_out: tuple[tuple[str, int], ...] = ()
+    step: str = "fitted"  # or, in those of `later`, "updated" or "certified"
+    later: tuple["FittedOn", ...] = ()  # whose hashes are of the calibrator's output
+
+    @classmethod
+    def of(cls, cases: Cases, class_names: Sequence[str], **origin: Any) -> "FittedOn":
+        classes, hashes = cases.logits.shape[-1], _row_hashes(cases)
+        distinct, copies = np.unique(hashes, return_counts=True)
+        counts = np.bincount(cases.labels, minlength=classes).tolist()
+        return cls(
+            rows=len(hashes),
+            groups=None if cases.groups is None else cases.units,
+            class_counts=tuple(
+                (name, n) for name, n in zip(class_names or numbered(classes), counts, strict=True) if n
+            ),
+            date=datetime.date.today().isoformat(),
+            is_weighted=cases.is_weighted,
+            digest=int(hashes.sum()),
+            sketch=tuple(distinct[:_SKETCH].tolist()),
+            repeats=float(1 - np.sum(copies == 1) / len(hashes)),
+            **origin,
+        )
+
+    def share_seen(self, cases: Cases) -> float:
+        """About what share of these cases it was fitted on, or 0 unless that is clearly more than chance gives."""
+        hashes = _row_hashes(cases)
+        if int(hashes.sum()) == self.digest:
+            return 1.0
+        sketch = np.array(self.sketch, np.uint64)
+        judged = np.unique(hashes[hashes <= sketch[-1]] if len(sketch) == _SKETCH else hashes)
+        matches = int(np.isin(judged, sketch).sum())
+        chance = 3 * max(self.repeats, 1 / self.rows)
+        is_clear = matches >= _FEWEST_MATCHES and matches > (_LEAST_OVERLAP + chance) * len(judged)
+        return matches / len(judged) if is_clear else 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        values = {name: x for name, x in vars(self).items() if name not in ("digest", "sketch", "repeats")}
+        return (
+            values
+            | {name: dict(values[name]) for name in ("class_counts", "left_out")}
+            | {"files": [*self.files], "later": [record.as_json() for record in self.later]}
+        )
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count:,} of {class_called(name)}" for name, count in self.class_counts)
+        text = f"{self.rows:,} cases ({counts if len(self.class_counts) <= _MOST_NAMED else 'of many classes'})"
+        if self.groups is not None:
+            text += f" in {self.groups:,} groups" + (f" ({isolated(self.group_column)})" if self.group_column else "")
+        text += f" from {', '.join(map(isolated, self.files))}" if self.files else ""
+        text += f", with sampling weights, on {self.date}." if self.is_weighted else f", on {self.date}."
+        left_out = " and ".join(f"{count:,} {reason}" for reason, count in self.left_out)
+        text += f" Left out: {left_out}." if left_out else ""
+        return " ".join([text, *(f"It was then {record.step} on {record}" for record in self.later)])
+
+
+def _row_hashes(cases: Cases) -> np.ndarray:
+    """Of each row's label and its highest and lowest first logit, without the bits that a batch size can change."""
+    first = cases.logits.reshape(-1, *cases.logits.shape[-2:])[0]
+    hashes = cases.labels.astype(np.uint64)
+    for column in (first.max(axis=1), first.min(axis=1)):
+        bits = (column.astype(np.float32) + 0).view(np.uint32) >> 3
+        hashes = ((hashes << np.uint64(1)) + bits + (hashes << np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    return hashes
