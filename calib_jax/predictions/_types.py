@@ -10,7 +10,8 @@ from calib_jax._core.tables import find_name, listed
 from calib_jax._core.words import either, option, setting
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._read.cells import place_of, weights_of
+from calib_jax.predictions._read.cells import as_names, numbers, place_of, weights_of
+from calib_jax.predictions._read.dates import dates_of
 from calib_jax.predictions._read.members import repeated_cases
 
 
@@ -102,11 +103,33 @@ def column_text(predictions: Predictions, name: str) -> np.ndarray:
     return np.strings.strip(predictions.columns[names[position]])
 
 
+def names_in(predictions: Predictions, name: str) -> np.ndarray:
+    """A column of sites or subgroups, with one spelling for each, and "" where a row has none."""
+    texts, text, counts = np.unique(as_names(column_text(predictions, name)), return_inverse=True, return_counts=True)
+    commonest = {texts[i].casefold(): i for i in np.argsort(counts, kind="stable")}
+    return texts[[commonest[each.casefold()] for each in texts]][text]
+
+
+def numbers_in(predictions: Predictions, name: str) -> np.ndarray:
+    """A column of amounts as float64, with NaN for a cell that is missing or no number."""
+    return numbers(column_text(predictions, name))
+
+
+def dates_in(predictions: Predictions, name: str) -> np.ndarray:
+    """A column of dates as datetime64[us], in UTC where the cells have time zones."""
+    return dates_of(predictions._origin, name, column_text(predictions, name), predictions.rows)
+
+
+def repeats_in(predictions: Predictions) -> tuple[str, int] | None:
+    """The column that looks most like an id of patients or cases and repeats, and how many it names."""
+    return repeated_cases(predictions.columns)
+
+
 def groups_of(predictions: Predictions, name: str | None) -> np.ndarray | None:
     if name is None:
         return None
-    groups = column_text(predictions, name)
-    missing = (groups == "") | (groups == "NA") | (groups == "nan")
+    groups = as_names(column_text(predictions, name))
+    missing = groups == ""
     if missing.any():
         raise ValueError(f"{place(predictions, name, int(missing.argmax()))} names no group. Fill it in.")
     return groups

@@ -113,6 +113,12 @@ def tidy_label(label: str) -> str:
     return label
 
 
+def as_names(cells: np.ndarray) -> np.ndarray:
+    """Cells as the names of patients or sites: "" where one is missing, and 1 for 1.0."""
+    names = {text: "" if text.strip() in _MISSING else tidy_label(text) for text in set(cells.tolist())}
+    return np.array([names[text] for text in cells.tolist()], cells.dtype)
+
+
 def without_labels(labels: Labels, unwanted: Sequence[str]) -> Labels:
     """Blank the labels that are to be dropped, so that those values are never taken for classes."""
     if not unwanted:

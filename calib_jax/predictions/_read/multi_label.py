@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from calib_jax.predictions._read.kinds import (
 from calib_jax.predictions._read.labels import LabelFile
 from calib_jax.predictions._read.source import Hints, Labels, Source
 from calib_jax.predictions._read.tables import columns_by_name
+from calib_jax.predictions._types import Predictions
 
 Columns = dict[str, np.ndarray]
 _SIDES = dict.fromkeys(("0", "false", "no", "negative"), 0) | dict.fromkeys(("1", "true", "yes", "positive"), 1)
@@ -45,6 +46,71 @@ class Findings:
     finest_gaps: tuple[float, ...]
     left_out: dict[str, int]  # labels, by reason
     notes: tuple[str, ...]
+    allow_unlabelled: bool = False
+    has_labels: bool = True
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.path,)
+
+    def table(self, name: str) -> Predictions:
+        """One finding as the classes absent and present, without the rows that lack its score or its label."""
+        i = self.names.index(name)
+        logits, labels, scored = to_logits(self.odds[:, i, None], "logits"), self.labels[:, i], self.scored[:, i]
+        unlabelled = scored & (labels < 0) & (self.has_labels and not self.allow_unlabelled)
+        kept, counts = scored & ~unlabelled, {"without a label": unlabelled.sum(), "without a score": (~scored).sum()}
+        return Predictions(
+            logits=logits[kept],
+            labels=labels[kept].astype(np.int32) if self.has_labels else None,
+            class_names=("absent", "present"),
+            scores=self.scores,
+            columns={column: cells[kept] for column, cells in self.columns.items()},
+            score_columns=self.score_columns[i : i + 1],
+            paths=self.paths,
+            notes=(),
+            finest_gaps=self.finest_gaps,
+            positive=(1,),
+            layout="single",
+            percent=self.percent,
+            left_out={reason: int(count) for reason, count in counts.items() if count},
+            unlabelled_logits=logits[unlabelled] if unlabelled.any() else None,
+            unscored_rows=None if scored.all() else np.flatnonzero(~scored),
+            unscored={} if scored.all() else {column: cells[~scored] for column, cells in self.columns.items()},
+            rows=None if kept.all() else np.flatnonzero(kept),
+        )
+
+
+def read_multi_label(
+    *paths: Path,
+    model: Any = None,
+    scores: str | None = None,
+    classes: Sequence[str] | None = None,
+    ignore: Sequence[str] = (),
+    label_column: str | None = None,
+    id_column: str | None = None,
+    labels: Path | None = None,
+    with_labels: bool = True,
+    score_column: Sequence[str] = (),
+    case: str | None = None,
+    member_column: str | None = None,
+    drop_missing: bool = False,
+    sheet: str | None = None,
+    uncalibrated: bool = False,
+    drop_label: Sequence[str] = (),
+    allow_unlabelled: bool = False,
+) -> Findings:
+    """Read files with several findings a case. The keywords are those of `read`."""
+    if len(paths) > 1 or case or member_column or scores == "confidence":
+        raise ValueError("Several findings are read from one file, of logits, probabilities or percentages.")
+    others = (*ignore, *filter(None, [id_column]))
+    named = tuple(classes) if classes else None
+    hints = Hints(
+        label_column, tuple(score_column), named, (), others, id_column, scores, sheet, None, tuple(drop_label), model
+    )
+    found = read_findings(
+        paths[0], labels, hints, with_labels=with_labels, drop_missing=drop_missing or allow_unlabelled
+    )
+    return dataclasses.replace(found, allow_unlabelled=allow_unlabelled, has_labels=with_labels)
 
 
 class _File(NamedTuple):
