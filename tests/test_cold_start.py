@@ -95,7 +95,7 @@ def test_the_command_fits_as_the_library_does_with_a_new_a_full_or_no_cache(tmp_
 
 
 @pytest.mark.slow
-def test_the_commands_cache_heals(tmp_path, monkeypatch):
+def test_a_damaged_cache_only_costs_time(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     script = """if True:
         import jax
@@ -104,15 +104,16 @@ def test_the_commands_cache_heals(tmp_path, monkeypatch):
         events = []
         jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
         with quick_start():
-            for function in (jax.lax.sin, jax.lax.cos, jax.lax.exp, jax.lax.log):
-                function(1.0)
-        print(events.count("/jax/compilation_cache/cache_hits"))
+            values = [float(function(1.0)) for function in (jax.lax.sin, jax.lax.cos, jax.lax.exp, jax.lax.log)]
+        print(events.count("/jax/compilation_cache/cache_hits"), *values)
     """
 
     def hits():
         result = python("-c", script, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
         assert result.returncode == 0 and "cache" not in result.stderr.lower(), result.stderr
-        return int(result.stdout)
+        count, *values = map(float, result.stdout.split())
+        assert_allclose(values, [np.sin(1), np.cos(1), np.e, 0], atol=1e-6)
+        return count
 
     assert hits() == 0
     emptied, cut_off, deleted, sound = sorted(tmp_path.rglob("*-cache"))
@@ -121,4 +122,4 @@ def test_the_commands_cache_heals(tmp_path, monkeypatch):
     deleted.unlink()
     orphan = sound.with_name("of-another-command-cache")  # and without its "-atime" file
     orphan.write_bytes(sound.read_bytes())
-    assert [hits(), hits()] == [1, 4]
+    assert hits() == 1

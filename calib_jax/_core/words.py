@@ -63,11 +63,10 @@ def numbered(classes: int) -> tuple[str, ...]:
 
 def in_columns(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     """A table as text. The columns after the first `text_columns` are set to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (
-        [x.ljust(widths[i]) if i < text_columns else x.rjust(widths[i]) for i, x in enumerate(row)] for row in rows
-    )
-    return "\n".join("  ".join(row).rstrip() for row in cells)
+    from tabulate import tabulate  # only now, because every part of the library imports this module
+
+    sides = ["left" if column < text_columns else "right" for column in range(len(rows[0]))]
+    return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=sides)
 
 
 _IN_COMMAND = contextvars.ContextVar("in_command", default=False)

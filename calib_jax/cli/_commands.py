@@ -14,12 +14,10 @@ import numpy as np
 import calib_jax as cj
 from calib_jax._core.atomic import check_output
 from calib_jax._core.tables import find_name
-from calib_jax._core.words import in_columns
 from calib_jax.base import Decision
-from calib_jax.cli._parser import ALARM
-from calib_jax.cli._shipping import export, show  # noqa: F401
+from calib_jax.cli._parser import ALARM, MAX_ERROR
 from calib_jax.conformal._sets import empty_and_full_in_words
-from calib_jax.predictions._cutoffs import raw_cutoffs
+from calib_jax.predictions._cutoffs import AmbiguousCutoffError, raw_cutoffs
 from calib_jax.predictions._findings_model import FindingsModel
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import classes_named
@@ -32,27 +30,9 @@ _READING = (
 
 
 def demo(flags: argparse.Namespace) -> None:
-    from calib_jax.cli import _demo
+    from calib_jax.cli import _demo  # only now, because it loads the networks
 
-    setup = _demo.digits(flags.seed) if flags.data is None else _demo.from_folder(flags.data, flags.seed)
-    print(
-        f"Training {flags.members} networks with mixup on {len(setup.train)} images; testing on {len(setup.test):,}.",
-        flush=True,
-    )
-    outcome = _demo.run(setup, flags.out, flags.members, flags.epochs, flags.seed)
-    print(f"\n1. Fit on {len(setup.validation)} clean images, and certify on {len(setup.certifying)} more.")
-    print(f"{outcome.pipeline}\n\n2. Meet a site, without its labels: adapt the predictions, or match the features.")
-    print(f"Shifted images have {' and '.join(_demo.SHIFTS)} at severity {setup.severity}.")
-    for name, site in outcome.sites.items():
-        print(f"{name.capitalize()}, adapt: {site.adapted.adaptation}\n{name.capitalize()}, match: {site.matched}")
-    print("\n3. Compare. Every calibrator had the same labels. A single model is the mean over the members.")
-    cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in outcome.rows]
-    print(in_columns([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2))
-    print("The first pool-then-calibrate uses temperature scaling. The later ones use the Bayesian average.")
-    print("\n4. Audit the certificate of step 1, which was made for clean images, with the test labels.")
-    for name, site in outcome.sites.items():
-        print(f"{name.capitalize()}: {site.accepted:.0%} accepted. {site.audit}")
-    print(f"\n5. Save. {flags.out} has pipeline.npz, calibrator.npz, features.npz, results.csv and reliability.png.")
+    _demo.main(flags)
 
 
 def check(flags: argparse.Namespace) -> None:
@@ -220,6 +200,55 @@ def _what_an_update_assumes(predictions: "cj.predictions.Predictions | None", st
         return "The labelled cases were weighted to the stated prevalence, so they may have been picked by outcome."
     sample = "weighted" if weighted else "random"
     return f"This takes the labelled cases for a {sample} sample of the site's, and learns its prevalence from them."
+
+
+def show(flags: argparse.Namespace) -> None:
+    from calib_jax._export.description import describe, in_words
+
+    description = describe(cj.load(flags.model))
+    print(json.dumps(description, indent=2, allow_nan=False) if flags.json else in_words(description))
+
+
+def export(flags: argparse.Namespace) -> None:
+    check_output(flags.output, [flags.model])
+    suffix = flags.output.suffix.lower()
+    if suffix not in (".onnx", ".csv"):
+        raise ValueError(f"Cannot write {flags.output}. End the name with .onnx for a graph, or with .csv for a table.")
+    if flags.float64 if suffix == ".csv" else flags.max_error is not None:
+        raise ValueError("--max-error is for a .csv table, and --float64 for an .onnx graph. Leave the other out.")
+    (_export_table if suffix == ".csv" else _export_graph)(flags)
+
+
+def _export_graph(flags: argparse.Namespace) -> None:
+    from calib_jax._export.export import write_onnx
+
+    try:
+        about = write_onnx(flags.output, cj.load(flags.model), None, "float64" if flags.float64 else "float32")
+    except ModuleNotFoundError as error:
+        raise ValueError(str(error)) from error
+    print(f"Input logits {about['input']}.")
+    for name, meaning in about["outputs"].items():
+        print(f"Output {name}: {meaning}.")
+    print(f"Promise: {about['promise']}\nWrote {flags.output}")
+
+
+def _export_table(flags: argparse.Namespace) -> None:
+    from calib_jax._export import table
+
+    max_error = MAX_ERROR if flags.max_error is None else flags.max_error
+    if not 1e-5 <= max_error <= 0.1:
+        raise ValueError(f"--max-error is a fraction from 0.00001 to 0.1, got {max_error}.")
+    tests = table.tests_path(flags.output)
+    check_output(tests, [flags.model])
+    model = cj.load(flags.model)
+    try:
+        found = table.tabulate(model, max_error)
+    except AmbiguousCutoffError as error:
+        raise ValueError(f"{error} Fit again with --method platt, or export it with -o model.onnx.") from error
+    except table.NoTableError as error:
+        raise ValueError(f"{error} Export this one with -o model.onnx.") from error
+    table.write(flags.output, found)
+    print(*found.notes(), f"Wrote {flags.output} ({len(found.risks):,} rows), and test cases in {tests}", sep="\n")
 
 
 def _load(path: Path) -> Model:

@@ -1,5 +1,6 @@
 """The main job, end to end: train a mixup ensemble, then fit, certify, adapt, audit and save."""
 
+import argparse
 import dataclasses
 import functools
 from pathlib import Path
@@ -12,6 +13,7 @@ from calib_jax import augment, corruptions, data, ensembles, metrics, models, pa
 from calib_jax._core.atomic import write_text
 from calib_jax._core.audit import Audit
 from calib_jax._core.saved import save
+from calib_jax._core.words import in_columns
 from calib_jax.calibrators import fit_bayesian
 from calib_jax.pipeline import Pipeline, fit_pipeline
 from calib_jax.plots._figures import panels, save_png
@@ -126,6 +128,28 @@ class _Home:
         decision = self.pipeline.decision
         accepted = float(np.mean(decision.accepts(calibrated)))
         return AtSite(methods, adapted, matched, accepted, decision.audit(calibrated, labels))
+
+
+def main(flags: argparse.Namespace) -> None:
+    setup = digits(flags.seed) if flags.data is None else from_folder(flags.data, flags.seed)
+    print(
+        f"Training {flags.members} networks with mixup on {len(setup.train)} images; testing on {len(setup.test):,}.",
+        flush=True,
+    )
+    outcome = run(setup, flags.out, flags.members, flags.epochs, flags.seed)
+    print(f"\n1. Fit on {len(setup.validation)} clean images, and certify on {len(setup.certifying)} more.")
+    print(f"{outcome.pipeline}\n\n2. Meet a site, without its labels: adapt the predictions, or match the features.")
+    print(f"Shifted images have {' and '.join(SHIFTS)} at severity {setup.severity}.")
+    for name, site in outcome.sites.items():
+        print(f"{name.capitalize()}, adapt: {site.adapted.adaptation}\n{name.capitalize()}, match: {site.matched}")
+    print("\n3. Compare. Every calibrator had the same labels. A single model is the mean over the members.")
+    cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in outcome.rows]
+    print(in_columns([["Test set", "Method", "Accuracy", "ECE", "NLL", "Brier"], *cells], text_columns=2))
+    print("The first pool-then-calibrate uses temperature scaling. The later ones use the Bayesian average.")
+    print("\n4. Audit the certificate of step 1, which was made for clean images, with the test labels.")
+    for name, site in outcome.sites.items():
+        print(f"{name.capitalize()}: {site.accepted:.0%} accepted. {site.audit}")
+    print(f"\n5. Save. {flags.out} has pipeline.npz, calibrator.npz, features.npz, results.csv and reliability.png.")
 
 
 def run(setup: Setup, out: Path, members: int, epochs: int, seed: int) -> Outcome:

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from calib_jax import __version__
-from calib_jax.cli import _shipping
 
 # Spelled out, because their tables import JAX. A test keeps them equal.
 METHODS = (
@@ -15,6 +14,7 @@ METHODS = (
 )
 KINDS = ("logits", "probs", "percent", "confidence")
 ALARM = 3  # an exit status: 1 is for bad input, and 2 for bad usage
+MAX_ERROR = 0.001
 _FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY, up to 2 GiB each; several files are members of an ensemble"
 _EXAMPLES = {
     "demo": ["--members 3 --out results"],
@@ -25,7 +25,8 @@ _EXAMPLES = {
     "monitor": ["log.csv --model model.npz --date seen_on --html monitor.html"],
     "apply": ["model.npz new.csv -o calibrated.csv"],
     "update": ["model.npz new.csv -o site.npz", "model.npz -o site.npz --prevalence melanoma=0.05"],
-    **_shipping.EXAMPLES,
+    "show": ["model.npz", "model.npz --json"],
+    "export": ["model.npz -o model.onnx", "model.npz -o table.csv --max-error 0.005"],
 }
 
 
@@ -128,6 +129,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     update.add_argument("--no-labels", action="store_true", help="leave the files' labels unread")
 
+    show = command("show", "Say what a stored file is: its data, method, formula, thresholds and promise.")
+    show.add_argument("model", type=Path)
+    show.add_argument("--json", action="store_true", help="print the same as JSON")
+
+    export = command("export", "Write a stored file as an ONNX graph, or for one binary score as a lookup table.")
+    export.add_argument("model", type=Path)
+    export.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".onnx, or .csv for a table")
+    export.add_argument("--max-error", type=float, help=f"of a table's risks (default: {MAX_ERROR})")
+    export.add_argument("--float64", action="store_true", help="make the graph's input float64, not float32")
+
     for sub in (check, fit, evaluate, apply):
         sub.add_argument("--multi-label", action="store_true", help="each score is a finding, with labels of its own")
     for sub in (evaluate, compare, monitor):
@@ -137,8 +148,6 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--thresholds", type=_numbers, metavar="T,T,...", help="risks at which to treat (default: 0.05,0.1,0.2,0.5)"
         )
-    _shipping.add_commands(command)
-
     for sub in (demo, fit, evaluate, compare, monitor, update):
         sub.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     for sub in (fit, evaluate, compare, monitor, update):

@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import logging
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,9 +27,6 @@ def quick_start() -> Iterator[None]:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    folder_in_use = jax.config.values["jax_compilation_cache_dir"]
-    if folder_in_use:
-        _replace_unreadable_entries(Path(folder_in_use))
     # A damaged, full or locked cache only costs a compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     yield
@@ -44,33 +39,5 @@ def _cache_folder() -> Path | None:
     with contextlib.suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # it holds code that the command runs
         if os.access(folder, os.W_OK):
-            _restore_access_times(folder)
             return folder
     return None
-
-
-def _restore_access_times(folder: Path) -> None:
-    """While any entry lacks its "-atime" file, JAX 0.10 stores nothing. An empty one means "long ago"."""
-    names = set(os.listdir(folder))
-    wanted = {name.removesuffix("-cache") + "-atime" for name in names if name.endswith("-cache")}
-    for name in wanted - names:
-        (folder / name).touch()
-
-
-def _replace_unreadable_entries(folder: Path) -> None:
-    """JAX never overwrites an entry, even a damaged one. So delete one that it has missed, before it stores it anew.
-
-    Only JAX's log names the entry.
-    """
-    log = logging.getLogger("jax._src.compiler")
-    shown_from = log.getEffectiveLevel()
-
-    def delete_if_missed(record: logging.LogRecord) -> bool:
-        missed = re.search(r"CACHE MISS .* with key '([^'/]+)'", record.getMessage())
-        if missed:
-            with contextlib.suppress(OSError):
-                (folder / f"{missed[1]}-cache").unlink()
-        return record.levelno >= shown_from
-
-    log.setLevel(logging.DEBUG)
-    log.addFilter(delete_if_missed)
