@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calib_jax._core.solvers.binomial import least_trials
-from calib_jax._core.words import percent, rounded_up
+from calib_jax._core.words import either, percent, rounded_up
 
 
 class _Sum(NamedTuple):
@@ -168,6 +168,7 @@ class Units(NamedTuple):
     codes: np.ndarray  # of their groups
     weights: np.ndarray
     per_patient: bool  # whether the promise is
+    unnamed: bool = False  # whether it is, and nobody said who the patients are
 
 
 def audit_promises(
@@ -177,6 +178,9 @@ def audit_promises(
 
     The intervals hold together with probability `confidence`.
     """
+    if units.unnamed:
+        parts = [_without_patients(promise) for promise in promises]
+        return dataclasses.replace(parts[0], parts=tuple(parts))
     each = 1 - (1 - confidence) / len(promises)
     used = counted & (units.weights > 0)[:, None]
     parts = [_audit(promise, used[:, i], missed[:, i], units, each) for i, promise in enumerate(promises)]
@@ -187,6 +191,21 @@ def audit_promises(
 def without_a_promise(unit: str) -> Audit:
     sentence = "Not shown: this decision was not certified, so it refers every case and promises nothing."
     return Audit("not shown", math.nan, (0.0, 1.0), math.nan, "", 0, 0, unit, math.inf, _sentence=sentence)
+
+
+def _without_patients(promise: Promise) -> Audit:
+    """Rows in place of patients would flatter a promise that any of a patient's cases can break."""
+    sentence = f"Not shown: the promised {promise}. {patients_are_needed()}"
+    about = {"promised": promise.level, "name": promise.name, "at_least": promise.at_least, "_sentence": sentence}
+    return dataclasses.replace(without_a_promise("patient"), **about)  # type: ignore[arg-type]
+
+
+def patients_are_needed() -> str:
+    how = either(command="their column with --group", python="them with groups=, or a table's column with group=")
+    return (
+        f"It is a promise per patient, and no patients were named, so it cannot be checked. Name {how}. "
+        "If each row is another patient, give each its own id."
+    )
 
 
 def _excess(audit: Audit, promise: Promise) -> float:
