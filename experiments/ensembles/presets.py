@@ -62,12 +62,17 @@ def arm_name(alpha: float) -> str:
     return f"mixup{alpha:g}"
 
 
+# SimCLR has no labels, and mixes nothing. Its checkpoints and distances are stored under a key that holds this alpha.
+_SIMCLR = Recipe(mixup=1.0, augment=augment.SimCLRPolicy())
+
+
 def _paper() -> Preset:
     recipe = Recipe(
         epochs=300,
         batch_size=500,
         learning_rate=0.05,
         weight_decay=7e-4,
+        mixup=1.0,
         augment=augment.RahamanPolicy(cutout_fill="mean"),
         keep_last_batch=True,
         init_scale=6**-0.5,
@@ -75,14 +80,7 @@ def _paper() -> Preset:
     cifar = Network("rahaman_cnn", recipe, members=30, members_at_once=10)
     cropping = replace(recipe, augment=augment.RandomResizedCrop(min_area=0.08))
     resnet = Network("resnet34", cropping, members=30, resize=224, members_at_once=1)
-    simclr = Recipe(
-        epochs=300,
-        batch_size=512,
-        learning_rate=0.5,
-        warmup=0.05,
-        weight_decay=1e-4,
-        augment=augment.SimCLRPolicy(),
-    )
+    simclr = replace(_SIMCLR, epochs=300, batch_size=512, learning_rate=0.5, warmup=0.05, weight_decay=1e-4)
     mixups = dict.fromkeys((0.0, 0.2, 0.5, 0.8), 30)
     return Preset(
         (
@@ -100,18 +98,12 @@ def _paper() -> Preset:
 
 
 def _cpu() -> Preset:
-    recipe = Recipe(epochs=120, augment=augment.RahamanPolicy(pad=4, cutout=8))
+    recipe = Recipe(epochs=120, mixup=1.0, augment=augment.RahamanPolicy(pad=4, cutout=8))
     cifar10 = Network("small_cnn", recipe, members=10)
     cifar100 = Network("small_cnn", replace(recipe, epochs=25, weight_decay=5e-4), members=4)
     imagenette = Network("small_cnn", replace(recipe, epochs=80), members=4)
-    simclr = Recipe(
-        epochs=12,
-        batch_size=125,
-        learning_rate=3e-3,
-        warmup=0.1,
-        weight_decay=1e-2,
-        optimizer="adamw",
-        augment=augment.SimCLRPolicy(),
+    simclr = replace(
+        _SIMCLR, epochs=12, batch_size=125, learning_rate=3e-3, warmup=0.1, weight_decay=1e-2, optimizer="adamw"
     )
     return Preset(
         (
@@ -130,8 +122,8 @@ def _mixup() -> Preset:
 
 
 def _smoke() -> Preset:
-    network = Network("small_cnn", Recipe(epochs=1, batch_size=20), members=3)
-    simclr = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=augment.SimCLRPolicy()))
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, mixup=1.0), members=3)
+    simclr = Network("small_cnn", replace(_SIMCLR, epochs=1, batch_size=20))
     return Preset(
         (
             Task(Split("cifar10", 60, 20, pool_size=40, test_size=80), network, {0.0: 3}, 1, simclr),
@@ -139,18 +131,6 @@ def _smoke() -> Preset:
         ),
         draws=3,
     )
-
-
-def _first_paper() -> Preset:
-    """`paper` as release 0.1 had it, for the checkpoints and logits that were stored with that."""
-
-    def as_then(task: Task) -> Task:
-        policy = augment.RahamanPolicy() if task.network.resize is None else augment.RandomResizedCrop()
-        recipe = replace(task.network.recipe, augment=policy, keep_last_batch=False, init_scale=1.0)
-        split = replace(task.split, image_size=task.network.resize, crop=None)
-        return replace(task, split=split, network=replace(task.network, recipe=recipe, resize=None))
-
-    return Preset(tuple(map(as_then, _paper().tasks)))
 
 
 def mixup_alone(preset: Preset) -> Preset:
@@ -165,5 +145,4 @@ PRESETS = {
     "cpu": _cpu(),
     "mixup": _mixup(),
     "smoke": _smoke(),
-    "paper-0.1": _first_paper(),
 }

@@ -1,6 +1,5 @@
 """What each preset trains and tests on."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -48,9 +47,8 @@ class Task:
 @dataclass(frozen=True)
 class Preset:
     tasks: tuple[Task, ...]
-    policy: HeklerPolicy = field(
-        default_factory=HeklerPolicy
-    )  # of the random views; sharp ones resize first, as the network does
+    # Of the random views. Sharp ones resize first, as the network does.
+    policy: HeklerPolicy = field(default_factory=HeklerPolicy)
     views: str | None = None  # a named set, in place of random ones
     calibrators: tuple[str, ...] = ("none", "temperature", "ensemble-temperature", "isotonic", "multiclass-isotonic")
     num_augmentations: int = 4
@@ -114,7 +112,7 @@ def _paper() -> Preset:
 def _cpu() -> Preset:
     recipe = replace(FINE_TUNING, epochs=4, learning_rate=2e-3, frozen=FIRST_STAGE)
     resnet = Network("resnet18", recipe, pretrained=True, resize=64)
-    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, augment=HeklerPolicy()), members=4)
+    small = Network("small_cnn", Recipe(epochs=10, weight_decay=5e-4, mixup=1.0, augment=HeklerPolicy()), members=4)
     skin = Network(
         "resnet18",
         replace(recipe, batch_size=32, learning_rate=1e-3, frozen=(*FIRST_STAGE, "backbone/layer2")),
@@ -131,7 +129,7 @@ def _cpu() -> Preset:
 
 
 def _smoke() -> Preset:
-    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=_BILINEAR), members=2)
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, mixup=1.0, augment=_BILINEAR), members=2)
     return Preset(
         (
             Task(Corrupted("cifar10", 200, 40, 40, ("contrast", "gaussian_noise"), (1, 5)), (network,)),
@@ -144,21 +142,4 @@ def _smoke() -> Preset:
     )
 
 
-def _as_released(tasks: Iterable[Task]) -> Preset:
-    """With release 0.1's bilinear warps and default weights, for the checkpoints and logits stored with that."""
-
-    def as_then(network: Network) -> Network:
-        return replace(network, recipe=replace(network.recipe, augment=_BILINEAR), weights=None)
-
-    return Preset(tuple(Task(task.data, tuple(map(as_then, task.networks))) for task in tasks), policy=_BILINEAR)
-
-
-def _first_cpu_tasks() -> Iterator[Task]:
-    cifar, skin = _cpu().tasks
-    yield Task(Corrupted("cifar10", test_size=4000, corrupted_size=500), cifar.networks)
-    yield Task(skin.data, (replace(skin.networks[0], members=4),))
-    yield Task(Corrupted("cifar100", test_size=2000, corrupted_size=100), cifar.networks[:1])
-
-
 PRESETS = {"paper": _paper(), "cpu": _cpu(), "smoke": _smoke()}
-PRESETS |= {"paper-0.1": _as_released(_paper().tasks), "cpu-0.1": _as_released(_first_cpu_tasks())}

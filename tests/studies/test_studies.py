@@ -3,7 +3,6 @@ import json
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,16 +10,14 @@ from numpy.testing import assert_allclose
 
 from calib_jax.augment import CropAndFlip
 from calib_jax.data import ImageSet
-from calib_jax.training import Recipe
-from calib_jax.training._ensemble import mixup_loss
-from calib_jax.training._member import Group, Member
-from calib_jax.training._networks import Linen
+from calib_jax.training import Recipe, train_ensemble
 from experiments.common import cache
 from experiments.ensembles import presets as ensemble_presets
 from experiments.ensembles import stages
 from experiments.ensembles.methods import validation_draws
 from experiments.shift import presets as shift_presets
 from experiments.shift import sets
+from experiments.shift.sites import presets as site_presets
 from support import ROOT, succeeds, with_a_new_field
 
 
@@ -36,7 +33,7 @@ def run_smoke(study, shared, out, *flags):
     return table, sorted(int(path.stem.removeprefix("figure")) for path in results.glob("*.png"))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_ensemble_study_runs_every_stage(shared, tmp_path):
     table, figures = run_smoke("ensembles", shared, tmp_path, "--calibrators", "temperature")
     assert figures == list(range(1, 8))
@@ -44,7 +41,7 @@ def test_the_ensemble_study_runs_every_stage(shared, tmp_path):
     assert_allclose(by_name.nll, table.query("method == 'D' and pool == 'mean'").nll, atol=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_shift_study_runs_with_a_users_parts_and_two_seeds(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     documented = re.search(r"--extend docs/[^`]*", (ROOT / "docs" / "guides" / "studies.md").read_text())[0].replace(
@@ -58,7 +55,7 @@ def test_the_shift_study_runs_with_a_users_parts_and_two_seeds(shared, tmp_path,
     assert_allclose([table.nll, table.nll_seed_sd], [np.mean(each, axis=0), np.std(each, axis=0, ddof=1)], atol=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_study_of_sites_compares_every_remedy_with_leaving_alone(shared, tmp_path):
     succeeds("-m", "experiments.shift.sites", "--preset", "smoke", "--data", shared, "--out", tmp_path, "--only", "1")
     summary, sites = (pd.read_csv(tmp_path / "results" / f"{name}.csv") for name in ("summary", "sites"))
@@ -164,17 +161,13 @@ PAPER = ensemble_presets.PRESETS["paper"].tasks
     [(PAPER[0].network, 32), (PAPER[2].network, 224), (shift_presets.PRESETS["paper"].tasks[0].networks[0], 32)],
     ids=["rahaman_cnn", "resnet34", "fine-tuning"],
 )
-@pytest.mark.slow
-def test_paper_presets_trace(network, side):
+@pytest.mark.release
+def test_the_networks_of_the_paper_presets_train(network, side):
     assert {task.network for task in PAPER} == {PAPER[0].network, PAPER[2].network} and PAPER[0].network.members == 30
-    count, batch = network.members, network.recipe.batch_size
-    member = Member(Linen(network.model(10)), network.recipe, mixup_loss, steps=300)
-    images = jax.ShapeDtypeStruct((count, batch, side, side, 3), jnp.uint8)
-    state = jax.eval_shape(
-        jax.vmap(lambda key, x: member.start(key, x[:1], None)), jax.random.split(jax.random.key(0), count), images
-    )
-    after, loss = jax.eval_shape(Group(member, count, None).step, state, images, np.zeros((count, batch), np.int32), 0)
-    assert loss.shape == (count,) and jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
+    recipe = dataclasses.replace(network.recipe, epochs=1, batch_size=2)
+    images = np.random.default_rng(0).integers(256, size=(2, side, side, 3), dtype=np.uint8)
+    variables = train_ensemble(jax.random.key(0), network.model(10), images, [0, 1], recipe, progress=False)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(variables))
 
 
 @pytest.mark.parametrize(
@@ -182,13 +175,15 @@ def test_paper_presets_trace(network, side):
     [
         (ensemble_presets.PRESETS["cpu"], "75cb878762a0"),
         (ensemble_presets.PRESETS["smoke"], "8cfbc5ca61f1"),
-        (ensemble_presets.PRESETS["paper-0.1"], "e642e2ad5b58"),
-        (shift_presets.PRESETS["paper-0.1"], "13cb8765cd47"),
-        (shift_presets.PRESETS["cpu-0.1"], "bc585e5bf8f2"),
+        (ensemble_presets.PRESETS["paper"], "752c4897a6f3"),
+        (shift_presets.PRESETS["paper"], "b465772a5c59"),
+        (shift_presets.PRESETS["cpu"], "ce27f37ae0ad"),
+        (site_presets.PRESETS["cpu"], "18d9fc4940c7"),
+        (site_presets.PRESETS["smoke"], "8fb8f7232c59"),
         (shift_presets.PRESETS["smoke"], "97732566cd1d"),
     ],
 )
-def test_keys_are_those_of_the_first_release(tmp_path, preset, key):
+def test_stored_logits_keep_their_keys(tmp_path, preset, key):
     assert cache.Run(tmp_path, tmp_path, 0).path("logits", "x", preset.tasks).name == f"x-{key}"
 
 

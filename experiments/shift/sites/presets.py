@@ -58,7 +58,7 @@ def _cpu() -> Preset:
 
 def _smoke() -> Preset:
     policy = HeklerPolicy(interpolation="bilinear")
-    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, augment=policy))
+    network = Network("small_cnn", Recipe(epochs=1, batch_size=20, mixup=1.0, augment=policy))
     cifar = Corrupted("cifar10", 200, 400, corruptions=("contrast",), severities=(5,))
     return Preset((Task(cifar, network, 40), Task(Hospital("Vienna", 32, 200), network, 40)), policy, 1, 20)
 
