@@ -9,6 +9,7 @@ from . import models as models
 from . import multilabel as multilabel
 from . import parallel as parallel
 from . import plots as plots
+from . import posterior as posterior
 from . import predictions as predictions
 from . import referral as referral
 from . import report as report
