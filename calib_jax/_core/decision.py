@@ -1,8 +1,8 @@
 """The contract of a decision. Members with a leading underscore are hooks for the library's own classes."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -23,14 +23,31 @@ from calib_jax._core.guard import ROWS
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import numbered
 
+_TEXT = np.dtypes.StringDType()
+Figures = dict[str, Any]  # as JSON has them
+Limits = dict[str, dict[str, float]]  # such as {"rule out": {"below": 0.02}}
+
+
+class Judged(NamedTuple):
+    """What a decision made of labelled cases."""
+
+    outcomes: np.ndarray  # [N], from `_outcomes`
+    counted: np.ndarray  # [N, promises], from `misses`
+    missed: np.ndarray
+    codes: np.ndarray  # [N], of their groups
+    weights: np.ndarray
+
+    def mean(self, values: np.ndarray, among: Any = slice(None)) -> float | None:
+        return float(np.average(values[among], weights=self.weights[among])) if len(values[among]) else None
+
 
 @frozen
 class Decision:
     """The base of every rule that makes a promise: a frozen pytree that can be audited, monitored and reported on.
 
-    A subclass lists its arrays as fields, and writes `promises` and `misses`. With `columns` it also shows in the
-    files that `predictions.write_calibrated` writes. If its promises are per patient, give it a static field
-    `grouped` that is True.
+    A subclass lists its arrays as fields, and writes `promises` and `misses`. With `decide` it also works in the
+    scikit-learn estimator, and with `columns` it shows in the files that `predictions.write_calibrated` writes. If its
+    promises are per patient, give it a static field `grouped` that is True.
 
     Attributes:
         doubts: sentences about the data that it was fitted on, which are printed with it.
@@ -77,6 +94,15 @@ class Decision:
             whether the decision failed the case.
         """
         raise NotImplementedError(f"{type(self).__name__} must define misses(self, logits, labels).")
+
+    def decide(self, logits: ArrayLike) -> Array:
+        """Decide each case, given logits [..., C] from the same model and calibrator.
+
+        Returns:
+            For a triage, integers [...]: 0 to rule out, 1 to refer and 2 to rule in. For a certificate, booleans [...]
+            that are True to accept. For sets, booleans [..., C].
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define decide(self, logits).")
 
     def columns(self, logits: ArrayLike, class_names: Sequence[str] = ()) -> dict[str, np.ndarray]:
         """Say what it decides for logits [N, C], as `predictions.write_calibrated` writes it.
@@ -141,6 +167,13 @@ class Decision:
     def _explained(self, class_names: Sequence[str]) -> str:
         return "\n".join(filter(None, [self.describe(class_names), self._warning(self._named(class_names))]))
 
+    # What it is. A user's class may have the fields `grouped`, `certified` and `num_classes`, and need not.
+
+    @property
+    def _kind(self) -> str:
+        """Its name in an evaluation."""
+        return type(self).__name__
+
     @property
     def _is_per_patient(self) -> bool:
         return bool(getattr(self, "grouped", False))
@@ -149,12 +182,37 @@ class Decision:
     def _is_certified(self) -> bool:
         return bool(getattr(self, "certified", True))
 
+    @property
+    def _classes(self) -> int:
+        """How many it was fitted on, or 0 if it does not know."""
+        return getattr(self, "num_classes", 0)
+
+    @property
+    def _positive(self) -> tuple[int, ...]:
+        """The classes that it was told not to miss."""
+        return ()
+
+    @property
+    def _strata(self) -> tuple[str, ...]:
+        """The names of those within which it keeps its promise."""
+        return ()
+
+    @property
+    def _holds_at_any_prevalence(self) -> bool:
+        return False
+
+    def _may_sacrifice(self, positive: Sequence[int]) -> bool:
+        """Whether its promise is known to allow missing nearly all of these classes."""
+        return False
+
     def _is_one_at_hand(self) -> bool:
         """Whether its values can be read as those of one decision: it is neither traced nor a batch."""
         return is_concrete(self)
 
     def _named(self, class_names: Sequence[str]) -> Sequence[str]:
-        return tuple(class_names) or numbered(getattr(self, "num_classes", 0))
+        return tuple(class_names) or numbered(self._classes)
+
+    # What it says of itself.
 
     def _in_words(self, names: Sequence[str]) -> str:
         return f"{type(self).__name__} promises: {'; '.join(map(str, self.promises(names)))}."
@@ -162,14 +220,67 @@ class Decision:
     def _warning(self, names: Sequence[str]) -> str | None:
         return None
 
-    def _with_strata(self, strata: Any) -> dict[str, Any]:
-        """The keywords that tell it each row's stratum, if it needs that, in a form that can enter `jit`."""
-        return {}
+    def _warning_on(self, log_probs: np.ndarray, labels: np.ndarray, names: Sequence[str], strata: Any) -> str | None:
+        """What only the cases that it was fitted on can show."""
+        return None
 
     def _warn(self, class_names: Sequence[str] = ()) -> None:
         message = jax.device_get(self)._warning(self._named(class_names)) if self._is_one_at_hand() else None
         if message:
             warn(message)
+
+    def _claim_names(self, names: Sequence[str]) -> list[str]:
+        """What it can say of a case, such as "rule out", if thresholds decide that. Saying nothing is always safe."""
+        return []
+
+    def _claims(self, log_probs: np.ndarray) -> np.ndarray:
+        """Whether it makes each of them, [N, claims]."""
+        raise NotImplementedError
+
+    def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
+        """Its claims' thresholds on the calibrated scale, rounded to the safe side, and a sentence that states them."""
+        raise NotImplementedError
+
+    # What it makes of cases.
+
+    def _with_strata(self, strata: Any) -> dict[str, Any]:
+        """The keywords that tell it each row's stratum, if it needs that, in a form that can enter `jit`."""
+        return {}
+
+    def _columns_referring(
+        self, log_probs: np.ndarray, names: Sequence[str], referred: np.ndarray, strata: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Its `columns`, with nothing decided for the rows that are `referred`, booleans [N]."""
+        columns = {
+            name: np.asarray(x) for name, x in self.columns(log_probs, names, **self._with_strata(strata)).items()
+        }
+        if not referred.any():
+            return columns
+        undecided = {name: self._undecided(names).get(name, "refer") for name in columns}
+        return {
+            name: np.where(referred, undecided[name], x.astype(_TEXT) if isinstance(undecided[name], str) else x)
+            for name, x in columns.items()
+        }
+
+    def _undecided(self, names: Sequence[str]) -> dict[str, Any]:
+        """The cells of a case of which nothing can be said, in the columns where that is not "refer"."""
+        return {}
+
+    def _outcomes(self, log_probs: np.ndarray, **options: Any) -> np.ndarray:
+        """What its figures need to know of each case [N], besides its misses."""
+        return np.zeros(len(log_probs), int)
+
+    def _settings(self, names: Sequence[str]) -> Figures:
+        """Without any, an evaluation has its audit and no further figures."""
+        return {}
+
+    def _figures(self, cases: Judged, confidence: float) -> Figures:
+        """Shares are of cases, with any weights. Counts are of rows."""
+        return {}
+
+    def _figures_in_words(self, overall: Figures, by_class: Mapping[str, Figures]) -> list[str]:
+        """`overall` has its settings too, and each class that occurs has its number of "rows" too."""
+        return []
 
     def _checked_misses(self, logits: Any, labels: Any, **options: Any) -> tuple[Any, Any]:
         counted, missed = self.misses(logits, labels, **options)

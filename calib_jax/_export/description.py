@@ -8,29 +8,26 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import expit
 
 from calib_jax._core.frozen import KINDS
 from calib_jax._core.status import Status, status_of
-from calib_jax._core.words import any_of, class_called, threshold
+from calib_jax._core.words import class_called
 from calib_jax._export import facts
 from calib_jax._export.methods import Step, steps_of
 from calib_jax.base import Calibrator
-from calib_jax.conformal import Sets
 from calib_jax.pipeline import Pipeline
 from calib_jax.predictions import Model
 from calib_jax.predictions._cutoffs import (
     AmbiguousCutoffError,
     RawScale,
-    claim_names,
     cutoffs,
     cutoffs_in_words,
     has_claims,
     has_single_score,
 )
-from calib_jax.referral import Certificate, Triage
 
 _WIDTH, _MOST_LISTED = 100, 12
+_NO_THRESHOLD = "There is no certified threshold, so every case is referred."
 _EXAMPLES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 
 
@@ -133,7 +130,7 @@ def _examples(model: Model) -> list[dict[str, float]]:
 
 
 def _thresholds(decision: Any, fitted: Any, names: Sequence[str]) -> dict[str, Any]:
-    limits, words = _calibrated_limits(decision, names)
+    limits, words = decision._limits(names) if decision._is_certified else ({}, _NO_THRESHOLD)
     found: dict[str, Any] = {"decision": type(decision).__name__.lower(), "calibrated": limits, "raw": {}}
     lines = [words]
     scale = RawScale.of(fitted) if isinstance(fitted, Model) else None
@@ -146,45 +143,10 @@ def _thresholds(decision: Any, fitted: Any, names: Sequence[str]) -> dict[str, A
             lines.append(cutoffs_in_words(scale, decision, raw))
             found["raw"] = {
                 claim: {"below" if x.below else "at_or_above": x.stated if math.isfinite(x.stated) else None}
-                for claim, x in zip(claim_names(decision, fitted.class_names), raw, strict=True)
+                for claim, x in zip(decision._claim_names(fitted.class_names), raw, strict=True)
                 if x is not None and x.stated is not None
             }
     return found | {"in_words": list(filter(None, lines))}
-
-
-def _calibrated_limits(decision: Any, names: Sequence[str]) -> tuple[dict[str, Any], str | None]:
-    """Rounded to the safe side."""
-
-    def probability(log_odds: Any, *, down: bool) -> float:
-        return float(threshold(float(expit(float(log_odds))), up=not down))
-
-    if not getattr(decision, "certified", True):
-        return {}, "There is no certified threshold, so every case is referred."
-    if isinstance(decision, Triage):
-        limits = {"rule out": {"below": probability(decision.low, down=True)}}
-        if decision.min_specificity is not None:
-            limits["rule in"] = {"above": probability(decision.high, down=False)}
-        rules = " and ".join(f"{claim} {side} {x!r}" for claim, limit in limits.items() for side, x in limit.items())
-        return limits, f"On the calibrated probability of {any_of([names[c] for c in decision.positive])}, {rules}."
-    if isinstance(decision, Certificate) and decision.log_odds == -np.inf:
-        return {}, "Every case is accepted."
-    if isinstance(decision, Certificate) and decision.by_uncertainty:
-        limit = float(threshold(float(decision.threshold), up=False))
-        return {"accept": {"below": limit}}, f"On the uncertainty, accept below {limit!r}."
-    if isinstance(decision, Certificate):
-        limit = float(threshold(float(decision.threshold), up=True))
-        return {"accept": {"above": limit}}, f"On the calibrated confidence, accept above {limit!r}."
-    return _limits_of_sets(decision, names)
-
-
-def _limits_of_sets(sets: Sets, names: Sequence[str]) -> tuple[dict[str, Any], str | None]:
-    if sets.score != "lac":
-        return {}, f"A set of {sets.score.upper()} depends on the whole row, not on a threshold for one probability."
-    lowest = [float(threshold(math.exp(-x * (1 + 1e-5)), up=False)) for x in sets.thresholds.tolist()]  # beyond any tie
-    claims = claim_names(sets, tuple(names)) if sets.by_class else ["leave a class out of the set"]
-    limits = {claim: {"below": x} for claim, x in zip(claims, lowest, strict=True)}
-    rules = ", ".join(_shortened([f"{claim} below {limit['below']!r}" for claim, limit in limits.items()]))
-    return limits, f"On each class's calibrated probability, {rules}.{' The top class stays.' * sets.keep_top_class}"
 
 
 def in_words(description: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,18 +11,19 @@ import numpy as np
 
 from calib_jax._core.audit import conformal_slack
 from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
+from calib_jax._core.decision import Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
-from calib_jax._core.words import SAME_SITE, class_called, either, percent, setting
+from calib_jax._core.words import SAME_SITE, class_called, either, percent, setting, threshold
 from calib_jax.base import Decision, Promise
 from calib_jax.conformal._scores import NAMES, Score, with_rounding
 from calib_jax.conformal._strata import named_strata, positions_in, strata_called
 
-_MOST_NAMED, _ENOUGH_TO_TELL = 10, 30
+_MOST_NAMED, _MOST_LISTED, _ENOUGH_TO_TELL = 10, 12, 30
 _FOR_FULL_SETS = "Smaller sets take a lower coverage, more labelled cases or a better model"
 _WORTH_SAYING, _NEARLY_ALL = 0.005, 0.99  # shares of sets that are empty or full
 
@@ -75,6 +76,9 @@ class Sets(Decision):
         check_fitted_on(logits, self.num_classes, np.shape(self.units))
         key, positions = key if self.randomised else None, self._positions(strata, logits.shape[:-1])
         return on_logits(_members, logits, self, key, PerRow(positions), exact_rows=_draws_depend_on_count(key))
+
+    def decide(self, logits: ArrayLike, *, key: Array | None = None, strata: ArrayLike | None = None) -> Array:
+        return self(logits, key=key, strata=strata)
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
         """One for each threshold. Coverage is promised on average over fits, so each has some slack."""
@@ -138,6 +142,21 @@ class Sets(Decision):
     def _is_one_at_hand(self) -> bool:
         return is_concrete(self) and not np.ndim(self.units)
 
+    @property
+    def _kind(self) -> str:
+        return "sets"
+
+    @property
+    def _strata(self) -> tuple[str, ...]:
+        return self.strata
+
+    @property
+    def _holds_at_any_prevalence(self) -> bool:
+        return self.by_class
+
+    def _may_sacrifice(self, positive: Sequence[int]) -> bool:
+        return not self.by_class
+
     def _in_words(self, names: Sequence[str]) -> str:
         if self.units < 0:
             return "No conformal sets: the input held a bad value."
@@ -187,6 +206,78 @@ class Sets(Decision):
             return None
         remedy = "Pass a key, or use score='lac'" if self.score != "lac" and not self.randomised else _FOR_FULL_SETS
         return f"{self.full_share:.0%} of these sets hold every class, which says nothing. {remedy}."
+
+    def _warning_on(self, log_probs: np.ndarray, labels: np.ndarray, names: Sequence[str], strata: Any) -> str | None:
+        if self.by_class or (self.strata and strata is None):
+            return None
+        missed = self._checked_misses(log_probs, labels, **self._with_strata(strata))[1].any(axis=1)
+        counts, misses = np.bincount(labels), np.bincount(labels, missed)
+        return self._uncovered({names[c]: (1 - misses[c] / counts[c], counts[c]) for c in np.flatnonzero(counts)})
+
+    def _uncovered(self, classes: Mapping[str, tuple[float, int]]) -> str | None:
+        """About the class that they clearly fail most, given each one's coverage and rows."""
+        failed = [(x, name) for name, (x, rows) in classes.items() if x < 1 - self.alpha - 0.1 - 1.5 / rows**0.5]
+        if self.by_class or not failed:
+            return None
+        share, name = min(failed)
+        return (
+            f"Only {share:.1%} of the cases of {class_called(name)} are in their set. "
+            "To protect each class, use --coverage-by-class (in Python, by_class=True)."
+        )
+
+    def _claim_names(self, names: Sequence[str]) -> list[str]:
+        return [] if self.strata else [f"leave {class_called(name)} out of the set" for name in names]
+
+    def _claims(self, log_probs: np.ndarray) -> np.ndarray:
+        return ~np.asarray(self(log_probs))
+
+    def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
+        if self.score != "lac":
+            return (
+                {},
+                f"A set of {self.score.upper()} depends on the whole row, not on a threshold for one probability.",
+            )
+        beyond_any_tie = [math.exp(-x * (1 + 1e-5)) for x in self.thresholds.tolist()]
+        claims = self._claim_names(names) if self.by_class else ["leave a class out of the set"]
+        limits = {x: {"below": float(threshold(p, up=False))} for x, p in zip(claims, beyond_any_tie, strict=True)}
+        rules = [f"{claim} below {limit['below']!r}" for claim, limit in limits.items()]
+        listed = ", ".join(rules[:_MOST_LISTED]) + ", ..." * (len(rules) > _MOST_LISTED)
+        return (
+            limits,
+            f"On each class's calibrated probability, {listed}.{' The top class stays.' * self.keep_top_class}",
+        )
+
+    def _undecided(self, names: Sequence[str]) -> dict[str, Any]:
+        return {"set": " | ".join(self._named(names)), "set_size": self.num_classes}
+
+    def _outcomes(self, log_probs: np.ndarray, **options: Any) -> np.ndarray:
+        return np.asarray(self(log_probs, **options)).sum(axis=1)
+
+    def _settings(self, names: Sequence[str]) -> Figures:
+        return {
+            "per": "patient" if self.grouped else "case",
+            "min_coverage": round(1 - self.alpha, 12),
+            "by_class": self.by_class,
+            "strata": list(self.strata),
+        }
+
+    def _figures(self, cases: Judged, confidence: float) -> Figures:
+        sizes, covered = cases.outcomes, ~(cases.counted & cases.missed).any(axis=1)
+        extremes = {"empty": cases.mean(sizes == 0), "full": cases.mean(sizes == self.num_classes)}
+        return {"coverage": cases.mean(covered), "mean_size": cases.mean(sizes)} | extremes
+
+    def _figures_in_words(self, overall: Figures, by_class: Mapping[str, Figures]) -> list[str]:
+        covered = {name: (part["coverage"], part["rows"]) for name, part in by_class.items()}
+        worst = min(covered, key=lambda name: covered[name][0])
+        sentence = (
+            f"The conformal sets hold the true class in {overall['coverage']:.1%} of these cases, and least often for "
+            f"{class_called(worst)} ({covered[worst][0]:.1%}). They have {overall['mean_size']:.2f} classes on "
+            f"average. The promise is {percent(1 - self.alpha)} per {overall['per']}, "
+            f"{'for each class' if self.by_class else 'over all classes together'}"
+            f"{', within each stratum' * bool(self.strata)}."
+        )
+        extremes = empty_and_full_in_words(overall["empty"], overall["full"])
+        return list(filter(None, [sentence, extremes, self._uncovered(covered)]))
 
 
 def empty_and_full_in_words(empty: float, full: float) -> str:

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
+from calib_jax._core.frozen import is_builtin
 from calib_jax._core.tables import name_key
-from calib_jax._core.words import class_called
-from calib_jax.conformal import Sets
+from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._read import names
 from calib_jax.predictions._read.kinds import to_logits, with_zeros_raised
 from calib_jax.predictions._zeros import finest_gaps_of
-from calib_jax.referral import Certificate, Triage
 
 _DIGITS = 6
 _AT_ONCE = 2048  # scores, so that one compilation serves every call
@@ -58,8 +57,8 @@ class RawScale:
     model: Model
 
     @classmethod
-    def of(cls, model: Model) -> "RawScale | None":
-        return cls(model) if has_single_score(model) and model.num_members == 1 else None
+    def of(cls, model: Any) -> "RawScale | None":
+        return cls(model) if isinstance(model, Model) and has_single_score(model) and model.num_members == 1 else None
 
     @property
     def name(self) -> str:
@@ -129,34 +128,19 @@ class Cutoff(NamedTuple):
 
 
 def has_claims(decision: Any) -> bool:
-    return type(decision) in (Triage, Certificate, Sets) and not getattr(decision, "strata", ())
-
-
-def claim_names(decision: Any, class_names: tuple[str, ...]) -> list[str]:
-    if isinstance(decision, Triage):
-        return ["rule out", "rule in"]
-    wording = "accept as {}" if isinstance(decision, Certificate) else "leave {} out of the set"
-    return [wording.format(class_called(name)) for name in class_names]
-
-
-def _claims(decision: Any, log_probs: np.ndarray) -> np.ndarray:
-    """[N, 2], in the order of `claim_names`."""
-    if isinstance(decision, Triage):
-        return np.asarray(decision.decide(log_probs))[:, None] == [0, 2]
-    if isinstance(decision, Certificate):
-        return np.asarray(decision.accepts(log_probs))[:, None] & (log_probs.argmax(axis=1)[:, None] == [0, 1])
-    return ~np.asarray(decision(log_probs))
+    """A user's subclass may decide in another way than its thresholds say."""
+    return is_builtin(type(decision)) and bool(decision._claim_names(("0", "1")))
 
 
 def cutoffs(scale: RawScale, decision: Any) -> list[Cutoff | None]:
     """One for each of the decision's two claims, or None for a claim that is never made."""
 
     def made(scores: np.ndarray) -> np.ndarray:
-        return scale.through(lambda log_probs: _claims(decision, log_probs), scores)
+        return scale.through(decision._claims, scores)
 
     grid, found = scale.grid(), list[Cutoff | None]()
     on_grid, on_extremes = made(grid), made(scale.extremes)
-    for claim, name in enumerate(claim_names(decision, scale.model.class_names)):
+    for claim, name in enumerate(decision._claim_names(scale.model.class_names)):
         if not on_grid[:, claim].any():
             found.append(None)
             continue
@@ -200,16 +184,16 @@ def _first_failure(made: Callable[[np.ndarray], np.ndarray], claim: int, inside:
 
 
 def cutoffs_in_words(scale: RawScale, decision: Any, found: list[Cutoff | None]) -> str | None:
-    claims = zip(claim_names(decision, scale.model.class_names), found, strict=True)
+    claims = zip(decision._claim_names(scale.model.class_names), found, strict=True)
     stated = [(name, cutoff) for name, cutoff in claims if cutoff is not None and cutoff.stated is not None]
     if not stated:
         return None
     rules = " and ".join(f"{name} {cutoff}" for name, cutoff in sorted(stated, key=lambda claim: not claim[1].below))
-    rest = "" if isinstance(decision, Sets) else ", and refer the rest"
+    rest = "" if decision._undecided(()) else ", and refer the rest"
     return f"On {scale.name}, {rules}{rest}."
 
 
-def raw_cutoffs(model: Model) -> list[str]:
+def raw_cutoffs(model: Calibrated) -> list[str]:
     """A sentence for each decision that has cut-offs on the raw score, which are rounded to the safe side.
 
     There are none without a single binary score, nor if the map makes any of them ambiguous.

@@ -1,7 +1,7 @@
 """A certified limit on the errors among accepted cases, and which classes pay for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from calib_jax._core.checks import (
     check_shape,
     is_concrete,
 )
+from calib_jax._core.decision import Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
@@ -27,7 +28,7 @@ from calib_jax._core.numerics import finite, rounding, top_log_odds
 from calib_jax._core.solvers.binomial import least_trials
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
-from calib_jax._core.words import SAME_SITE, class_called, either, numbered, percent, threshold
+from calib_jax._core.words import SAME_SITE, class_called, either, percent, threshold
 from calib_jax.base import Decision, Promise
 from calib_jax.metrics._scoring import row_correct
 from calib_jax.referral._search import Goal, search
@@ -113,6 +114,9 @@ class Certificate(Decision):
             uncertainty = as_row_scores("uncertainty", uncertainty, logits.shape[:-1])
         return on_logits(_accepts, logits, PerRow(uncertainty), self.log_odds)
 
+    def decide(self, logits: ArrayLike, *, uncertainty: ArrayLike | None = None) -> Array:
+        return self.accepts(logits, uncertainty=uncertainty)
+
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
         return [Promise("error rate among accepted cases", self.max_risk, at_least=False)]
 
@@ -135,8 +139,16 @@ class Certificate(Decision):
     def _is_one_at_hand(self) -> bool:
         return is_concrete(self) and not np.ndim(self.certified)
 
-    def _named(self, class_names: Sequence[str]) -> Sequence[str]:
-        return tuple(class_names) or numbered(0 if self.class_errors is None else len(self.class_errors))
+    @property
+    def _kind(self) -> str:
+        return "referral"
+
+    @property
+    def _classes(self) -> int:
+        return 0 if self.class_errors is None else len(self.class_errors)
+
+    def _may_sacrifice(self, positive: Sequence[int]) -> bool:
+        return True
 
     def _in_words(self, names: Sequence[str]) -> str:
         if self.units < 0:
@@ -171,6 +183,46 @@ class Certificate(Decision):
         if self.class_errors is None or self.units < 0:
             return None
         return sacrifice_warning(self.class_accepted, self.class_errors, names, self.max_risk)
+
+    def _claim_names(self, names: Sequence[str]) -> list[str]:
+        return [f"accept as {class_called(name)}" for name in names]
+
+    def _claims(self, log_probs: np.ndarray) -> np.ndarray:
+        is_top = log_probs.argmax(axis=1)[:, None] == np.arange(log_probs.shape[1])
+        return np.asarray(self.accepts(log_probs))[:, None] & is_top
+
+    def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
+        if self.log_odds == -np.inf:
+            return {}, "Every case is accepted."
+        limit = float(threshold(float(self.threshold), up=not self.by_uncertainty))
+        measure, side = ("uncertainty", "below") if self.by_uncertainty else ("calibrated confidence", "above")
+        return {"accept": {side: limit}}, f"On the {measure}, accept {side} {limit!r}."
+
+    def _settings(self, names: Sequence[str]) -> Figures:
+        return {
+            "per": "patient" if self.grouped else "case",
+            "certified": bool(self.certified),
+            "threshold": float(self.threshold) if self.certified else None,
+            "max_risk": self.max_risk,
+        }
+
+    def _figures(self, cases: Judged, confidence: float) -> Figures:
+        accepted = cases.counted[:, 0]
+        wrong = accepted & cases.missed[:, 0]
+        counts = {"accepted": int(accepted.sum()), "errors": int(wrong.sum())}
+        return {"coverage": cases.mean(accepted), "risk": cases.mean(wrong, accepted)} | counts
+
+    def _figures_in_words(self, overall: Figures, by_class: Mapping[str, Figures]) -> list[str]:
+        if not self.certified:
+            return ["The model has no certified threshold, so every case is referred."]
+        errors = "" if overall["risk"] is None else f", with {overall['risk']:.2%} errors among them"
+        accepted, wrong = ([part[key] for part in by_class.values()] for key in ("accepted", "errors"))
+        sacrificed = sacrifice_warning(accepted, wrong, list(by_class), self.max_risk)
+        return [
+            f"The referral threshold accepts {overall['coverage']:.1%} of these cases{errors}.",
+            errors_by_class(accepted, wrong, list(by_class)),
+            *filter(None, [sacrificed]),
+        ]
 
 
 def certify(

@@ -1,13 +1,14 @@
 """Rule out, refer or rule in, with a certified sensitivity and specificity."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.audit import rate_among
 from calib_jax._core.checks import (
     as_logits,
     as_positive_classes,
@@ -16,6 +17,7 @@ from calib_jax._core.checks import (
     check_range,
     is_concrete,
 )
+from calib_jax._core.decision import Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
@@ -111,6 +113,21 @@ class Triage(Decision):
     def _is_one_at_hand(self) -> bool:
         return is_concrete(self) and not np.ndim(self.certified)
 
+    @property
+    def _kind(self) -> str:
+        return "triage"
+
+    @property
+    def _positive(self) -> tuple[int, ...]:
+        return self.positive
+
+    @property
+    def _holds_at_any_prevalence(self) -> bool:
+        return True
+
+    def _may_sacrifice(self, positive: Sequence[int]) -> bool:
+        return not set(positive) <= set(self.positive)
+
     def _in_words(self, names: Sequence[str]) -> str:
         if self.positives < 0:
             return "Not certified: the input held a bad value."
@@ -140,6 +157,69 @@ class Triage(Decision):
         return (
             f"Certified on {counted} {unit}: {goal}. {rule} and refer the rest to a person. {effect}. {per} {SAME_SITE}"
         )
+
+    def _claim_names(self, names: Sequence[str]) -> list[str]:
+        return ["rule out", "rule in"]
+
+    def _claims(self, log_probs: np.ndarray) -> np.ndarray:
+        return self._outcomes(log_probs)[:, None] == [0, 2]
+
+    def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
+        limits = {"rule out": {"below": float(_risk(self.low, up=False))}}
+        if self.min_specificity is not None:
+            limits["rule in"] = {"above": float(_risk(self.high, up=True))}
+        rules = " and ".join(f"{claim} {side} {x!r}" for claim, limit in limits.items() for side, x in limit.items())
+        return limits, f"On the calibrated probability of {any_of([names[c] for c in self.positive])}, {rules}."
+
+    def _outcomes(self, log_probs: np.ndarray, **options: Any) -> np.ndarray:
+        return np.asarray(self.decide(log_probs))
+
+    def _settings(self, names: Sequence[str]) -> Figures:
+        return {
+            "per": "patient" if self.grouped else "case",
+            "certified": bool(self.certified),
+            "positive": [names[c] for c in self.positive],
+            "min_sensitivity": self.min_sensitivity,
+            "min_specificity": self.min_specificity,
+            "rule_out_below": float(self.rule_out_below),
+            "rule_in_above": float(self.rule_in_above),
+        }
+
+    def _figures(self, cases: Judged, confidence: float) -> Figures:
+        positive, ruled_out, ruled_in = cases.counted[:, 0], cases.outcomes == 0, cases.outcomes == 2
+        shares = {
+            "sensitivity": (positive, ~ruled_out),
+            "specificity": (~positive, ~ruled_in),
+            "ruled_out": (np.ones_like(positive), ruled_out),
+            "negatives_ruled_out": (~positive, ruled_out),
+            "npv": (ruled_out, ~positive),
+            "ppv": (ruled_in, positive),
+        }
+        figures: Figures = dict.fromkeys(shares)
+        intervals: Figures = {name: [None, None] for name in shares}
+        for name, (among, hit) in shares.items():
+            rate = rate_among(among, hit, cases.codes, cases.weights)
+            if not math.isnan(rate.estimate):
+                figures[name], intervals[name] = rate.estimate, list(rate.interval(confidence))
+        for name, side in {"positives": positive, "negatives": ~positive}.items():
+            figures[name] = dict(zip(OUTCOMES, np.bincount(cases.outcomes[side], minlength=3).tolist(), strict=True))
+        return figures | {"intervals": intervals}
+
+    def _figures_in_words(self, overall: Figures, by_class: Mapping[str, Figures]) -> list[str]:
+        if not self.certified:
+            return ["The model's triage is not certified, so every case is referred."]
+
+        def counted(side: str, outcome: str) -> str:
+            cases = "negative cases" if side == "negatives" else f"cases of {any_of(overall['positive'])}"
+            return f"{overall[side][outcome]:,} of {sum(overall[side].values()):,} {cases}"
+
+        missed = ", which it therefore misses," if overall["positives"]["rule out"] else ""
+        text = (
+            f"The triage rules out {counted('positives', 'rule out')}{missed} and {counted('negatives', 'rule out')}."
+        )
+        if self.min_specificity is not None:
+            text += f" It rules in {counted('positives', 'rule in')} and {counted('negatives', 'rule in')}."
+        return [f"{text} It refers the others to a person."]
 
 
 def certify_triage(
