@@ -1,5 +1,6 @@
 """The shared fit against a dense solution in SciPy, and the sets against their definition and in simulation."""
 
+import dataclasses
 import functools
 
 import jax
@@ -88,8 +89,11 @@ def test_mistakes_are_named(function):
     ]:
         with pytest.raises(ValueError, match=message):
             function(**{"logits": ODDS, "labels": LABELS} | mistake)
-    with pytest.warns(cj.CalibrationWarning, match="look like probabilities"):
+    with pytest.raises(ValueError, match=r"look like probabilities.*special\.logit"):
         function(expit(ODDS), LABELS, weights=KNOWN)
+    fitted = function(logit(expit(ODDS)), LABELS, weights=KNOWN)
+    with pytest.raises(ValueError, match="look like probabilities"):
+        fitted(expit(ODDS))
 
 
 def missed_shares(flagged, labels):
@@ -114,6 +118,12 @@ def test_masks_too_few_cases_and_soft_labels():
     assert few(np.full((120, 4), -np.inf, np.float32)).all()
     with pytest.raises(ValueError, match="needs hard labels"):
         multilabel.fit_sets(ODDS, LABELS / 2, max_missed=0.15)
+
+
+def test_a_promise_per_patient_gets_no_verdict_without_patients():
+    sets = dataclasses.replace(multilabel.fit_sets(TRUTH, LABELS, max_missed=0.15), grouped=True)
+    assert sets.audit(TRUTH - 4, LABELS).verdict == "not shown"
+    assert sets.audit(TRUTH - 4, LABELS, groups=np.arange(120)).verdict == "broken"
 
 
 def test_the_audit_counts_shares_and_finds_a_shift():

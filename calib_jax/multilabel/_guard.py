@@ -1,4 +1,7 @@
-"""Checking log-odds with a label for each, and running a kernel on them, as `_core.guard` does for classes."""
+"""Checking log-odds with a label for each, and running a kernel on them.
+
+`_core.guard` could take each entry as two classes, but a batch of masks would then need over twice the memory.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.backend import on_accelerator, summarised
-from calib_jax._core.checks import as_float, as_numbers, check_shape, is_concrete, warn
+from calib_jax._core.checks import as_float, as_numbers, check_shape, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.guard import spoilt_unless
 from calib_jax._core.numerics import materialised
@@ -18,7 +21,7 @@ from calib_jax._core.sharding import varying_like, with_automatic_axes
 from calib_jax._core.types import Array, ArrayLike
 
 Result = TypeVar("Result")
-_FEWEST_TO_DOUBT = 20  # log-odds between 0 and 1, which fewer can be by chance
+_FEWEST_TO_DOUBT = 30  # log-odds between 0 and 1, which fewer can be by chance
 
 
 class Entries(NamedTuple):
@@ -68,16 +71,20 @@ def _raise_for_values(odds: Any, labels: Any, weights: Any, *, allow_shares: boo
     refuse(~((labels >= 0) & (labels <= 1)) & used, labels, "labels must be 0 or 1", advice)
     if not allow_shares:
         refuse((labels != 0) & (labels != 1) & used, labels, "A guarantee needs hard labels, 0 or 1")
-    _warn_if_probabilities(odds, used)
 
 
-def _warn_if_probabilities(odds: Any, used: Any = np.True_) -> None:
+def refuse_probabilities(odds: Any, weights: Any = np.True_) -> None:
+    """For arrays from a user. The reader of files settles the kind of its scores itself."""
+    if not is_concrete(odds, weights):
+        return
+
     def look_like_them(odds: Any) -> Any:
+        used = (weights if on_accelerator(weights) else np.asarray(weights)) > 0
         inside = (((odds >= 0) & (odds <= 1)) | ~used).all()
         return inside and ((odds != 0) & used).sum() >= _FEWEST_TO_DOUBT
 
     if summarised(look_like_them, odds):
-        warn("logits look like probabilities: all lie between 0 and 1. If they are, pass np.log(p / (1 - p)).")
+        raise ValueError("logits look like probabilities: all lie between 0 and 1. Pass scipy.special.logit(p).")
 
 
 def on_entries(kernel: Callable[..., Result], entries: Entries, *arrays: Any, **options: Any) -> Result:
@@ -103,11 +110,9 @@ def _checked(entries: Entries, arrays: tuple, *, kernel: Callable, options: tupl
 
 def on_odds(kernel: Callable[[Array, Any], Array], odds: Any, fitted: Any) -> Array:
     """`kernel(odds, fitted)`, which treats each entry on its own. Under `jit`, a NaN spoils its own entry."""
-    if is_concrete(odds):
-        if summarised(lambda x: (x != x).any(), odds):
-            entry = np.argwhere(np.isnan(odds))[0].tolist()
-            raise ValueError(f"logits must be numbers, but the entry {entry} is NaN.")
-        _warn_if_probabilities(odds)
+    if is_concrete(odds) and summarised(lambda x: (x != x).any(), odds):
+        raise ValueError(f"logits must be numbers, but the entry {np.argwhere(np.isnan(odds))[0].tolist()} is NaN.")
+    refuse_probabilities(odds)
 
     def run(odds: Any) -> tuple[Array, None]:
         return compiled(_each_entry, odds, fitted, kernel=kernel), None

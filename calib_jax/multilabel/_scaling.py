@@ -4,6 +4,7 @@ Finding l gets the log-odds (1 + a_l) z + b_l. The pair (a_l, b_l) is normal aro
 around 0. Only that pair links the findings, so a Newton step takes one 2 x 2 system for each finding, and one more.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,8 @@ from calib_jax._core.status import Status, status_if, unsound_part, warn_about
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import evidence, warn_unless_counts
 from calib_jax._core.words import isolated, numbered
-from calib_jax.multilabel._guard import Entries, as_odds, checked_entries, on_entries, on_odds
+from calib_jax.base import Calibrator
+from calib_jax.multilabel._guard import Entries, as_odds, checked_entries, on_entries, on_odds, refuse_probabilities
 
 _SHARED_SPREAD = np.array([0.5, 2.0])  # of the shared pair
 _MAX_STEPS = 300  # halvings included
@@ -209,6 +211,22 @@ class SharedScaling:
         )
 
 
+class OneFinding(Calibrator):
+    """One finding's part of a shared fit, as a calibrator of the two classes absent and present."""
+
+    scaling: SharedScaling
+
+    @classmethod
+    def of(cls, shared: SharedScaling, finding: int) -> "OneFinding":
+        by_finding = ("slopes", "intercepts", "positives", "negatives")
+        own = {name: np.asarray(vars(shared)[name])[..., finding, None] for name in by_finding}
+        return cls(dataclasses.replace(shared, num_findings=1, **own))
+
+    def apply(self, logits: Array) -> Array:
+        odds = _apply(jnp.diff(logits), self.scaling)
+        return jax.nn.log_sigmoid(jnp.concatenate([-odds, odds], axis=-1))
+
+
 def fit(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> SharedScaling:
     """A calibrator for several findings a case, in which the findings share their evidence.
 
@@ -237,11 +255,12 @@ def fit(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = Non
         Gelman and Hill, Data analysis using regression and multilevel/hierarchical models, 2007. MacKay, Bayesian
         interpolation, 1992.
     """
-    return fit_named(logits, labels, weights, ())
-
-
-def fit_named(logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None, names: Sequence[str]) -> SharedScaling:
     entries = checked_entries(logits, labels, weights, masks=False)
+    refuse_probabilities(entries.odds, entries.weights)
+    return fit_named(entries, ())
+
+
+def fit_named(entries: Entries, names: Sequence[str]) -> SharedScaling:
     fitted = on_entries(_fit, entries)
     warn_unless_counts(entries.weights)
     warn_about(fitted)

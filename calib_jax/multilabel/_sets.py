@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.audit import Audit, Promise, Units, conformal_slack
-from calib_jax._core.checks import at_hand, check_range, is_concrete, warn
+from calib_jax._core.checks import at_hand, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import spoilt_unless
@@ -19,7 +19,7 @@ from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, percent
 from calib_jax.base import Decision
-from calib_jax.multilabel._guard import Entries, as_odds, checked_entries, on_entries, on_odds
+from calib_jax.multilabel._guard import Entries, as_odds, checked_entries, on_entries, on_odds, refuse_probabilities
 
 
 @register("multilabel_sets")
@@ -42,6 +42,14 @@ class RecallSets(Decision):
         if np.ndim(self.units):
             raise ValueError("This holds a batch of fits. Apply them with jax.vmap(lambda fit: fit(logits))(fits).")
         return on_odds(_flagged, as_odds(logits, 1), self)
+
+    def decide(self, logits: ArrayLike) -> Array:
+        """The same as calling it.
+
+        Returns:
+            Booleans in the shape of the log-odds.
+        """
+        return self(logits)
 
     def promises(self, class_names: Sequence[str] = ()) -> list[Promise]:
         """State the promise, which holds on average over fits.
@@ -81,10 +89,9 @@ class RecallSets(Decision):
         """
         check_range("confidence", confidence, 0.5, 1 - 1e-9)
         odds, labels, weights = map(np.asarray, checked_entries(logits, labels, weights, masks=True))
-        if self.grouped and groups is None:
-            warn("This promise is per patient, and without groups each row is taken to be another patient.")
         counted, missed = self.misses(*(np.where(weights > 0, x, 0) for x in (odds, labels)), **options)
-        units = Units(group_codes(groups, len(odds)), weights.max(axis=1).astype(float), self.grouped)
+        codes, unnamed = group_codes(groups, len(odds)), self.grouped and groups is None
+        units = Units(codes, weights.max(axis=1).astype(float), self.grouped, unnamed=unnamed)
         return self._audited(counted, missed, units, confidence)
 
     def _checked_misses(self, logits: Any, labels: Any, **options: Any) -> tuple[Any, Any]:
@@ -154,6 +161,7 @@ def fit_sets(
     """
     check_range("max_missed", max_missed, 1e-9, 1 - 1e-9)
     entries = checked_entries(logits, labels, weights, masks=True)
+    refuse_probabilities(entries.odds, entries.weights)
     check_mask(entries.weights, "Label a random sample of the cases.")
     codes = None if groups is None else group_codes(groups, len(entries.odds))
     sets = on_entries(_fit, entries, codes, max_missed=float(max_missed))

@@ -12,6 +12,7 @@ from calib_jax._core.progress import progress_bar
 from calib_jax._core.tables import TEXT, find_name, listed, name_key
 from calib_jax._core.weights import weights_as_evidence
 from calib_jax._core.words import isolated, setting
+from calib_jax.multilabel._guard import Entries
 from calib_jax.multilabel._scaling import findings_called, fit_named
 from calib_jax.predictions._findings_model import FindingsModel, as_two_classes
 from calib_jax.predictions._job.cases import Cases
@@ -69,7 +70,7 @@ def fit_model(
     if not (is_labelled & (cases.weights > 0)[:, None]).any():
         raise ValueError(f"{findings.path} has no label left to fit on.")
     counts = weights_as_evidence(cases.weights)[:, None] * is_labelled
-    calibrator = fit_named(findings.odds, findings.labels, counts, findings.names)
+    calibrator = fit_named(Entries(findings.odds, findings.labels, counts), findings.names)
     record = FittedOn.of(cases, (), files=(findings.path.name,), group_column=group, weight_column=weight_column)
     positives = tuple(zip(findings.names, (findings.labels == 1).sum(axis=0).tolist(), strict=True))
     return FindingsModel(
