@@ -1,15 +1,25 @@
-"""Is the new model better than the old one?"""
+"""Is the new model better than the old one? Each difference has an interval from resampling the cases for both."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.special import ndtri
 
 from calib_jax._core.tables import find_name, find_names, listed, name_key
-from calib_jax._core.words import option
-from calib_jax.predictions._evaluate.entry import about_the_cases, checked_thresholds, doubts_about, pooled_logits
-from calib_jax.predictions._evaluate.paired import Differences, paired_figures
-from calib_jax.predictions._evaluate.resampling import Sample
+from calib_jax._core.words import any_of, in_columns, option, percent
+from calib_jax.predictions._evaluate.entry import checked_thresholds, doubts_about, pooled_logits
+from calib_jax.predictions._evaluate.resampling import CONFIDENCE, Estimate, Sample, plain
+from calib_jax.predictions._evaluate.result import Evaluation, Origin, as_json
+from calib_jax.predictions._evaluate.risks import (
+    DECISION_THRESHOLDS,
+    Tally,
+    counter,
+    exact_tally,
+    net_benefit_of_all,
+    odds_of,
+)
+from calib_jax.predictions._evaluate.top_class import RowScores
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._read import names
 from calib_jax.predictions._types import (
@@ -23,6 +33,25 @@ from calib_jax.predictions._types import (
     weights_in,
 )
 
+LABELS = {"auroc": "AUROC", "nll": "NLL", "brier": "Brier", "accuracy": "Accuracy"}
+LOWER_IS_BETTER = ("nll", "brier")
+_NO_DIFFERENCE = 1e-7  # of rounding
+_NO_CLEAR_DIFFERENCE = "These cases show no clear difference between the two models, which does not make them equal."
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    name: str
+    label: str
+    old: float | None
+    new: float | None
+    difference: float | None
+    interval: tuple[float | None, ...]
+    verdict: str
+    is_clear: bool  # even among all the figures
+    threshold: float | None  # these two are for a net benefit
+    treat_all: float | None
+
 
 def compare(
     old: Predictions,
@@ -34,7 +63,7 @@ def compare(
     positive: str | Sequence[str] | None = None,
     thresholds: Sequence[float] | None = None,
     seed: int = 0,
-) -> Differences:
+) -> Evaluation:
     """The new model's AUROC, NLL, Brier, accuracy and net benefit minus the old one's, with paired 95% intervals.
 
     Args:
@@ -49,7 +78,7 @@ def compare(
         seed: fixes the resamples.
 
     Returns:
-        An object to print, whose `.summary` is what `calib-jax compare --json` prints. `report.write_html` takes it.
+        An `Evaluation` to print, whose `.summary` is what `calib-jax compare --json` prints.
 
     Examples:
         >>> old, new = (cj.predictions.from_arrays([[z, 0.0]] * 400, [0, 0, 0, 1] * 100) for z in (4.0, 1.0))
@@ -66,13 +95,22 @@ def compare(
     logits = {"old": cases.logits, "new": pooled_logits(new)[rows][:, classes][kept]}
     protected = classes_named(old, positive) or old.positive or (1,) * (len(classes) == 2)
     sample, cutoffs = Sample.of(cases.codes, cases.weights, seed), checked_thresholds(thresholds, protected)
-    figures, curves = paired_figures(logits, cases.labels, sample, protected, cutoffs)
-    doubts = [*doubts_about(both, logits["old"], cases.labels, weight_column), not group and repeated_patients(both)]
-    summary = about_the_cases(both, cases, group, weight_column) | figures
-    summary |= {"files": [str(old._origin), str(new._origin)] if old.paths and new.paths else []}
-    summary |= {"positive": [old.class_names[c] for c in protected], "doubts": list(filter(None, doubts))}
-    return Differences(
-        summary, (*(f"Old: {note}" for note in old.notes), *(f"New: {note}" for note in new.notes)), curves
+    doubts = doubts_about(both, logits["old"], cases.labels, weight_column)
+    origin = Origin.of(both, cases, group, weight_column, [*doubts, None if group else repeated_patients(both)])
+    differences = _differences(logits, cases.labels, sample, protected, cutoffs)
+    named = [old.class_names[c] for c in protected]
+    headline, table, method = _headline(differences), _table(differences), _method(origin, named)
+    summary = as_json(origin) | {"headline": headline, "figures": as_json(differences), "positive": named}
+    return Evaluation(
+        summary | {"files": [str(old._origin), str(new._origin)] if old.paths and new.paths else []},
+        logits,
+        cases.labels,
+        _verb="compare",
+        _text="\n".join([headline, *origin.doubts, "", in_columns(table), "", method]),
+        _table=table,
+        _findings=[headline, method],
+        _notes=(*(f"Old: {note}" for note in old.notes), *(f"New: {note}" for note in new.notes)),
+        _curves=_decision_curves(logits, cases.labels, sample, protected) if protected else {},
     )
 
 
@@ -138,3 +176,106 @@ def _shared_id(old: Predictions, new: Predictions) -> str | None:
     shared = [name for name in old.columns if find_name(name, list(new.columns)) is not None]
     ids = [name for name in shared if names.ID.fullmatch(name_key(name).removesuffix("s"))]
     return max(ids, key=lambda name: len(set(old.columns[name].tolist())), default=None)
+
+
+def _differences(
+    logits: dict[str, np.ndarray], labels: np.ndarray, sample: Sample, positive: tuple[int, ...], thresholds: np.ndarray
+) -> list[Difference]:
+    measure_old, measure_new = (_measure(x, labels, positive, thresholds) for x in logits.values())
+    old, new = measure_old(sample.weights), measure_new(sample.weights)
+    with np.errstate(invalid="ignore"):  # two infinite NLLs have no difference
+        samples, _ = sample.resampled(lambda weights: measure_new(weights) - measure_old(weights))
+        changes = new - old
+    figures = [(name, None) for name in LABELS if positive or name != "auroc"]
+    figures += [("net_benefit", level) for level in thresholds.tolist() if positive]
+    prevalence, found = sample.share(np.isin(labels, positive)).estimate, []
+    # The headline picks from all the figures, so it needs a difference that chance seldom gives in any of them.
+    reach = ndtri(1 - (1 - CONFIDENCE) / (2 * len(figures)))
+    for i, (name, level) in enumerate(figures):
+        change = Estimate.of(changes[i], None if samples is None else samples[:, i])
+        verdict = _verdict(name, change)
+        is_clear = verdict in ("better", "worse") and bool(abs(changes[i]) > reach * np.nanstd(samples[:, i]))
+        label = LABELS[name] if level is None else f"Net benefit at {percent(level)}"
+        of_all = None if level is None else net_benefit_of_all(prevalence, level)
+        values = plain(old[i]), plain(new[i]), change.value, change[1:]
+        found.append(Difference(name, label, *values, verdict, is_clear, level, of_all))
+    return found
+
+
+def _measure(
+    logits: np.ndarray, labels: np.ndarray, positive: tuple[int, ...], thresholds: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """From row weights to the figures of LABELS and the net benefits. AUROC and those take a positive class."""
+    scores = RowScores.of(logits, labels, 15, top_only=False)
+    if positive:
+        levels, level = np.unique(odds_of(logits, positive), return_inverse=True)
+        count = counter(level, np.isin(labels, positive))
+
+    def measure(weights: np.ndarray) -> np.ndarray:
+        drawn = weights > 0
+        nll, brier, accuracy = [
+            np.average(x[drawn], weights=weights[drawn]) for x in (scores.nll, scores.brier, scores.correct)
+        ]
+        if not positive:
+            return np.array([nll, brier, accuracy])
+        tally = Tally(levels, *(x[None] for x in count(weights)))
+        return np.concatenate([tally.auroc(), [nll], tally.brier(), [accuracy], tally.net_benefit(thresholds)[0]])
+
+    return measure
+
+
+def _decision_curves(
+    logits: dict[str, np.ndarray], labels: np.ndarray, sample: Sample, positive: tuple[int, ...]
+) -> dict[str, np.ndarray]:
+    is_positive = np.isin(labels, positive)
+    tallies = {side: exact_tally(odds_of(x, positive), is_positive, sample.weights) for side, x in logits.items()}
+    curves = {side: tally.net_benefit(DECISION_THRESHOLDS)[0] for side, tally in tallies.items()}
+    return curves | {"treat all": net_benefit_of_all(sample.share(is_positive).estimate, DECISION_THRESHOLDS)}
+
+
+def _verdict(name: str, change: Estimate) -> str:
+    _, low, high = change
+    if low is None or high is None:
+        return "not judged"
+    if low <= _NO_DIFFERENCE and high >= -_NO_DIFFERENCE:
+        return "not clearly different"
+    return "better" if (high < 0) == (name in LOWER_IS_BETTER) else "worse"
+
+
+def _worse_and_better(rows: list[Difference]) -> str:
+    """Word the differences, as in "worse in AUROC, and better in NLL, accuracy"."""
+    labels: dict[str, list[str]] = {"worse": [], "better": []}
+    for row in rows:
+        if row.verdict in labels:
+            is_plain_word = row.name in ("accuracy", "net_benefit")
+            labels[row.verdict].append(row.label.lower() if is_plain_word else row.label)
+    return ", and ".join(f"{verdict} in {', '.join(names)}" for verdict, names in labels.items() if names)
+
+
+def _headline(rows: list[Difference]) -> str:
+    if all(row.verdict == "not judged" for row in rows):
+        return "There are too few cases to compare the two models."
+    clear = _worse_and_better([row for row in rows if row.is_clear])
+    unclear = _worse_and_better([row for row in rows if not row.is_clear])
+    text = f"The new model is {clear}." if clear else _NO_CLEAR_DIFFERENCE
+    return f"{text} It looks {unclear}, but among {len(rows)} figures that could be chance." if unclear else text
+
+
+def _table(rows: list[Difference]) -> list[list[str]]:
+    table = [["Figure", "Old", "New", "New minus old", "95% interval", "Treat all", "The new model is"]]
+    for row in rows:
+        old, new, of_all = (f"{Estimate(x):.4f}" for x in (row.old, row.new, row.treat_all))
+        change, low, high = (f"{Estimate(x):+.4f}" for x in (row.difference, *row.interval))
+        table.append([row.label, old, new, change, f"{low} to {high}", of_all * (row.name not in LABELS), row.verdict])
+    return table
+
+
+def _method(origin: Origin, positive: list[str]) -> str:
+    units = f"{origin.units:,} groups ({origin.group})" if origin.group else "cases"
+    text = f"Both models were scored on the same {origin.rows:,} cases. Intervals resample the {units} for both."
+    if positive:
+        text += f" AUROC, Brier and net benefit are about the risk of {any_of(positive)}."
+    else:
+        text += f" Brier is summed over the classes. For AUROC and net benefit, name a class with {option('positive')}."
+    text += " Lower is better for NLL and Brier."
+    return f"{text} Each interval stands alone, and the headline allows for there being several."

@@ -7,8 +7,8 @@ from calib_jax._core.groups import group_codes
 from calib_jax._core.words import option
 from calib_jax.monitoring.monitor import Monitor
 from calib_jax.predictions import _replay as replay
-from calib_jax.predictions._evaluate.about import about_the_model, rules_in_words
-from calib_jax.predictions._evaluate.entry import cautions_about, positive_of
+from calib_jax.predictions._evaluate.entry import cautions_about
+from calib_jax.predictions._evaluate.result import Evaluation, about_the_model, positive_of, rules_in_words
 from calib_jax.predictions._evaluate.subgroups import strata_for
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
@@ -36,7 +36,7 @@ def monitor(
     label_delay: float | None = None,
     confidence: float = 0.95,
     seed: int = 0,
-) -> replay.Replay:
+) -> Evaluation:
     """Replay a log of cases through a `Monitor`, in the order of their dates.
 
     Args:
@@ -103,8 +103,12 @@ def monitor(
         "group": group,
         "confidence": confidence,
         "doubts": list(filter(None, doubts)),
-        "cautions": cautions_about(predictions, model, group),
+        "cautions": list(filter(None, cautions_about(predictions, model, group))),
         "rates": replay.rates_over_time(last, watched, positive),
         "drift": replay.drift_over_time(model, log),
     }
-    return replay.Replay(summary, last, predictions.notes, rules_in_words(model))
+    worded = replay.Replay(summary)
+    words: dict = {"_text": str(worded), "_findings": worded._details(), "_notes": predictions.notes}
+    return Evaluation(
+        summary, {"after": log_probs}, labels, last, _verb="monitor", _rules=rules_in_words(model), **words
+    )

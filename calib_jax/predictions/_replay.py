@@ -34,15 +34,7 @@ class Log(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Replay:
-    """What `monitor` returns. `summary` is plain JSON values, and `monitor` the `Monitor` after the last case.
-
-    Printing it gives the outcome, and `report.write_html` a page.
-    """
-
     summary: dict[str, Any]
-    monitor: Monitor
-    _notes: tuple[str, ...]
-    _rules: tuple[str, ...]
 
     def _details(self) -> list[str]:
         summary = self.summary

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from calib_jax._core.atomic import PathLike
-from calib_jax.predictions._evaluate.curves import Curves
 from calib_jax.predictions._evaluate.findings import FindingsEvaluation
+from calib_jax.predictions._evaluate.risks import Curves
 from calib_jax.report._page import write_template
 
 _EVERY = 5  # of a curve's points

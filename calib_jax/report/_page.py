@@ -8,49 +8,26 @@ import jinja2
 
 from calib_jax._core.atomic import PathLike, write_text
 from calib_jax._core.words import isolated, percent, rounded_up, threshold
-from calib_jax.predictions._evaluate import risk_words
-from calib_jax.predictions._evaluate.decision_words import decisions_in_words
-from calib_jax.predictions._evaluate.paired import Differences
-from calib_jax.predictions._evaluate.result import LABELS, Evaluation
-from calib_jax.predictions._replay import Replay
+from calib_jax.predictions._evaluate import words
+from calib_jax.predictions._evaluate.result import Evaluation
 from calib_jax.report import _pictures
 
 
-def write_html(
-    path: PathLike, evaluation: Evaluation | Differences | Replay, *, title: str = "Calibration report"
-) -> None:
+def write_html(path: PathLike, evaluation: Evaluation, *, title: str = "Calibration report") -> None:
     """Write the result of `predictions.evaluate`, `compare` or `monitor` as one file, for the screen and for A4.
 
     An evaluation opens with its worst finding, and says what the model is and who the cases were. Then come the audit
     of each promise, the risks of any positive class, any sites and subgroups, and the metrics of the top class.
     """
-    if isinstance(evaluation, Evaluation):
-        template, values = "report.html", _of_an_evaluation(evaluation)
-    elif isinstance(evaluation, Differences | Replay):
-        template, values = "compare.html" if isinstance(evaluation, Differences) else "monitor.html", {}
-    else:
+    if not isinstance(evaluation, Evaluation):
         raise TypeError(f"Pass what predictions.evaluate, compare or monitor gave, got {type(evaluation).__name__}.")
-    write_template(path, template, evaluation, title, values | {"pictures": _pictures})
+    write_template(path, f"{evaluation._verb}.html", evaluation, title, {"pictures": _pictures, "words": words})
 
 
 def write_template(path: PathLike, template: str, result: Any, title: str, values: dict[str, Any]) -> None:
     values = values | {"title": title, "result": result, "summary": result.summary}
     values |= {"version": importlib.metadata.version("calib_jax"), "today": datetime.date.today().isoformat()}
     write_text(path, _templates().get_template(template).render(values))
-
-
-def _of_an_evaluation(evaluation: Evaluation) -> dict[str, Any]:
-    *findings, method = evaluation.findings()
-    decisions = decisions_in_words(evaluation.summary)
-    return {
-        "sides": list(evaluation.logits),
-        "side": list(evaluation.logits)[-1],
-        "risk_words": risk_words,
-        "findings": [line for line in findings if line not in decisions],
-        "decisions": decisions,
-        "method": method,
-        "labels": LABELS,
-    }
 
 
 def _templates() -> jinja2.Environment:
@@ -61,7 +38,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"shown": _shown, "percent": percent, "with_interval": risk_words.with_interval}
+    templates.filters |= {"shown": _shown, "percent": percent, "with_interval": words.with_interval}
     templates.filters |= {"isolated": isolated, "threshold": threshold, "rounded_up": rounded_up}
     return templates
 

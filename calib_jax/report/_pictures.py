@@ -13,9 +13,9 @@ from matplotlib.ticker import PercentFormatter
 
 from calib_jax import plots
 from calib_jax.plots._figures import panels
-from calib_jax.predictions._evaluate.curves import DECISION_THRESHOLDS, Curves
-from calib_jax.predictions._evaluate.paired import LOWER_IS_BETTER, Differences
+from calib_jax.predictions._compare import LOWER_IS_BETTER
 from calib_jax.predictions._evaluate.result import Evaluation
+from calib_jax.predictions._evaluate.risks import DECISION_THRESHOLDS, Curves, net_benefit_of_all
 from calib_jax.predictions._evaluate.sites import MEASURES
 
 Line = tuple[Curves, dict[str, Any]]  # with its style
@@ -41,7 +41,7 @@ def top_class(evaluation: Evaluation) -> list[str]:
     made = [panels(1, 1, width=3.2, height=2.9) for _ in range(3)]
     reliability, histogram, risk = (axes[0, 0] for _, axes in made)
     labels, num_bins = evaluation.labels, evaluation.summary["num_bins"]
-    weights = None if evaluation._weights is None else np.float32(evaluation._weights / evaluation._weights.mean())
+    weights = np.float32(evaluation._figures[0].weights)
     for side, logits in evaluation.logits.items():
         plots.reliability(reliability, logits, labels, num_bins=num_bins, weights=weights, label=side, **_SIDES[side])
         plots.confidence_histogram(histogram, logits, num_bins=num_bins, weights=weights, label=side, **_SIDES[side])
@@ -91,8 +91,7 @@ def ranking(evaluation: Evaluation) -> str:
     for (specificity, sensitivity), threshold in marked.items() if figures["auroc"] is not None else ():
         roc.plot(1 - specificity, sensitivity, "ko", markersize=4)
         roc.annotate(f"{100 * threshold:g}%", (1 - specificity, sensitivity), (5, -11), textcoords="offset points")
-    prevalence = figures["prevalence"]
-    of_all = (prevalence - DECISION_THRESHOLDS) / (1 - DECISION_THRESHOLDS)
+    of_all = net_benefit_of_all(figures["prevalence"], DECISION_THRESHOLDS)
     benefit.plot(DECISION_THRESHOLDS, of_all, linestyle=":", label="treat all", **GUIDE)
     _decision_curves(benefit, lines, figures)
     benefit.legend(frameon=False, fontsize="small")
@@ -141,8 +140,8 @@ def forest(sites: dict[str, Any]) -> str:
     return address(figure)
 
 
-def differences(result: Differences) -> str:
-    rows, curves = result.summary["figures"], result._net_benefits
+def differences(result: Evaluation) -> str:
+    rows, curves = result.summary["figures"], result._curves
     figure, (axes,) = panels(1, 2 if curves else 1, width=4.5 if curves else 9, height=3.3 if curves else 2)
     signs = np.array([-1 if row["name"] in LOWER_IS_BETTER else 1 for row in rows])
     gains, lows, highs = signs * np.array([[row["difference"], *row["interval"]] for row in rows], float).T

@@ -80,7 +80,7 @@ def test_one_group_gives_no_interval_and_no_verdict(tmp_path):
 
 def test_subgroups_that_differ_in_letter_case_are_one():
     rows = cj.predictions.from_arrays(*synthetic(), columns={"site": ["ROSENDAHL", "rosendahl", "rosendahl", "x"] * 30})
-    parts = cj.predictions.evaluate(rows, subgroup="site").summary["by_subgroup"]
+    parts = cj.predictions.evaluate(rows, subgroup="site").summary["subgroups"]["site"]
     assert [(part["name"], part["rows"]) for part in parts] == [("rosendahl", 90), ("x", 30)]
 
 

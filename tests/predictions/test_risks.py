@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import calib_jax as cj
 from calib_jax.predictions._evaluate.resampling import Sample
-from calib_jax.predictions._evaluate.risk_words import findings
+from calib_jax.predictions._evaluate.result import as_json
 from calib_jax.predictions._evaluate.risks import measure_risks
 
 
@@ -23,11 +23,13 @@ def cases(rows=1000, seed=0):
 def measured(odds, sick, codes=None, weights=None):
     codes = np.arange(len(odds)) if codes is None else codes
     sample = Sample.of(codes, np.ones(len(odds)) if weights is None else weights, 0)._replace(resamples=400)
-    return measure_risks(odds, sick, sample, np.array([0.2]))[0]
+    return as_json(measure_risks(odds, sick, sample, np.array([0.2])))
 
 
 def verdict(odds, sick):
-    return findings({"positive": {"classes": ["mel"], "before": measured(odds, sick)}})[0]
+    rows = cj.predictions.from_arrays(np.stack([0 * odds, odds], axis=1), 1 * sick)
+    found = cj.predictions.evaluate(rows, positive="1").summary["verdict"]
+    return found["answer"], found["headline"]
 
 
 def test_figures_are_those_of_scikit_learn():

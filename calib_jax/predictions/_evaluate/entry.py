@@ -1,19 +1,25 @@
 """Did calibration help, and were the promises kept?"""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
 
 import numpy as np
 
-from calib_jax._core.checks import check_count, warn
-from calib_jax._core.weights import effective_size
-from calib_jax._core.words import either, option
+from calib_jax._core.checks import check_count, check_range, warn
+from calib_jax._core.words import either, in_columns, option, setting
 from calib_jax.ensembles import mean_pool
-from calib_jax.predictions._evaluate.about import about_the_model, rules_in_words
-from calib_jax.predictions._evaluate.figures import Question, figures_of
-from calib_jax.predictions._evaluate.resampling import Sample
-from calib_jax.predictions._evaluate.result import Evaluation, Summary
-from calib_jax.predictions._evaluate.subgroups import by_band, by_value, strata_for
+from calib_jax.predictions._evaluate import words
+from calib_jax.predictions._evaluate.figures import Division, Figures, Question, figures_as_json, figures_of
+from calib_jax.predictions._evaluate.result import (
+    Evaluation,
+    Origin,
+    about_the_model,
+    as_json,
+    decisions_of,
+    positive_of,
+    rules_in_words,
+)
+from calib_jax.predictions._evaluate.subgroups import strata_for
 from calib_jax.predictions._evaluate.verdict import verdict_of
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
@@ -25,15 +31,18 @@ from calib_jax.predictions._types import (
     check_read_for,
     classes_named,
     groups_of,
+    names_in,
+    numbers_in,
+    place,
     remedy_for_drift,
     repeated_patients,
     required_labels,
     weights_in,
 )
 from calib_jax.predictions._zeros import with_floor_of
-from calib_jax.referral import Triage
 
 THRESHOLDS = (0.05, 0.1, 0.2, 0.5)
+_MOST_SUBGROUPS = 200
 
 
 def evaluate(
@@ -49,6 +58,7 @@ def evaluate(
     bands: Mapping[str, Sequence[float] | None] | None = None,
     weight_column: str | None = None,
     site: str | None = None,
+    confidence: float = 0.95,
 ) -> Evaluation:
     """Metrics before and after `model`, with paired bootstrap intervals, and an audit of each of its promises.
 
@@ -66,10 +76,33 @@ def evaluate(
         weight_column: the column that holds one over each case's chance of having been labelled. The default is the
             one that the model was fitted with, if these rows have it.
         site: the column that names each row's site, to compare the sites and give the range to expect at a new one.
+        confidence: with which the audits hold together. The figures' intervals are always of 95%.
 
     Returns:
         An `Evaluation` to print, or to give to `report.write_html`. Its `.summary` holds every figure.
     """
+    return evaluation_of(**locals())
+
+
+def evaluation_of(
+    predictions: Predictions,
+    model: Calibrated | None = None,
+    *,
+    group: str | None = None,
+    subgroup: str | Sequence[str] | None = None,
+    num_bins: int = 15,
+    seed: int = 0,
+    positive: str | Sequence[str] | None = None,
+    thresholds: Sequence[float] | None = None,
+    bands: Mapping[str, Sequence[float] | None] | None = None,
+    weight_column: str | None = None,
+    site: str | None = None,
+    confidence: float = 0.95,
+    top_class: bool = True,
+    risks: bool = True,
+) -> Evaluation:
+    """`evaluate`, which can leave out the intervals of the `top_class` or the `risks`, where there are many tables."""
+    check_range("confidence", confidence, 0.5, 1 - 1e-9)
     check_count("num_bins", num_bins)
     if model is not None:
         check_read_for(model, predictions)
@@ -84,46 +117,78 @@ def evaluate(
     kept = slice(None) if weights is None else weights > 0
     protected = classes_named(predictions, positive) or predictions.positive or positive_of(model)
     columns = [] if subgroup is None else np.ravel(subgroup).tolist()
-    divisions = {name: by_value(predictions, name) for name in [*filter(None, [site]), *columns]}
-    divisions |= {name: by_band(predictions, name, edges) for name, edges in (bands or {}).items()}
+    divisions = {name: _by_value(predictions, name) for name in [*filter(None, [site]), *columns]}
+    divisions |= {name: _by_band(predictions, name, edges) for name, edges in (bands or {}).items()}
     question = Question(
         class_names=predictions.class_names,
-        positive=protected,
+        positive=protected if risks else (),
         thresholds=checked_thresholds(thresholds, protected),
-        decisions=model.decisions if model else (),
+        decisions=decisions_of(model),
         divisions={name: division._replace(codes=division.codes[kept]) for name, division in divisions.items()},
         site=site,
         num_bins=num_bins,
         top_only=predictions.top_only,
-        strata=cases.strata,
+        top_class=top_class,
+        confidence=confidence,
+        seed=seed,
     )
-    logits = {"before": pooled_logits(predictions)[kept]}
-    summary: dict[str, Any] = about_the_cases(predictions, cases, group, weight_column) | {"num_bins": num_bins}
-    summary["doubts"] = doubts_about(predictions, logits["before"], cases.labels, weight_column)
+    logits, drift = {"before": pooled_logits(predictions)[kept]}, []
+    doubts = doubts_about(predictions, logits["before"], cases.labels, weight_column)
     if model is not None:
         calibrated, logits["after"] = model._outputs(cases.logits)
-        summary["doubts"][:0] = filter(None, [rows_were_fitted_on(model.fitted_on, cases, calibrated)])
-        summary |= about_the_model(model) | {"drift": signs_of_drift(model, calibrated, logits["after"], cases)}
-        warn_of_drift(model, summary["drift"], remedy_for_drift(predictions))
-    summary["cautions"] = cautions_about(predictions, model, group)
-    figures, curves = figures_of(logits, cases.labels, Sample.of(cases.codes, cases.weights, seed), question)
-    summary |= figures
+        doubts.insert(0, rows_were_fitted_on(model.fitted_on, cases, calibrated))
+        drift = signs_of_drift(model, calibrated, logits["after"], cases)
+        warn_of_drift(model, drift, remedy_for_drift(predictions))
+    origin = Origin.of(predictions, cases, group, weight_column, doubts, cautions_about(predictions, model, group))
+    figures = figures_of(logits, cases, question)
+    evaluation = _in_words(figures, origin, model, drift, logits, cases.labels, predictions.notes)
     if divisions:
-        last = (columns or list(divisions))[-1]
-        summary |= {"subgroup": last, "by_subgroup": summary["subgroups"][last]}
-    summary["verdict"] = verdict_of(summary)
-    rules = rules_in_words(model) if model else ()
-    return Evaluation(cast(Summary, summary), logits, cases.labels, predictions.notes, curves, cases.weights, rules)
+        evaluation.summary["subgroup"] = (columns or list(divisions))[-1]
+    return evaluation
+
+
+def _in_words(
+    figures: Figures,
+    origin: Origin,
+    model: Calibrated | None,
+    drift: list[str],
+    logits: dict[str, np.ndarray],
+    labels: np.ndarray,
+    notes: tuple[str, ...],
+) -> Evaluation:
+    about = about_the_model(model) | {"drift": drift} if model else {}
+    verdict = verdict_of(figures, origin.doubts, about.get("doubts_when_fitted", ()))
+    summary = as_json(origin) | about | figures_as_json(figures) | {"verdict": None}
+    if verdict:
+        findings = [finding._asdict() for finding in verdict]
+        summary["verdict"] = {"answer": verdict[0].answer, "headline": verdict[0].text, "findings": findings}
+    if figures.sites:
+        summary["sites"]["note"] = words.about_the_sites(figures)
+    text, table, lines = words.as_text(figures, origin, verdict, drift), [], []
+    if figures.top_class is not None:
+        table = words.metric_table(figures.top_class)
+        lines = [words.whether_it_helped(figures.top_class, about["method"])] if model else []
+        lines += words.what_was_decided(figures)
+        lines.append(words.about_the_method(figures.top_class, origin, bool(figures.whole.risks)))
+        text = "\n".join([text, "", in_columns(table), *lines]).lstrip("\n")
+    parts = {None: figures.whole} | {(column, part.name): part for column, part in figures.named_subgroups}
+    return Evaluation(
+        summary,
+        logits,
+        labels,
+        _verb="evaluate",
+        _text=text,
+        _table=table,
+        _findings=lines,
+        _notes=notes,
+        _rules=rules_in_words(model) if model else (),
+        _figures=(figures, origin),
+        _curves={key: {side: risks._curves for side, risks in part.risks.items()} for key, part in parts.items()},
+    )
 
 
 def pooled_logits(predictions: Predictions) -> np.ndarray:
     return np.asarray(mean_pool(predictions.logits) if predictions.num_members > 1 else predictions.logits)
-
-
-def positive_of(model: Calibrated | None) -> tuple[int, ...]:
-    if model is None:
-        return ()
-    return model.positive or next((each.positive for each in model.decisions if isinstance(each, Triage)), ())
 
 
 def checked_thresholds(thresholds: Sequence[float] | None, positive: tuple[int, ...]) -> np.ndarray:
@@ -137,45 +202,51 @@ def checked_thresholds(thresholds: Sequence[float] | None, positive: tuple[int, 
     return values
 
 
-def about_the_cases(
-    predictions: Predictions, cases: Cases, group: str | None, weight_column: str | None
-) -> dict[str, Any]:
-    weightless = predictions.logits.shape[-2] - len(cases.labels)
-    return {
-        "files": [path.name for path in predictions.paths],
-        "rows": len(cases.labels),
-        "units": cases.units,
-        "members": predictions.num_members,
-        "scores": predictions.scores,
-        "group": group,
-        "weight_column": weight_column,
-        "effective_rows": round(float(effective_size(cases.weights)), 6),
-        "left_out": predictions.left_out | ({"with a weight of 0": weightless} if weightless else {}),
-    }
+def _by_value(predictions: Predictions, column: str) -> Division:
+    names, codes = np.unique(names_in(predictions, column), return_inverse=True)
+    if len(names) > _MOST_SUBGROUPS:
+        as_bands = either(command=setting(bands=column), python=setting(bands={column: None}))
+        raise ValueError(
+            f"Column {column!r} has {len(names):,} values. A subgroup column may have {_MOST_SUBGROUPS} at most. "
+            f"If they are numbers, use {as_bands}."
+        )
+    return Division(names.tolist(), codes)
+
+
+def _by_band(predictions: Predictions, column: str, edges: Sequence[float] | None) -> Division:
+    """A value on an edge goes above it. Without edges, they are the quartiles."""
+    cells, values = names_in(predictions, column), numbers_in(predictions, column)
+    bad = np.isnan(values) & (cells != "")
+    if bad.any() or np.isnan(values).all():
+        raise ValueError(
+            f"{place(predictions, column, int(bad.argmax()))} holds {cells[bad.argmax()]!r}, "
+            f"but {option('bands')} needs numbers. Correct it, or use {option('subgroup')}."
+        )
+    if edges is None or not len(edges):
+        edges = np.nanquantile(values, [0.25, 0.5, 0.75], method="higher").tolist()
+    cuts = np.unique(np.asarray(edges, float))
+    if not np.isfinite(cuts).all():
+        raise ValueError(f"{option('bands')} needs finite edges for {column!r}, got {edges}.")
+    inner = (f"{low:.10g} to under {high:.10g}" for low, high in itertools.pairwise(cuts))
+    names = [f"under {cuts[0]:.10g}", *inner, f"{cuts[-1]:.10g} and over", ""]
+    return Division(names, np.where(np.isnan(values), len(cuts) + 1, np.searchsorted(cuts, values, "right")))
 
 
 def doubts_about(
     predictions: Predictions, logits: np.ndarray, labels: np.ndarray, weight_column: str | None
-) -> list[str]:
+) -> list[str | None]:
     """Why these cases cannot show that all is well."""
-    doubts = [
+    return [
         None if weight_column else labels_missing_by_score(predictions.logits, predictions.unlabelled_logits),
         labels_are_predictions(logits, labels),
     ]
-    return list(filter(None, doubts))
 
 
-def cautions_about(predictions: Predictions, model: Calibrated | None, group: str | None) -> list[str]:
+def cautions_about(predictions: Predictions, model: Calibrated | None, group: str | None) -> list[str | None]:
     """What a reader must know about how the figures were made."""
     cautions = [None if group else repeated_patients(predictions)]
-    if model and not group and any(getattr(decision, "grouped", False) for decision in model.decisions):
+    if not group and any(decision._is_per_patient for decision in decisions_of(model)):
         cautions.append("The promise is per patient, but no patients were named, so each row counts as another one.")
         how = either(command="--group", python="group=, or give a pipeline groups=")
         warn(f"{cautions[-1]} Name their column with {how}.")
-    if predictions.num_members > 1:
-        cautions.append(
-            f"The scores of {predictions.num_members} models were averaged as the members of one ensemble, so no "
-            "figure here is any one model's. "
-            f"To compare two models, use {either(command='calib-jax compare', python='predictions.compare')}."
-        )
-    return list(filter(None, cautions))
+    return cautions

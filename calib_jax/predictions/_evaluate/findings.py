@@ -8,16 +8,14 @@ import numpy as np
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.weights import effective_size
 from calib_jax._core.words import in_columns, isolated, option
-from calib_jax.metrics._risks import CERTAIN
 from calib_jax.multilabel._scaling import findings_called
-from calib_jax.predictions._evaluate import risk_words
-from calib_jax.predictions._evaluate.curves import Curves
-from calib_jax.predictions._evaluate.decisions import Outcomes
-from calib_jax.predictions._evaluate.resampling import Sample
-from calib_jax.predictions._evaluate.risks import measure_risks
-from calib_jax.predictions._evaluate.verdict import ANSWERS, verdict_of
+from calib_jax.predictions._evaluate.figures import Figures, Question, figures_as_json, figures_of
+from calib_jax.predictions._evaluate.risks import Curves
+from calib_jax.predictions._evaluate.verdict import ANSWERS, is_clearly_wrong, on_risks, verdict_of
+from calib_jax.predictions._evaluate.words import with_interval
 from calib_jax.predictions._findings_job import cases_of, doubts_about, doubts_about_labels
 from calib_jax.predictions._findings_model import FindingsModel, as_two_classes, promise_in_words, rule_in_words
+from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.doubts import rows_were_fitted_on
 from calib_jax.predictions._read.multi_label import Findings
 
@@ -44,7 +42,7 @@ class FindingsEvaluation:
             cells = ["n/a"] * 4
             figures = finding.get(self.side)
             if figures:
-                cells = [risk_words.with_interval(figures, name) for name in ("auroc", "observed_to_expected", "slope")]
+                cells = [with_interval(figures, name) for name in ("auroc", "observed_to_expected", "slope")]
                 cells.append(
                     ", ".join(f"{finding[side]['nll']:.4f}" for side in ("before", "after") if side in finding)
                 )
@@ -94,10 +92,9 @@ def evaluate_findings(
     seed: int,
 ) -> FindingsEvaluation:
     cases = cases_of(findings, group, weight_column)
-    sample = Sample.of(cases.codes, cases.weights, seed)
     odds = {"before": findings.odds} | ({} if model is None else {"after": np.asarray(model(findings.odds))})
     seen = None if model is None else rows_were_fitted_on(model.fitted_on, cases, odds["after"])
-    parts, curves = [], []
+    parts, curves, faults = [], [], []
     with progress_bar("Judging the findings", len(findings.names)) as bar:
         for i, name in enumerate(findings.names):
             rows = np.flatnonzero((findings.labels[:, i] >= 0) & (cases.weights > 0))
@@ -105,12 +102,26 @@ def evaluate_findings(
             part = {"name": name, "rows": len(rows), "positives": int(labels.sum()), "risks": "unknown", "doubts": []}
             curves.append(dict[str, Curves]())
             if len(rows):
-                for side, values in odds.items():
-                    part[side], curves[-1][side] = _risks(values[rows, i], labels, sample.take(rows), thresholds)
+                codes = np.unique(cases.codes[rows], return_inverse=True)[1]
+                table = Cases(as_two_classes(findings.exact_odds[rows, i]), labels, codes, cases.weights[rows], None)
+                question = Question((f"not {name}", name), (1,), thresholds, (), {}, None, 15, False, False, 0.95, seed)
+                figures = figures_of({side: as_two_classes(x[rows, i]) for side, x in odds.items()}, table, question)
+                for side, risks in figures.whole.risks.items():
+                    part[side] = figures_as_json(figures)["positive"][side] | {
+                        "nll": figures.whole.metrics[side]["nll"]
+                    }
+                    curves[-1][side] = risks._curves
                 part["doubts"] = doubts_about_labels(findings, i, is_weighted=weight_column is not None)
-                part["risks"] = _answer_on_risks(part, len(findings.names), is_in_doubt=bool(seen or part["doubts"]))
+                part["risks"] = _answer_on_risks(figures, len(findings.names), is_in_doubt=bool(seen or part["doubts"]))
+                faults += on_risks(figures) * (part["risks"] == "no")
             if len(rows) and model is not None and model.triages:
-                part |= _triage(model, i, findings.exact_odds[rows, i], labels, sample.take(rows))
+                looks = sum(bool(each.certified) for each in model.triages) or 1
+                question = question._replace(positive=(), decisions=[model.triages[i]], confidence=1 - 0.05 / looks)
+                figures = figures_of({"after": table.logits}, table, question)
+                part |= {key: figures_as_json(figures)[key] for key in ("triage", "audit")}
+                part["rule"] = rule_in_words(model, model.triages[i])
+                if figures.audit_verdict == "broken":
+                    faults.insert(0, ("no", f"{isolated(name)}: {verdict_of(figures, (), ())[0].text}"))
             parts.append(part)
             bar.update()
     summary: dict[str, Any] = {
@@ -135,48 +146,21 @@ def evaluate_findings(
             summary["cautions"].append(
                 f"The promise is per patient, but no {option('group')} was named, so each row counts as one."
             )
-    summary["verdict"] = _verdict(summary, model.doubts if model else ())
+    summary["verdict"] = _verdict(summary, faults, model.doubts if model else ())
     return FindingsEvaluation(summary, curves, findings.notes, promise_in_words(model) if model else [])
 
 
-def _risks(odds: np.ndarray, labels: np.ndarray, sample: Sample, thresholds: np.ndarray) -> tuple[dict, Curves]:
-    odds = odds.astype(float).clip(-CERTAIN, CERTAIN)
-    figures, curves = measure_risks(odds, labels == 1, sample, thresholds)
-    nll = np.average(np.logaddexp(0, np.where(labels == 1, -odds, odds)), weights=sample.weights)
-    return figures | {"nll": float(nll)}, curves
-
-
-def _on_risks(part: dict[str, Any]) -> tuple[str, str]:
-    """An answer and its sentence."""
-    sides = {side: part[side] for side in ("before", "after") if side in part}
-    return risk_words.findings(sides | {"positive": sides | {"classes": [part["name"]]}})[0]
-
-
-def _answer_on_risks(part: dict[str, Any], findings: int, *, is_in_doubt: bool) -> str:
+def _answer_on_risks(judged: Figures, findings: int, *, is_in_doubt: bool) -> str:
     """A fault that chance would often put in one of so many findings is only suspect."""
-    answer, figures = _on_risks(part)[0], part.get("after", part["before"])
-    if answer == "no" and not (figures["curve_departs"] or risk_words.is_clearly_wrong(figures, findings)):
+    answer, figures = on_risks(judged)[0].answer, judged.whole.risks[judged.side]
+    if answer == "no" and not (figures.curve_departs or is_clearly_wrong(figures, findings)):
         return "suspect"
     return "unknown" if is_in_doubt and answer != "no" else answer
 
 
-def _triage(model: FindingsModel, finding: int, odds: np.ndarray, labels: np.ndarray, sample: Sample) -> dict[str, Any]:
-    name, triage = model.names[finding], model.triages[finding]
-    outcomes = Outcomes([triage], (f"not {name}", name), as_two_classes(odds), labels, sample)
-    promises = outcomes.audits(looks=sum(bool(each.certified) for each in model.triages) or 1)
-    verdicts = {promise["verdict"] for promise in promises}
-    verdict = next(each for each in ("broken", "not shown", "met") if each in verdicts)
-    audit = {"verdict": verdict, "promises": promises, "subgroups": []}
-    return outcomes.summary() | {"audit": audit, "rule": rule_in_words(model, triage)}
-
-
-def _verdict(summary: dict[str, Any], doubts_when_fitted: tuple[str, ...]) -> dict[str, Any]:
+def _verdict(summary: dict[str, Any], found: list[Any], doubts_when_fitted: tuple[str, ...]) -> dict[str, Any]:
     """The worst first. Broken promises and wrong risks get a sentence each, and the rest one for each kind."""
-    parts, found = summary["findings"], []
-    for part in (part for part in parts if part.get("audit", {}).get("verdict") == "broken"):
-        verdict = verdict_of({"audit": part["audit"], "doubts": []})
-        found.append(("no", f"{isolated(part['name'])}: {verdict and verdict['headline']}"))
-    found += [_on_risks(part) for part in parts if part["risks"] == "no"]
+    parts = summary["findings"]
     if len(found) > _MOST_NAMED:
         found[_MOST_NAMED:] = [("no", f"The tables show {len(found) - _MOST_NAMED} more such faults.")]
     found += [("unknown", doubt) for doubt in summary["doubts"]]

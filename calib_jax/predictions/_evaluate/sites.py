@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, logit, ndtri, stdtrit
 
-from calib_jax.predictions._evaluate.resampling import CONFIDENCE, plain
+from calib_jax.predictions._evaluate.resampling import CONFIDENCE, Estimate, plain
 
 FEWEST_SITES, ENOUGH_SITES = 3, 5  # for any range, and for one to rely on
 _UPPER = (1 + CONFIDENCE) / 2
@@ -33,6 +33,20 @@ MEASURES = {
 }
 
 
+class Site(NamedTuple):
+    name: str
+    rows: int
+    positives: int | None
+    estimates: dict[str, Estimate]  # of some of the MEASURES
+
+
+class Range(NamedTuple):
+    sites: int  # that have the figure with an interval
+    mean: Estimate = Estimate(None)
+    tau: float | None = None  # the spread of their true values, on the measure's scale
+    new_site: tuple[float | None, ...] = (None, None)
+
+
 class Pooled(NamedTuple):
     mean: float
     error: float
@@ -50,49 +64,25 @@ def random_effects(values: np.ndarray, variances: np.ndarray) -> Pooled:
     return fit(brentq(lambda between: fit(between)[1], 0, 2 * values.var(ddof=1)))[0]
 
 
-def across_sites(column: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each of `rows` is a site's name, its figures and their `intervals`."""
-    pooled = {name: _across(name, rows) for name in MEASURES if name in rows[0]["intervals"]}
-    return {"column": column, "sites": rows, "pooled": pooled, "note": _about(len(rows), pooled)}
+def standard_error_of(measure: str, estimate: Estimate) -> float | None:
+    """On the measure's scale, from the width of the interval. A figure at the end of its scale has none."""
+    with np.errstate(all="ignore"):
+        value, low, high = MEASURES[measure].forward(np.array(estimate, float))
+        return plain((high - low) / (2 * ndtri(_UPPER))) if np.isfinite(value) and high > low else None
 
 
-def _across(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    scale = MEASURES[name]
-    with np.errstate(all="ignore"):  # a figure at the end of its scale has no error to pool by
-        values, lows, highs = scale.forward(np.array([[row[name], *row["intervals"][name]] for row in rows], float)).T
-        errors = (highs - lows) / (2 * ndtri(_UPPER))
-        usable = np.isfinite(values) & np.isfinite(errors) & (errors > 0)
-    count = int(usable.sum())
-    for row, error in zip(rows, np.where(usable, errors, np.nan), strict=True):
-        row.setdefault("standard_errors", {})[name] = plain(error)
-    found: dict[str, Any] = {"sites": count, "mean": None, "tau": None}
-    found |= {"interval": [None, None], "new_site": [None, None]}
+def across_sites(measure: str, sites: list[Site]) -> Range:
+    scale, estimates = MEASURES[measure], [site.estimates[measure] for site in sites]
+    usable = [(x.value, error) for x in estimates if (error := standard_error_of(measure, x)) is not None]
+    count = len(usable)
     if count < FEWEST_SITES:
-        return found
-    mean, error, between = random_effects(values[usable], errors[usable] ** 2)
+        return Range(count)
+    values, errors = np.transpose(usable)
+    mean, error, between = random_effects(scale.forward(values), errors**2)
 
-    def around(reach: float) -> list[float | None]:
+    def around(reach: float) -> tuple[float | None, ...]:
         with np.errstate(over="ignore"):
-            return [plain(scale.back(end)) for end in (mean - reach, mean + reach)]
+            return tuple(plain(scale.back(end)) for end in (mean - reach, mean + reach))
 
-    return found | {
-        "mean": float(scale.back(mean)),
-        "tau": float(between**0.5),
-        "interval": around(stdtrit(count - 1, _UPPER) * error),
-        "new_site": around(stdtrit(count - 2, _UPPER) * np.sqrt(between + error**2)),
-    }
-
-
-def _about(sites: int, pooled: dict[str, Any]) -> str:
-    usable = min(figures["sites"] for figures in pooled.values())
-    text = ""
-    if usable < sites:
-        text = f"Of the {sites} sites, {sites - usable} lack the cases for some figure, and are left out of its range. "
-    if usable < FEWEST_SITES:
-        return f"{text}There are too few sites to say what to expect at a new one: that takes {FEWEST_SITES} at least."
-    text += "The range is where the true figure of a new site like these should lie, 19 times in 20."
-    if usable < ENOUGH_SITES:
-        text += (
-            f" With {usable} there are too few sites to rely on it: it is very wide, and takes {ENOUGH_SITES} or more."
-        )
-    return text
+    average = Estimate(float(scale.back(mean)), *around(stdtrit(count - 1, _UPPER) * error))
+    return Range(count, average, float(between**0.5), around(stdtrit(count - 2, _UPPER) * np.sqrt(between + error**2)))

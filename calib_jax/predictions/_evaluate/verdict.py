@@ -1,75 +1,178 @@
-"""An evaluation's findings, the worst first. That one is its headline, and gives the page its colour."""
+"""Were the promises kept, and can the risks be trusted? The worst finding is the headline, and colours the page."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from calib_jax._core.words import isolated
-from calib_jax.predictions._evaluate import risk_words
+import numpy as np
+from scipy.special import ndtri
+
+from calib_jax._core.audit import Audit
+from calib_jax._core.words import any_of, isolated
+from calib_jax.predictions._evaluate.figures import Figures
+from calib_jax.predictions._evaluate.resampling import Estimate
+from calib_jax.predictions._evaluate.risks import Risks
 
 ANSWERS = ("no", "unknown", "nearly", "yes")  # the worst first
 _MOST_NAMED = 6
-Finding = tuple[str, str]  # an answer, and its sentence
+_GAP_THAT_MATTERS = 0.15  # of the rarer outcome's share
 
 
-def verdict_of(summary: Any) -> dict[str, Any] | None:
-    """None if there is nothing to judge: no decision, no positive class and no doubt."""
-    findings = _on_promises(summary["audit"]) if "audit" in summary else []
-    findings += risk_words.findings(summary) if "positive" in summary else []
-    if summary["doubts"]:  # such cases can still show a fault, but not that all is well
-        findings = [("unknown", doubt) for doubt in summary["doubts"]] + [x for x in findings if x[0] == "no"]
-    findings += [("nearly", f"When the rule was fitted: {doubt}") for doubt in summary.get("doubts_when_fitted", ())]
-    if not findings:
-        return None
-    if any(answer == "no" for answer, _ in findings):
-        findings = [finding for finding in findings if finding[0] != "yes"]
-    findings.sort(key=lambda finding: ANSWERS.index(finding[0]))
-    listed = [{"answer": answer, "text": text} for answer, text in findings]
-    return {"answer": findings[0][0], "headline": findings[0][1], "findings": listed}
+class Finding(NamedTuple):
+    answer: str
+    text: str
 
 
-def subgroup_called(column: str, name: str) -> str:
+class _Test(NamedTuple):
+    """A figure whose ideal is 1, and two factors from that."""
+
+    estimate: Estimate
+    matters: float  # a fault beyond this does
+    widest: float  # an interval beyond this cannot rule one out
+    scale: np.ufunc  # on which the figure is about normal
+
+    @property
+    def is_a_fault(self) -> bool:
+        return bool(self.estimate.side_of(1)) and not _within(self.estimate.value, self.matters)
+
+
+def verdict_of(figures: Figures, doubts: Sequence[str], doubts_when_fitted: Sequence[str]) -> list[Finding]:
+    """The worst first. There are none if there is nothing to judge: no decision, no positive class and no doubt."""
+    findings = _on_promises(figures) + on_risks(figures)
+    if doubts:  # such cases can still show a fault, but not that all is well
+        findings = [Finding("unknown", doubt) for doubt in doubts] + [x for x in findings if x.answer == "no"]
+    findings += [Finding("nearly", f"When the rule was fitted: {doubt}") for doubt in doubts_when_fitted]
+    if any(finding.answer == "no" for finding in findings):
+        findings = [finding for finding in findings if finding.answer != "yes"]
+    return sorted(findings, key=lambda finding: ANSWERS.index(finding.answer))
+
+
+def _subgroup_called(column: str, name: str) -> str:
     return f"{isolated(column)} {isolated(name) or '(blank)'}"
 
 
-def _on_promises(audit: dict[str, Any]) -> list[Finding]:
-    broken = [_broken(part, "") for part in audit["promises"] if part["verdict"] == "broken"]
-    in_subgroups = [part for part in audit["subgroups"] if part["verdict"] == "broken"]
-    in_subgroups.sort(key=lambda part: -abs(part["estimate"] - part["promised"]))
-    broken += [_broken(part, f" for {subgroup_called(part['column'], part['subgroup'])}") for part in in_subgroups]
-    findings = [("no", text) for text in broken[:_MOST_NAMED]]
+def _on_promises(figures: Figures) -> list[Finding]:
+    in_subgroups = [
+        (kind, audit, f" for {_subgroup_called(column, part.name)}")
+        for column, part in figures.named_subgroups
+        for kind, audit in part.audits
+        if audit.verdict == "broken"
+    ]
+    in_subgroups.sort(key=lambda each: _margin(each[1]))
+    broken = [(kind, audit, "") for kind, audit in figures.whole.audits if audit.verdict == "broken"] + in_subgroups
+    findings = [
+        Finding("no", f"The promise of the {_rule(kind)} is broken{where}: {_outcome(audit)}.")
+        for kind, audit, where in broken[:_MOST_NAMED]
+    ]
     if len(broken) > _MOST_NAMED:
-        findings.append(("no", f"It is broken in {len(broken) - _MOST_NAMED} more places."))
-    for name in dict.fromkeys(part["decision"] for part in audit["promises"]):
-        parts = [part for part in audit["promises"] if part["decision"] == name]
-        unsettled = [part for part in parts if part["verdict"] == "not shown"]
-        if not parts[0]["name"]:
-            findings.append(("unknown", f"The {_rule(name)} was not certified: it refers every case."))
+        findings.append(Finding("no", f"It is broken in {len(broken) - _MOST_NAMED} more places."))
+    for kind in dict(figures.whole.audits):
+        audits = [audit for own, audit in figures.whole.audits if own == kind]
+        unsettled = [audit for audit in audits if audit.verdict == "not shown"]
+        worst = min(unsettled or audits, key=_margin)
+        if not audits[0].name:
+            findings.append(Finding("unknown", f"The {_rule(kind)} was not certified: it refers every case."))
         elif unsettled:
-            worst = min(unsettled, key=_margin)
-            text = f"These cases do not show whether the {_rule(name)} keeps its promise: {_figures(worst)}."
-            findings.append(("unknown", text))
-        elif all(part["verdict"] == "met" for part in parts) and not any(x["decision"] == name for x in in_subgroups):
-            findings.append(("yes", f"The {_rule(name)} kept its promise: {_figures(min(parts, key=_margin))}."))
+            text = f"These cases do not show whether the {_rule(kind)} keeps its promise: {_outcome(worst)}."
+            findings.append(Finding("unknown", text))
+        elif not any(each[0] == kind for each in broken):
+            findings.append(Finding("yes", f"The {_rule(kind)} kept its promise: {_outcome(worst)}."))
     return findings
 
 
-def _margin(part: dict[str, Any]) -> float:
-    return 0 if part["estimate"] is None else (part["estimate"] - part["promised"]) * (1 if part["at_least"] else -1)
+def _margin(audit: Audit) -> float:
+    return float(np.nan_to_num(audit.estimate - audit.promised)) * (1 if audit.at_least else -1)
 
 
-def _rule(decision: str) -> str:
-    return {"triage": "triage", "referral": "referral rule", "sets": "rule for sets"}.get(decision, f"rule {decision}")
+def _rule(kind: str) -> str:
+    return {"triage": "triage", "referral": "referral rule", "sets": "rule for sets"}.get(kind, f"rule {kind}")
 
 
-def _broken(part: dict[str, Any], where: str) -> str:
-    return f"The promise of the {_rule(part['decision'])} is broken{where}: {_figures(part)}."
-
-
-def _figures(part: dict[str, Any]) -> str:
-    if part["estimate"] is None:
-        return f"no {part['unit']} here bears on its {part['name']}"
-    low, high = part["interval"]
-    cases = f" ({part['missed_cases']:,} of {part['counted_cases']:,} cases)" * (part["unit"] == "patient")
+def _outcome(audit: Audit) -> str:
+    if np.isnan(audit.estimate):
+        return f"no {audit.unit} here bears on its {audit.name}"
+    low, high = audit.interval
+    cases = f" ({audit.missed_cases:,} of {audit.counted_cases:,} cases)" * (audit.unit == "patient")
     return (
-        f"it failed {part['missed']:,} of {part['counted']:,} {part['unit']}s{cases}, so its {part['name']} is "
-        f"{part['estimate']:.1%} (interval {low:.1%} to {high:.1%}), where {100 * part['promised']:.6g}% was promised"
+        f"it failed {audit.missed:,} of {audit.counted:,} {audit.unit}s{cases}, so its {audit.name} is "
+        f"{audit.estimate:.1%} (interval {low:.1%} to {high:.1%}), where {100 * audit.promised:.6g}% was promised"
     )
+
+
+def _tests(risks: Risks) -> tuple[_Test, _Test]:
+    return _Test(risks.observed_to_expected, 1.1, 4 / 3, np.log), _Test(risks.slope, 1.15, 1.5, np.positive)
+
+
+def _within(value: float | None, factor: float) -> bool:
+    return value is not None and 1 / factor <= value <= factor
+
+
+def _is_bent(risks: Risks) -> bool:
+    rarer = min(risks.prevalence, 1 - risks.prevalence)
+    return risks.curve_departs and (risks.average_gap or 0) > _GAP_THAT_MATTERS * rarer
+
+
+def answer_on(risks: Risks) -> str:
+    tests = _tests(risks)
+    if _is_bent(risks) or any(test.is_a_fault for test in tests):
+        return "no"
+    if not all(_within(end, test.widest) for test in tests for end in test.estimate[1:]):
+        return "unknown"
+    return "nearly" if faults_of(risks) else "yes"
+
+
+def faults_of(risks: Risks) -> str:
+    """Such as "too high and too extreme", or nothing."""
+    level = {-1: "too high", 1: "too low"}.get(risks.observed_to_expected.side_of(1))
+    spread = {-1: "too extreme", 1: "too close to the average"}.get(risks.slope.side_of(1))
+    if spread and (risks.slope.value or 0) < 0:
+        spread = "in the wrong order"
+    return " and ".join(filter(None, [level, spread])) or "wrong in places" * risks.curve_departs
+
+
+def is_clearly_wrong(risks: Risks, looks: int) -> bool:
+    """Whether a fault that matters would seldom come by chance in any of so many subgroups."""
+    for estimate, _, _, scale in (x for x in _tests(risks) if x.is_a_fault and x.estimate.value is not None):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            value, near_end, ideal = scale([estimate.value, estimate[1 if estimate.side_of(1) > 0 else 2], 1.0])
+            errors = ndtri(0.975) * abs(value - ideal) / abs(value - near_end)
+        if not errors < ndtri(1 - 0.025 / (2 * looks)):  # as when nothing was observed at all
+            return True
+    return False
+
+
+def on_risks(figures: Figures) -> list[Finding]:
+    """If any subgroup is wrong, the whole gets no praise."""
+    if not figures.whole.risks:
+        return []
+    side, risks = figures.side, figures.whole.risks[figures.side]
+    answer, faults = answer_on(risks), faults_of(risks)
+    subject = f"{'calibrated ' * (side == 'after')}risks of {any_of(figures.positive)}"
+    overall = {
+        "yes": f"The {subject} can be trusted on cases like these.",
+        "nearly": f"The {subject} are close, though slightly {faults}.",
+        "no": f"The {subject} cannot be taken at face value: they are {faults}.",
+        "unknown": f"These cases do not show whether the {subject} can be trusted.",
+    }[answer]
+    subgroups = {
+        _subgroup_called(column, part.name): part.risks[side]
+        for column, part in figures.named_subgroups
+        if len(figures.subgroups[column]) > 1
+    }
+    suspect = {name: risks for name, risks in subgroups.items() if answer_on(risks) == "no"}
+    wrong = {name: risks for name, risks in suspect.items() if is_clearly_wrong(risks, len(subgroups))}
+    doubtful = {name: risks for name, risks in suspect.items() if name not in wrong}
+    found = [Finding(answer, overall)] if answer in ("no", "unknown") or not suspect else []
+    start = f"The {subject} are close to right on average, but" if not found else "They"
+    if wrong:
+        start = f"The {subject} are" if found else f"{start} are"
+        found.append(Finding("no", f"{start} wrong for {_listed(wrong)}."))
+        start = "They also"
+    if doubtful:
+        text = f"{start} look wrong for {_listed(doubtful)}. About one subgroup in ten does by chance."
+        found.append(Finding("nearly", text))
+    return found
+
+
+def _listed(subgroups: dict[str, Risks]) -> str:
+    named = [f"{name} ({faults_of(risks)})" for name, risks in subgroups.items()]
+    return ", ".join(named[:_MOST_NAMED]) + (f", and {len(named) - _MOST_NAMED} more" * (len(named) > _MOST_NAMED))
