@@ -17,10 +17,8 @@ from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import effective_size, weights_as_evidence
 from calib_jax.base import Fit
 
-__all__ = ["METHODS", "Selection", "select_calibrator"]
+__all__ = ["Selection", "select_calibrator"]
 
-METHODS = tuple(calibrators.METHODS)
-"""The names that `method` takes, besides "auto"."""
 _POOLS = {"mean": ensembles.mean_pool, "logit": ensembles.logit_pool, "median": ensembles.median_pool}
 
 _FOLDS = 5
@@ -103,18 +101,22 @@ def select_calibrator(
     Args:
         logits: [N, C], or [K, N, C] to choose a pool and an order as well.
         labels: [N], where N may be any shape.
-        method: "auto", or a name from `METHODS` or `fits` to skip the comparison (members are then mean-pooled).
+        method: "auto", or a name from `calibrators.METHODS` or `fits` to skip the comparison. Members are then
+            mean-pooled.
         groups: [N] patient ids, kept within one fold.
         seed: fixes the folds.
         fits: calibrators of your own by name. They compete after ours, under the same rules.
         weights: [N], one over each row's chance of having been labelled. Their scale does not matter.
+
+    Returns:
+        A `Selection`, whose `.fitted` turns logits like these into log-probabilities [N, C].
 
     Examples:
         >>> print(cj.selection.select_calibrator([[4.0, 0.0]] * 40, [0, 0, 0, 1] * 10).name)
         bayesian
     """
     own = dict(fits or {})
-    if taken := own.keys() & {"auto", *METHODS}:
+    if taken := own.keys() & {"auto", *calibrators.METHODS}:
         raise ValueError(f"fits must have names of their own, but {taken.pop()!r} is one of ours.")
     known = {name: entry.fit for name, entry in calibrators.METHODS.items()} | own
     if method != "auto" and method not in known:
@@ -215,7 +217,7 @@ class _Comparison:
         return ours + self._own_methods()
 
     def _own_methods(self) -> list[str]:
-        return [name for name in self.fits if name not in METHODS]
+        return [name for name in self.fits if name not in calibrators.METHODS]
 
     def _row_losses(self, plan: _Plan) -> np.ndarray:
         if plan not in self.losses:

@@ -1,8 +1,7 @@
 """Calibration and decisions as a scikit-learn classifier."""
 
-import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -20,17 +19,17 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_para
 from calib_jax._core.checks import warn
 from calib_jax._core.groups import assign_folds, group_codes, rows_for_a_decision
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.weights import is_mask, weights_as_evidence
+from calib_jax._core.weights import effective_size, is_mask, weights_as_evidence
 from calib_jax.base import Fit
 from calib_jax.calibrators import fit_bayesian
-from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.job import with_new_decisions
+from calib_jax.predictions._job.gate import check_for_a_promise
+from calib_jax.predictions._job.job import decided, with_equal_chances
 from calib_jax.predictions._read.kinds import to_logits, with_zeros_raised
 
 __all__ = ["CalibratedClassifier"]
 
-_MOST_COPIES = 3  # of each row, on average, that whole weights are written out as
+_MOST_COPIES = 5  # more rows with equal scores show that the estimator has ties
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -45,7 +44,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         fit: the calibrator's.
         decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`. Its classes are
             positions in `classes_`. It gets rows that nothing else is fitted on: a random half, or with a
-            `FrozenEstimator` all but the calibrator's fifth (200 rows at least, half at most).
+            `FrozenEstimator` all but the calibrator's part, as in docs/decisions.md.
         cv: the number of stratified folds, or a scikit-learn splitter, or a list of splits.
         random_state: fixes the decision's rows.
 
@@ -53,7 +52,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         classes_: the labels, in the order of `predict_proba`'s columns.
         estimators_: the trained copies, or the frozen estimator alone.
         calibrator_: what `fit` returned.
-        decision_: what `decision` returned, or None. `decision_.describe(names)` states its promise.
+        decision_: what `decision` returned, or None. Printing it states its promise.
 
     Examples:
         >>> from sklearn.datasets import load_breast_cancer
@@ -97,9 +96,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         Args:
             X: whatever `estimator` takes, such as a DataFrame.
             y: [N] labels, which may be strings.
-            sample_weight: [N]. Whole numbers count as copies of a row, and others as the weights of a sample.
-                Weight 0 leaves a row out. The probabilities and any guarantee are for the weighted population, so
-                do not use it to balance classes. A decision keeps each row with a chance in proportion to its weight.
+            sample_weight: [N], the weights of a sample, whose scale means nothing to the calibrator. Weight 0 leaves a
+                row out. The probabilities and any guarantee are for the weighted population, so do not use it to
+                balance classes. A decision keeps each row with a chance in proportion to its weight.
             groups: [N] patient ids. A patient is never split between folds, or between the decision and the rest.
 
         Returns:
@@ -117,18 +116,20 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         labels = np.where(used, _positions(y, classes), 0)
         _check_classes(y, labels, classes)
         seed = check_random_state(self.random_state).randint(2**31)
-        held_out = self._rows_for_the_decision(codes, used, is_frozen, seed)
+        held_out = self._rows_for_the_decision(codes, labels, used, is_frozen, seed)
 
         if is_frozen:
             folds = [(self.estimator, np.flatnonzero(used & ~held_out))]
         else:
             splits = list(_splits(self.cv, X, y, None if groups is None else codes, used & ~held_out))
             folds = _trained(self.estimator, X, y, weights, splits)
+        for copy, unseen in folds:
+            _check_one_score_a_class(copy, _safe_indexing(X, unseen))
         rows = np.concatenate([unseen for _, unseen in folds])
         logits = np.concatenate([_logits(copy, _safe_indexing(X, unseen), classes) for copy, unseen in folds])
         finest_gap = _finest_gap(logits)
         logits = with_zeros_raised(logits, [finest_gap])
-        *evidence, counts = _as_evidence(logits, labels[rows], None if weights is None else weights[rows])
+        *evidence, counts = _as_evidence(logits, labels, np.ones(len(y)) if weights is None else weights, rows)
         self.calibrator_ = jax.device_get(self._fit_calibrator(*evidence, weights=counts))
         self.classes_, self.estimators_, self._finest_gap = classes, [copy for copy, _ in folds], finest_gap
 
@@ -137,8 +138,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             rows = np.flatnonzero(held_out)
             by_row = (None if x is None else np.asarray(x)[rows] for x in (groups, weights))
             cases = Cases.of(self._log_probs(_safe_indexing(X, rows)), labels[rows], *by_row)
-            decided = with_new_decisions(_Decided(tuple(map(str, classes))), [self.decision], cases, seed)
-            self.decision_ = jax.device_get(decided.made[0])
+            check_for_a_promise(cases)
+            made = decided([self.decision], cases, with_equal_chances(cases, seed), tuple(map(str, classes)))
+            self.decision_ = jax.device_get(made[0])
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -170,10 +172,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         log_probs = self._log_probs(X)
         if self.decision_ is None:
             raise ValueError("This was fitted without a decision. Call fit again.")
-        for name in ("decide", "accepts", "__call__"):
-            if hasattr(self.decision_, name):
-                return np.asarray(getattr(self.decision_, name)(log_probs))
-        raise TypeError(f"{type(self.decision_).__name__} needs a method decide(self, logits).")
+        # `decision` may return any object, such as a plain function of the log-probabilities.
+        return np.asarray(getattr(self.decision_, "decide", self.decision_)(log_probs))
 
     @property
     def n_features_in_(self) -> int:
@@ -204,14 +204,18 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if get_tags(self.estimator).input_tags.pairwise and not isinstance(self.estimator, FrozenEstimator):
             raise ValueError("A precomputed kernel cannot be cross-fitted. Train it, and wrap it in FrozenEstimator.")
 
-    def _rows_for_the_decision(self, codes: np.ndarray, used: np.ndarray, is_frozen: bool, seed: int) -> np.ndarray:
+    def _rows_for_the_decision(
+        self, codes: np.ndarray, labels: np.ndarray, used: np.ndarray, is_frozen: bool, seed: int
+    ) -> np.ndarray:
         held_out = np.zeros(len(used), bool)
         if self.decision is None:
             return held_out
         units = np.asarray(group_codes(codes[used], int(used.sum())))
         if units.max() < 1:
             raise ValueError("A decision is fitted on other rows than the calibrator, so one row or group is too few.")
-        held_out[used] = rows_for_a_decision(units, seed) if is_frozen else assign_folds(units, 2, seed) == 1
+        held_out[used] = (
+            rows_for_a_decision(units, labels[used], seed) if is_frozen else assign_folds(units, 2, seed) == 1
+        )
         return held_out
 
     def _log_probs(self, X: Any) -> np.ndarray:
@@ -219,21 +223,6 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         logits = (with_zeros_raised(_logits(copy, X, self.classes_), [self._finest_gap]) for copy in self.estimators_)
         each = np.array([self.calibrator_(x) for x in logits], float)
         return np.float32(np.logaddexp.reduce(each) - np.log(len(each)))  # type: ignore[return-value]
-
-
-@dataclasses.dataclass
-class _Decided(Calibrated):
-    """Hands log-probabilities that are calibrated already to the library's one way of fitting decisions."""
-
-    class_names: tuple[str, ...]
-    made: Sequence[Any] = ()
-    fitted_on = adaptation = None
-
-    def _calibrated(self, logits: Any) -> Any:
-        return logits
-
-    def _with_decisions(self, decisions: Sequence[Any]) -> Self:
-        return dataclasses.replace(self, made=decisions)
 
 
 def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
@@ -313,7 +302,6 @@ def _logits(estimator: Any, X: Any, classes: np.ndarray) -> np.ndarray:
     """[N, C], with -inf for a zero probability and for a class that the estimator has not seen."""
     if hasattr(estimator, "decision_function"):
         scores, kind = np.asarray(estimator.decision_function(X), float), "logits"
-        _check_one_score_a_class(estimator)
     elif hasattr(estimator, "predict_log_proba"):  # naive Bayes keeps its digits there
         with np.errstate(divide="ignore"):
             scores, kind = np.asarray(estimator.predict_log_proba(X), float), "logits"
@@ -325,11 +313,22 @@ def _logits(estimator: Any, X: Any, classes: np.ndarray) -> np.ndarray:
     return logits
 
 
-def _check_one_score_a_class(estimator: Any) -> None:
-    inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
-    settings: dict[str, Any] = getattr(getattr(inner, "best_estimator_", inner), "get_params", dict)()
-    if len(estimator.classes_) > 2 and any(k.endswith("function_shape") and v == "ovo" for k, v in settings.items()):
-        raise ValueError("estimator scores pairs of classes. Give it decision_function_shape='ovr'.")
+def _check_one_score_a_class(estimator: Any, X: Any) -> None:
+    """Refuse a column for each pair of classes. Three classes have three pairs, so there the predictions must tell."""
+    classes = len(estimator.classes_)
+    if classes < 3 or not hasattr(estimator, "decision_function"):
+        return
+    scores = np.asarray(estimator.decision_function(X), float)
+    are_pairs = scores.shape[1:] != (classes,)
+    if not are_pairs and classes == 3 and hasattr(estimator, "predict"):
+        predicted, (first, second) = _positions(estimator.predict(X), estimator.classes_), np.triu_indices(3, 1)
+        by_vote = np.eye(3)[np.where(scores > 0, first, second)].sum(axis=1).argmax(axis=1)
+        are_pairs = np.sum(by_vote != predicted) < np.sum(scores.argmax(axis=1) != predicted) / 2
+    if are_pairs:
+        raise ValueError(
+            "estimator's decision_function does not score each class, but pairs of them. Give it, or the classifier "
+            "inside it, decision_function_shape='ovr'."
+        )
 
 
 def _finest_gap(logits: np.ndarray) -> float:
@@ -338,14 +337,18 @@ def _finest_gap(logits: np.ndarray) -> float:
     return float(gaps.min(where=gaps > -np.inf, initial=-1))
 
 
-def _as_evidence(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
-    """Rows in an order of their own, with small counts written out, so that equal evidence gives an identical fit."""
-    if weights is None:
-        weights = np.ones(len(labels))
-    elif (weights % 1).any():
-        weights = weights_as_evidence(weights)
-    elif weights.mean() <= _MOST_COPIES:
-        logits, labels = (np.repeat(x, weights.astype(int), axis=0) for x in (logits, labels))
-        weights = np.ones(len(labels))
-    order = np.lexsort((*logits.T, labels))
-    return logits[order], labels[order], weights[order].astype(np.float32)
+def _as_evidence(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The logits, labels and weights to calibrate on, in an order of their own. `rows` says whose the logits are.
+
+    A row is one piece of evidence however many folds score it. A few copies of a row are that row with their summed
+    weight, so that they give the same fit as the weight does.
+    """
+    labels, shares = labels[rows], weights[rows] / np.bincount(rows)[rows]
+    distinct, kind, copies = np.unique(np.c_[labels, logits], axis=0, return_inverse=True, return_counts=True)
+    if len(np.unique(rows)) == len(rows) and copies.max() <= _MOST_COPIES:
+        counts = weights_as_evidence(np.bincount(kind, shares))
+        return distinct[:, 1:].astype(np.float32), distinct[:, 0].astype(np.int32), counts
+    order, evidence = np.argsort(kind, kind="stable"), effective_size(weights[np.unique(rows)])
+    return logits[order], labels[order], np.float32(shares[order] * (evidence / shares.sum()))

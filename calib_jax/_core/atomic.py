@@ -1,16 +1,39 @@
-"""Writing a file so that readers see the old one or the whole new one."""
+"""Writing a file so that readers see the old one or the whole new one, and no other file is lost."""
 
 import contextlib
 import hashlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 PathLike = str | os.PathLike[str]
 _ABANDONED_AFTER = 3600  # seconds without a write
+_START = 2**24  # bytes, which hold the header of a very wide table
+
+
+class Kind(NamedTuple):
+    """A kind of output, known by a pattern that the start of such a file matches. A file's name proves nothing."""
+
+    called: str
+    start: bytes
+
+    def describes(self, path: Path) -> bool:
+        with open(path, "rb") as file:
+            return re.match(self.start, file.read(_START), re.DOTALL) is not None
+
+
+def npz_starting_with(array: str) -> bytes:
+    """A ZIP file gives its first entry's name after 30 bytes."""
+    return rb"PK\x03\x04.{26}" + array.encode() + rb"\.npy"
+
+
+SAVED = Kind("a saved model", npz_starting_with("format_version") + rb".*?structure\.npy")
+PAGE = Kind("an HTML page", rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)")
+PICTURE = Kind("a picture", rb"\x89PNG|\xff\xd8\xff|%PDF|%!PS|II\*\x00|RIFF....WEBP|<\?xml.{0,500}<svg")
 
 
 @contextlib.contextmanager
@@ -55,13 +78,14 @@ def _remove_abandoned(scratches: Iterable[Path]) -> None:
                 scratch.unlink()
 
 
-def write_text(path: PathLike, text: str) -> None:
+def write_text(path: PathLike, text: str, kind: Kind | None = None) -> None:
+    check_output(path, kind=kind)
     with atomic_write(path) as file:
         file.write(text.encode())
 
 
-def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
-    """Raise unless `path` can be written without replacing any of `inputs`, under whatever name."""
+def check_output(path: PathLike, inputs: Iterable[PathLike] = (), kind: Kind | None = None) -> None:
+    """Raise unless `path` can be written without replacing one of `inputs`, or a file of another `kind`."""
     if "://" in os.fspath(path):
         raise ValueError(f"Cannot write {path}: it is not a local path. Write a local file, and copy that.")
     target = Path(path).resolve()
@@ -73,3 +97,8 @@ def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         raise PermissionError(f"Cannot write {path}: its folder is read-only. Choose another.")
     if target.exists() and any(Path(other).exists() and target.samefile(other) for other in inputs):
         raise ValueError(f"Cannot write {path}: it is one of the inputs. Choose another name for the output.")
+    if kind is not None and target.exists() and target.stat().st_size and not kind.describes(target):
+        raise FileExistsError(
+            f"Cannot write {path}: that file exists and is not {kind.called}, so it would be lost. "
+            "Choose another name for the output, or delete the file first."
+        )

@@ -47,10 +47,13 @@ def assign_folds(codes: np.ndarray, num_folds: int, seed: int) -> np.ndarray:
     return (np.random.default_rng(seed).permutation(codes.max() + 1) % num_folds)[codes]
 
 
-def rows_for_a_decision(codes: np.ndarray, seed: int) -> np.ndarray:
-    """The rows kept from the calibrator, which gets a random fifth of the groups: 200 rows at least, half at most."""
-    count = codes.max() + 1
-    kept = max(int(np.clip(200 / len(codes), 0.2, 0.5) * count), 1)
+def rows_for_a_decision(codes: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """The rows kept from the calibrator, which gets a random fifth of the groups.
+
+    That is raised to hold 200 rows, and about 100 of the rarest class, but never to more than half.
+    """
+    count, rarest = codes.max() + 1, np.unique_counts(labels).counts.min()
+    kept = max(int(np.clip(max(200 / len(codes), 100 / rarest), 0.2, 0.5) * count), 1)
     return (np.random.default_rng(seed).permutation(count) >= kept)[codes]
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.atomic import PathLike, atomic_write
+from calib_jax._core.atomic import SAVED, PathLike, atomic_write, check_output
 from calib_jax._core.frozen import KINDS, class_of, fields_of, is_builtin
 from calib_jax._core.npz import array_bytes, read_npz
 from calib_jax._core.status import Status, status_if, status_of, unsound_part, worst
@@ -39,7 +39,15 @@ def _batched(fits: Any, shape: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.broadcast_to(x, shape), fits)
 
 
-FORMAT_VERSION = 3
+def from_version_3(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 3 a record held hashes that gave single rows away. What knows the whole set of rows is kept."""
+    if kind != "fitted_on":
+        return fields
+    digest = fields["digest"] % 2**40 if fields["rows"] >= 10 else None
+    return {name: x for name, x in fields.items() if name != "sketch"} | {"digest": digest}
+
+
+FORMAT_VERSION = 4
 _MAX_BYTES = 8 * 1024**3
 
 
@@ -50,7 +58,8 @@ class _UnknownKindError(Exception):
 def save(path: PathLike, fitted: Any) -> None:
     """Write anything that calib_jax fits, or a class of yours under `register`, to exactly `path`.
 
-    The file is an .npz without pickles. An existing one is replaced only once the new one is complete.
+    The file is an .npz without pickles. An earlier one is replaced only once the new one is complete, and a file of
+    another kind never is.
 
     Examples:
         >>> cj.save("calibrator.npz", cj.calibrators.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]))
@@ -67,6 +76,7 @@ def save(path: PathLike, fitted: Any) -> None:
     part = unsound_part(fitted)
     if part is not None:
         raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")
+    check_output(path, kind=SAVED)
     with atomic_write(path) as file:
         np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, structure=structure, **arrays)
 
@@ -138,7 +148,8 @@ def _rebuild(node: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
     if cls is None:
         raise _UnknownKindError(_how_to_register(kind, node.get("module")))
     fields = _rebuild({"dict": node["fields"]}, arrays, version)
-    return cls(**(from_version_1(kind, fields) if version == 1 else fields))
+    fields = from_version_1(kind, fields) if version == 1 else fields
+    return cls(**(from_version_3(kind, fields) if version <= 3 else fields))
 
 
 def _how_to_register(kind: str, module: str | None) -> str:

@@ -61,8 +61,8 @@ def fit_pipeline(
             `()` is none. A single random policy makes four views, which are the same draws for every image.
         fit: the calibrator's.
         decision: `decision(log_probs, labels)`, such as `partial(referral.certify, max_risk=0.05)`, or a list of those.
-            The views' weights and the calibrator then get a random fifth of the cases (200 at least, half at most),
-            and it gets the rest. A triage alone on one binary score needs no split.
+            The views' weights and the calibrator then get a random part of the cases, and it gets the rest: see
+            docs/decisions.md. Cases that would void its promise stop the fit: see docs/gate.md.
         groups: [N] patient ids, never split between the two, and passed on to `decision`.
         seed: fixes that split and any random views.
         pool: for an ensemble's members.
@@ -72,6 +72,9 @@ def fit_pipeline(
         method: in place of `fit` and `pool`, "auto" or another name that `selection.select_calibrator` takes.
         weights: [N], one over each case's chance of having been labelled, as in `predictions.fit`.
         classes: the classes' names, in the order of the logits.
+
+    Returns:
+        A `Pipeline`. `pipeline(predict, inputs)` gives calibrated log-probabilities [N, C], and `.decision` takes them.
 
     Examples:
         >>> images = np.random.default_rng(0).random((200, 8, 8, 3), np.float32)

@@ -22,7 +22,15 @@ from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
 from calib_jax.predictions._job.cases import Cases, label_positions
 from calib_jax.predictions._job.job import Decide, as_deciders, with_new_decisions
 from calib_jax.predictions._job.record import FittedOn
-from calib_jax.predictions._job.site import adapted, signs_of_drift, warn_of_drift
+from calib_jax.predictions._job.site import (
+    adapted,
+    adapted_to_shares,
+    drift_in_words,
+    drift_of,
+    reference_of,
+    warn_of_drift,
+    without_a_site,
+)
 from calib_jax.shift import Adaptation, Reference
 from calib_jax.tta._views import Predict
 
@@ -30,9 +38,14 @@ if TYPE_CHECKING:
     from calib_jax.predictions import Evaluation
 
 _DROPPED = "The decision was dropped, because its guarantee was for the old site. Fit another with with_decision."
-_OTHER_MATCH = (
-    "The decision's guarantee does not hold here. It was fitted on the network as it was at another site, before or "
-    "after a match of its features. Label cases at this site, and fit another with with_decision and this predict."
+_OTHER_NETWORK = (
+    "This pipeline's decision was fitted with another network, or with this one before or after retraining or a match "
+    "of its features, so its promise does not hold. Label cases, and fit it again with with_decision and this predict. "
+    "For probabilities alone, drop it: dataclasses.replace(pipeline, decision=None)."
+)
+_AFTER_DRIFT = (
+    "The decision's promise does not hold for these cases, so refer them all to a person. For a guarantee, label cases "
+    "like them and use with_decision. To get the probabilities, and decide without one, pass despite_drift=True."
 )
 _FEWEST_TO_WATCH = 100  # cases in a call; a server's small batches would raise a false alarm every few calls
 _MOST_AT_ONCE = 2**22  # cached scores
@@ -43,12 +56,12 @@ class Pipeline(Calibrated):
     """What `fit_pipeline` returns: a pytree that `save` takes. Printing it shows what was chosen.
 
     Call it as `pipeline(predict, inputs)` for calibrated log-probabilities [N, C], or as `pipeline(None, logits)`
-    on cached logits. The model is not part of it, so give it the one that it was fitted on. The call and the
-    methods that take inputs also take `batch_size`, `mesh` and `progress`, as `fit_pipeline` does. A shuffled
-    DataLoader is read in its data set's order.
+    on cached logits. The model is not part of it, so give it the one that it was fitted on: with a decision, it refuses
+    another. The call and the methods that take inputs also take `batch_size`, `mesh` and `progress`, as `fit_pipeline`
+    does. A shuffled DataLoader is read in its data set's order.
 
-    Outside `jit`, a call on 100 cases or more warns if their predictions have drifted from those that it was fitted
-    on. `check_drift=False` switches that off.
+    Outside `jit`, a call on 100 cases or more checks whether their predictions have drifted from those that it was
+    fitted on. If that voids a promise of its decision it raises an error, and otherwise it warns.
 
     Attributes:
         calibrator: fitted on the pooled views and members.
@@ -104,14 +117,17 @@ class Pipeline(Calibrated):
         mesh: Mesh | None = None,
         progress: bool = True,
         check_drift: bool = True,
+        despite_drift: bool = False,
     ) -> Array:
         """Run the model on the inputs and their views, and calibrate its logits.
+
+        `check_drift=False` skips the check of drift, and `despite_drift=True` turns its error into a warning.
 
         Returns:
             Calibrated log-probabilities [N, C], in the order of the inputs.
         """
         if self.decisions and predict is not None and match_of(predict) != self.decision_match:
-            warn(_OTHER_MATCH)
+            raise ValueError(_OTHER_NETWORK)
         with PendingChecks() as checks:
             with checks.putting_off():
                 inputs = self._inputs(predict, images, batch_size=batch_size, mesh=mesh, progress=progress)
@@ -127,8 +143,10 @@ class Pipeline(Calibrated):
             and getattr(output, "is_fully_addressable", True)
             and len(output) >= _FEWEST_TO_WATCH
         ):
-            signs = signs_of_drift(self, *jax.device_get((calibrated, output)))
-            warn_of_drift(self, signs, "use the pipeline's adapt")
+            drift = drift_of(self, *jax.device_get((calibrated, output)))
+            if drift.stops and not despite_drift and any(each._is_certified for each in self._promising):
+                raise ValueError(f"{drift_in_words(self, drift.signs)} {_AFTER_DRIFT}")
+            warn_of_drift(self, drift.signs, "use the pipeline's adapt")
         return output
 
     def adapt(
@@ -154,6 +172,9 @@ class Pipeline(Calibrated):
             labels: [N], or True for those in a loader's batches. With stated shares they are weighted to those.
             groups: [N] patient ids, so that each patient counts once.
             weights: [N], one over each case's chance of being among the inputs.
+
+        Returns:
+            A new `Pipeline` without a decision, whose `.adaptation` says what was done.
         """
         calibrated = None
         if images is not None or shares is None or isinstance(shares, str):
@@ -164,7 +185,17 @@ class Pipeline(Calibrated):
                 calibrated = self._run(inputs, images, checks)
             labels = inputs.labels if inputs and labels is True else labels
         labels = None if labels is None else label_positions(labels, self.class_names or None)
-        result = adapted(self, calibrated, shares=shares, labels=labels, groups=groups, weights=weights, seed=self.seed)
+        if calibrated is None:
+            result = adapted_to_shares(self, shares)
+        elif is_concrete(self, calibrated, shares, labels, weights):
+            calibrated = np.asarray(calibrated)
+            site = Cases.of(calibrated, calibrated.argmax(axis=1) if labels is None else labels, groups, weights)
+            result = adapted(self, site, is_labelled=labels is not None, shares=shares, seed=self.seed)
+        elif groups is None:  # under jit there is no site to remember
+            adaptation = reference_of(self).adapt(calibrated, shares=shares, labels=labels, weights=weights)
+            result = dataclasses.replace(without_a_site(self), adaptation=adaptation)
+        else:
+            raise ValueError("Under jit, give weights of one over each patient's number of rows in place of groups.")
         if self.decisions:
             warn(_DROPPED)
         return dataclasses.replace(result, dropped_decision=self.dropped_decision or bool(self.decisions))
@@ -180,12 +211,16 @@ class Pipeline(Calibrated):
         weights: ArrayLike | None = None,
         **options: Any,
     ) -> "Pipeline":
-        """The pipeline with `decision` fitted on labelled cases, which it must not have been fitted or adapted on."""
+        """Fit `decision` on labelled cases other than those that the pipeline was fitted or adapted on.
+
+        Returns:
+            A new `Pipeline` with the same calibrator, and this decision in place of its own.
+        """
         deciders = as_deciders(decision)
         logits, labels = self._labelled(predict, images, labels, options, groups=groups, weights=weights)
         if is_concrete(self, logits, labels, groups, weights):
             result = with_new_decisions(self, deciders, Cases.of(logits, labels, groups, weights), self.seed)
-        else:  # under jit nothing can be doubted, thinned or recorded
+        else:  # under jit nothing can be checked, thinned or recorded
             by_row = {name: x for name, x in {"groups": groups, "weights": weights}.items() if x is not None}
             log_probs = self._adapted(self._calibrated(logits))
             result = self._with_decisions([decide(log_probs, labels, **by_row) for decide in deciders])
@@ -212,6 +247,9 @@ class Pipeline(Calibrated):
             weights: [N], one over each case's chance of having been labelled.
             columns: further values [N] by name, such as ages and sites.
             options: those of `predictions.evaluate`, such as `subgroup` and `site`, which name columns.
+
+        Returns:
+            A `predictions.Evaluation` to print, whose `.summary` holds every figure.
         """
         from calib_jax import predictions
 
@@ -248,6 +286,9 @@ class Pipeline(Calibrated):
             image_shape: of one input, such as (H, W, channels).
             dtype: of the images: float32 in [0, 1], or uint8. An image out of range gets NaN.
             platforms: such as ("cpu", "cuda"). The default is the present one.
+
+        Returns:
+            A `jax.export.Exported` from inputs [N, *image_shape] to log-probabilities [N, C], for any N.
         """
         if len(image_shape) != 3 and not self.inputs_as_given:
             raise ValueError(f"image_shape must be one image's (H, W, channels), got {tuple(image_shape)}.")

@@ -1,68 +1,139 @@
 """Writing calibrated predictions."""
 
+import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from calib_jax._core.atomic import PathLike, atomic_write, check_output
+from calib_jax._core.atomic import Kind, PathLike, atomic_write, check_output, npz_starting_with
 from calib_jax._core.checks import warn
 from calib_jax._core.npz import packed_text
 from calib_jax._core.tables import TEXT, name_key
 from calib_jax._core.words import setting
-from calib_jax.base import Decision
-from calib_jax.predictions._evaluate.subgroups import strata_for
-from calib_jax.predictions._job.site import signs_of_drift, warn_of_drift
+from calib_jax.predictions._gate import carried_weight_column, codes_for_drift, strata_for
+from calib_jax.predictions._job.site import Drift, drift_in_words, drift_of, warn_of_drift
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._read.writing import write_table
-from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift
+from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift, weights_in
 from calib_jax.predictions._zeros import with_floor_of
 
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
+CALIBRATED = Kind(
+    "a table of calibrated predictions",
+    rb"[^\n]*?(\bp_[^\n]{0,300}?[,\t]prediction(\r?\n|[,\t]\"?decision_)|\bprediction[,\t]confidence[,\t\r\n])|"
+    + npz_starting_with("class_names")
+    + rb".*?prediction(_utf8)?\.npy",
+)
+
+
+class Applied(NamedTuple):
+    """What a model makes of a table's scored rows."""
+
+    classes: tuple[str, ...]
+    probs: np.ndarray  # [N, C]
+    added: dict[str, np.ndarray]
+    drift: Drift
+
+
+class Written(dict[str, np.ndarray]):
+    """Columns by name. `.stopped` says whether the predictions had drifted, so that no case was decided."""
+
+    stopped = False
 
 
 def write_calibrated(
-    path: PathLike, predictions: Predictions, model: Model, *, refer_missing: bool = False
-) -> dict[str, np.ndarray]:
+    path: PathLike,
+    predictions: Predictions,
+    model: Model,
+    *,
+    refer_missing: bool = False,
+    despite_drift: bool = False,
+) -> Written:
     """Write each row's other columns, `p_CLASS` for every class, `prediction` and `confidence`.
 
     A triage adds `decision`: "rule out", "refer" or "rule in". A certificate adds "accept" or "refer" there, or beside
-    a triage as `referral`. Conformal sets add `set` and `set_size`.
+    a triage as `referral`. Conformal sets add `set` and `set_size`. Text that a spreadsheet would run as a formula gets
+    a leading apostrophe.
 
-    Text that a spreadsheet would run as a formula gets a leading apostrophe. There is a warning if the predictions have
-    drifted from those that the model was made for.
+    If the predictions have drifted from those that the model was made for, every case is referred and every set holds
+    every class. A change of prevalence alone does not stop a triage or sets by class, whose promises survive it.
 
     Args:
-        path: its ending sets the format: .tsv, .npz (with `probs` and `class_names`), and otherwise CSV.
+        path: its ending sets the format: .tsv, .npz (with `probs` and `class_names`), and otherwise CSV. Only an
+            earlier output is replaced.
         predictions: from `read(..., model=model)` or `from_arrays`. They need no labels.
         model: from `fit` or `update`.
         refer_missing: keep the rows that `read` dropped for lack of a score, without probabilities and as referred.
             Otherwise they are left out, with a warning if the model makes decisions.
+        despite_drift: decide after drift too, without any guarantee.
 
     Returns:
-        The columns [N] that follow the probabilities, by name: `prediction`, `confidence` and those of the decisions.
+        A dict of the columns [N] that follow the probabilities: `prediction`, `confidence` and those of the decisions.
+        Its attribute `.stopped` is True if drift was seen and `despite_drift` was not given.
     """
-    check_output(path, predictions.paths)
+    check_output(path, predictions.paths, CALIBRATED)
     check_suffix(path)
-    check_read_for(model, predictions)
-    predictions = with_floor_of(model, predictions)
-    calibrated, log_probs = model._outputs(predictions.logits)
-    classes = predictions.class_names if predictions.top_only else model.class_names or predictions.class_names
-    warn_of_drift(model, signs_of_drift(model, calibrated, log_probs), remedy_for_drift(predictions))
-    probs = np.exp(log_probs, dtype=float)
-    probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
-    added = {"prediction": np.array(classes, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
-    added |= _decision_columns(model, log_probs, classes, strata_for(model, predictions))
-    columns = predictions.columns
+    classes, probs, added, drift = applied(predictions, model, despite_drift=despite_drift)
+    stopped, columns = drift.stops and not despite_drift, predictions.columns
+    if drift.stops and model.decisions:
+        warn(f"{drift_in_words(model, drift.signs)} {after_drift(despite_drift)}")
+    else:
+        warn_of_drift(model, drift.signs, remedy_for_drift(predictions))
     if predictions.unscored_rows is not None and refer_missing:
-        columns, probs, added = _with_unscored(predictions, probs, added, classes)
+        unknown = {"prediction": "", "confidence": np.nan}
+        unknown |= {name: x for decision in model._promising for name, x in decision._undecided(classes).items()}
+        columns, probs, added = _with_unscored(predictions, probs, added, unknown)
     elif predictions.unscored_rows is not None and model.decisions:
         warn(
             "Cases without a score get no decision, and are missing from the output: "
             f"{len(predictions.unscored_rows):,}. To keep them as referred, pass {setting(refer_missing=True)}."
         )
     write_columns(path, columns, classes, None if predictions.top_only else probs, added)
-    return added
+    written = Written(added)
+    written.stopped = stopped
+    return written
+
+
+def after_drift(despite_drift: bool) -> str:
+    if despite_drift:
+        return "The cases are decided all the same, and no promise holds for them."
+    return (
+        "No promise holds for these cases, so every one is referred. For a guarantee, fit again on labelled cases like "
+        f"them. To decide without one, pass {setting(despite_drift=True)}."
+    )
+
+
+def applied(predictions: Predictions, model: Model, *, despite_drift: bool = False) -> Applied:
+    """It writes nothing, and does not warn of drift."""
+    check_read_for(model, predictions)
+    predictions = with_floor_of(model, predictions)
+    calibrated, log_probs = model._outputs(predictions.logits)
+    classes = predictions.class_names if predictions.top_only else model.class_names or predictions.class_names
+    drift, strata = _drift(model, predictions, calibrated, log_probs), strata_for(model, predictions)
+    probs = np.exp(log_probs, dtype=float)
+    probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
+    added = {"prediction": np.array(classes, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
+    referred, decided = np.full(len(probs), drift.stops and not despite_drift), {}
+    for decision in model._promising:
+        for name, cells in decision._columns_referring(log_probs, classes, referred, strata).items():
+            # A second "decision" is called "referral", and other repeats get a number.
+            choices = [name, *["referral"] * (name == "decision"), f"{name}_{len(decided) + 1}"]
+            decided[next(choice for choice in choices if choice not in decided)] = cells
+    return Applied(classes, probs, added | decided, drift)
+
+
+def _drift(model: Model, predictions: Predictions, calibrated: np.ndarray, log_probs: np.ndarray) -> Drift:
+    """A table with the model's column of weights may hold all cases or a weighted sample. Either may be sound."""
+    codes, column = codes_for_drift(model, predictions), carried_weight_column(model, predictions)
+    drift = drift_of(model, calibrated, log_probs, codes, looks=predictions._looks)
+    if drift.signs and column is not None:
+        with contextlib.suppress(ValueError):  # blanks show that it is no sample
+            weighted = drift_of(
+                model, calibrated, log_probs, codes, weights_in(predictions, column), predictions._looks
+            )
+            return min(drift, weighted, key=lambda each: (each.stops, len(each.signs)))
+    return drift
 
 
 def check_suffix(path: PathLike) -> None:
@@ -88,35 +159,23 @@ def write_columns(
         while name_key(name) in taken or name in carried:
             name = f"input_{name}"
         carried[name] = cells
+    check_output(path, kind=CALIBRATED)
     with atomic_write(path) as file:
         if suffix == ".npz":
-            arrays = {"class_names": np.array(classes)} | ({} if probs is None else {"probs": probs})
-            for name, cells in (carried | added).items():
+            arrays = {"class_names": np.array(classes)}  # first, and then `added`: an output is known by them
+            for name, cells in (added | carried).items():
                 arrays |= packed_text(name, cells.tolist()) if cells.dtype == TEXT else {name: cells}
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez(file, allow_pickle=False, **arrays, **({} if probs is None else {"probs": probs}))
         else:
             write_table(file, carried | by_class | added, "\t" if suffix == ".tsv" else ",")
 
 
-def _decision_columns(
-    model: Model, log_probs: np.ndarray, classes: tuple[str, ...], strata: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """Gather the decisions' columns. A second "decision" is called "referral", and other repeats get a number."""
-    columns: dict[str, np.ndarray] = {}
-    for decision in (each for each in model.decisions if isinstance(each, Decision)):
-        for name, cells in decision.columns(log_probs, classes, **decision._with_strata(strata)).items():
-            choices = [name, *["referral"] * (name == "decision"), f"{name}_{len(columns) + 1}"]
-            columns[next(choice for choice in choices if choice not in columns)] = np.asarray(cells)
-    return columns
-
-
 def _with_unscored(
-    predictions: Predictions, probs: np.ndarray, added: dict[str, np.ndarray], classes: tuple[str, ...]
+    predictions: Predictions, probs: np.ndarray, added: dict[str, np.ndarray], unknown: dict[str, Any]
 ) -> tuple[dict[str, np.ndarray], np.ndarray, dict[str, np.ndarray]]:
-    """With the rows that lack a score back in their places. Nothing is known of them, so their set has every class."""
+    """With the rows that lack a score back in their places. `unknown` has their cells that are not "refer"."""
     assert predictions.unscored_rows is not None
     places = predictions.unscored_rows - np.arange(len(predictions.unscored_rows))
-    unknown = {"prediction": "", "confidence": np.nan, "set": " | ".join(classes), "set_size": len(classes)}
 
     def merged(cells: np.ndarray, others: Any) -> np.ndarray:
         return np.insert(cells.astype(object), places, others).astype(TEXT if cells.dtype.kind in "TU" else cells.dtype)

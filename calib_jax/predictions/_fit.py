@@ -6,26 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from calib_jax import conformal
 from calib_jax._core.checks import warn
-from calib_jax._core.words import option, setting
+from calib_jax._core.numerics import top_log_odds
+from calib_jax._core.words import any_of, option, setting
 from calib_jax.base import Fit
-from calib_jax.predictions._evaluate.subgroups import strata_in
+from calib_jax.predictions._gate import cases_of
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.doubts import labels_missing_by_score
 from calib_jax.predictions._job.job import Decide, as_deciders, fit_job
 from calib_jax.predictions._job.top_label import TopLabel, wrong_and_right
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._types import (
-    Predictions,
-    classes_named,
-    groups_of,
-    repeated_patients,
-    required_labels,
-    weights_in,
-)
-from calib_jax.referral import certify, certify_triage
+from calib_jax.predictions._types import Predictions, classes_named
+from calib_jax.referral import Certificate, certify, certify_triage
 from calib_jax.selection import Selection, select_calibrator
 
 
@@ -50,22 +44,23 @@ def fit(
 ) -> tuple[Model, Selection]:
     """Choose and fit a calibrator on validation predictions, and fit any decisions.
 
-    With a decision, a random fifth of the rows or groups fits the calibrator (200 rows at least, half at most), and
-    the rest fit the decisions. A triage alone on one binary score needs no split: see docs/decisions.md.
+    With a decision, a random part of the rows or groups fits the calibrator, and the rest fit the decisions: see
+    docs/decisions.md. Cases that would void a promise stop the fit, with the way on: see docs/gate.md.
 
     Args:
         predictions: labelled validation predictions, from `read` or `from_arrays`.
-        method: "auto" or one of `selection.METHODS`.
-        max_risk: also certify a referral threshold, by `referral.certify`.
+        method: "auto" or one of `calibrators.METHODS`.
+        max_risk: also certify a referral threshold, by `referral.certify`. With a positive class it needs
+            `min_sensitivity`, and accepts as negative only what that triage rules out.
         confidence: the probability with which a certified guarantee holds.
-        group: the column that names each row's patient.
+        group: the column that names each row's patient. The default is a column of ids that repeat, if any.
         seed: fixes the split and the folds.
         fits: calibrators of your own by name, as in `selection.select_calibrator`.
         positive: the name of the class that must not be missed, or several. The default is `read`'s.
         min_sensitivity: also certify a triage for it, by `referral.certify_triage`.
         min_specificity: let that triage rule cases in as well.
         coverage: also fit LAC sets that hold the true class this often, by `conformal.fit`.
-        coverage_by_class: for each class.
+        coverage_by_class: for each class, as it always is with a positive class.
         decision: further decisions, such as your own, as `fit_pipeline` takes them.
         weight_column: the column that holds one over each case's chance of having been labelled. The calibrator is
             weighted by it, and decisions get a random part of the rows in which all cases had the same chance.
@@ -76,9 +71,6 @@ def fit(
         The pair (model, selection). The `Model` turns logits into log-probabilities [N, C], holds the decisions and
         can be saved. Printing the `selection.Selection` shows how the methods compared.
     """
-    labels, weights = required_labels(predictions), weights_in(predictions, weight_column)
-    strata = None if coverage_by is None else _strata(predictions, coverage_by)
-    cases = Cases.of(predictions.logits, labels, groups_of(predictions, group), weights, strata)
     protected = classes_named(predictions, positive) or predictions.positive
     if predictions.top_only and coverage is not None:
         raise ValueError(
@@ -87,50 +79,68 @@ def fit(
     fractions = {"max_risk": max_risk, "min_sensitivity": min_sensitivity, "coverage": coverage}
     of_sets = {"coverage_by_class": coverage_by_class, "coverage_by": coverage_by, "keep_top_class": keep_top_class}
     check_requests(fractions | {"min_specificity": min_specificity}, confidence, protected, of_sets)
+    cases = cases_of(predictions, group=group, weight_column=weight_column, coverage_by=coverage_by)
+    _check_strata(cases, coverage_by)
     deciders: list[Decide] = []
     if min_sensitivity is not None:
         goals: dict[str, Any] = {"min_sensitivity": min_sensitivity, "min_specificity": min_specificity}
         deciders.append(functools.partial(certify_triage, positive=protected, confidence=confidence, **goals))
     if max_risk is not None:
-        deciders.append(functools.partial(certify, max_risk=max_risk, confidence=confidence))
+        referral = functools.partial(certify, max_risk=max_risk, confidence=confidence)
+        if protected and not deciders:
+            raise ValueError(_no_referral_alone(any_of([predictions.class_names[c] for c in protected])))
+        deciders.append(functools.partial(_referral_beside, deciders[0], referral) if protected else referral)
     if coverage is not None:
-        options: dict[str, Any] = {"by_class": coverage_by_class, "keep_top_class": keep_top_class}
+        options: dict[str, Any] = {"by_class": coverage_by_class or bool(protected), "keep_top_class": keep_top_class}
         deciders.append(functools.partial(conformal.fit, alpha=round(1 - coverage, 12), **options))
     deciders += as_deciders(decision)
     if deciders and cases.units < 4:
-        raise ValueError("A decision with a guarantee takes far more rows or groups than this file has.")
+        grouped = f", which has {cases.units} by {cases.group_column!r}" if cases.group_column else " has"
+        raise ValueError(f"A decision with a guarantee takes far more rows or groups than this file{grouped}.")
     selections = []
 
     def calibrate(cases: Cases) -> Model:
         selections.append(_select(cases, predictions.top_only, method=method, seed=seed, fits=fits))
         return _bare_model(predictions, selections[-1], protected, coverage_by)
 
-    not_random = weights is None and labels_missing_by_score(predictions.logits, predictions.unlabelled_logits)
-    if not_random:
-        warn(not_random)
-    model = fit_job(
-        calibrate,
-        cases,
-        deciders,
-        seed,
-        doubts=[doubt for doubt in (not_random, group is None and repeated_patients(predictions)) if doubt],
-        files=tuple(path.name for path in predictions.paths),
-        group_column=group,
-        weight_column=weight_column,
-        left_out=tuple(predictions.left_out.items()),
-    )
+    for note in cases.notes:
+        warn(note)
+    files = tuple(path.name for path in predictions.paths)
+    model = fit_job(calibrate, cases, deciders, seed, files=files, left_out=tuple(predictions.left_out.items()))
     return model, selections[-1]
 
 
-def _strata(predictions: Predictions, column: str) -> np.ndarray:
-    strata = strata_in(predictions, column, {})
-    count = len(np.unique(strata))
-    if count > max(len(strata) // 4, 10):
+def _no_referral_alone(positive: str) -> str:
+    return (
+        f"{option('max_risk')} limits the errors of all classes together, so it could be met by missing nearly every "
+        f"case of {positive}. Ask for a triage in its place or beside it, as with {setting(min_sensitivity=0.95)}."
+    )
+
+
+def _referral_beside(
+    triage: Decide, referral: Decide, log_probs: np.ndarray, labels: np.ndarray, groups: Any = None
+) -> Certificate:
+    """A referral among the cases that are so confident that, if predicted negative, the triage rules them out."""
+    least = -np.asarray(triage(log_probs, labels, groups=groups).low)
+    trust = np.asarray(top_log_odds(log_probs))
+    if not (trust > least).any():
+        raise ValueError(
+            "The triage rules out none of these cases, so no referral beside it could accept one as negative. "
+            f"Label more positive cases, or leave out {option('max_risk')}."
+        )
+    found = referral(log_probs, labels, groups=groups, weights=trust > least)
+    cut = np.maximum(found.log_odds, least)
+    threshold, coverage = np.maximum(found.threshold, expit(least)), np.mean(trust > cut, dtype=cut.dtype)
+    return dataclasses.replace(found, log_odds=cut, threshold=threshold, coverage=coverage)
+
+
+def _check_strata(cases: Cases, column: str | None) -> None:
+    count = 0 if cases.strata is None else len(np.unique(cases.strata))
+    if count > max(len(cases.labels) // 4, 10):
         raise ValueError(
             f"{option('coverage_by')} needs many rows for each value, but {column!r} has {count:,} values in "
-            f"{len(strata):,} rows. Add a column of a few bands, and name that."
+            f"{len(cases.labels):,} rows. Add a column of a few bands, and name that."
         )
-    return strata
 
 
 def _select(cases: Cases, top_only: bool, **options: Any) -> Selection:

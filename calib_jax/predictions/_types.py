@@ -54,6 +54,7 @@ class Predictions:
     unscored: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     rows: np.ndarray | None = None
     _views: np.ndarray | None = None  # what a pipeline takes in place of the logits
+    _looks: int = 1  # the tables that are judged together, and share the level of each test
 
     @property
     def top_only(self) -> bool:

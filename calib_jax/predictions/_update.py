@@ -1,14 +1,18 @@
 """Updating a model for a new site."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
+from calib_jax._core.checks import warn
 from calib_jax._core.tables import find_name, listed
 from calib_jax._core.words import either, option, setting
-from calib_jax.predictions._job.site import adapted, reference_of
+from calib_jax.predictions._gate import cases_of, sampling_of
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.site import adapted, adapted_to_shares, reference_of
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._types import Predictions, carried_over, check_read_for, groups_of, weights_in
+from calib_jax.predictions._types import Predictions, check_read_for
 from calib_jax.predictions._zeros import with_floor_of
 
 
@@ -26,13 +30,14 @@ def update(
     Args:
         model: from `fit`.
         predictions: the site's, from `read(..., model=model)`. With labels, of which 50 suffice, those are used.
-            Without, confidence is lowered if the site has shifted.
+            With neither labels nor a prevalence, nothing changes.
         prevalence: the share of the positive class at the site, or shares by class name. The classes left out divide
             the rest as they did before. It needs no predictions. If they are labelled, the labels
             are weighted to it, so they may have been picked by outcome.
         group: the column that names each row's patient, who then counts once. The default is the model's.
         seed: fixes which of each patient's rows the test of shift sees.
-        weight_column: the column that holds one over each case's chance of being among the predictions.
+        weight_column: the column that holds one over each case's chance of being among the predictions. The default
+            is the model's.
 
     Returns:
         A new `Model`, whose `.adaptation` says what was done. It has no decisions, because their guarantee was for
@@ -46,18 +51,27 @@ def update(
         raise ValueError(f"An update needs the new site's predictions, or its {option('prevalence')}.")
     shares = None if prevalence is None else _shares(model, prevalence, predictions)
     if predictions is None:
-        return adapted(model, None, shares=shares, labels=None, groups=None, weights=None, seed=seed)
+        return adapted_to_shares(model, shares)
     check_read_for(model, predictions)
     predictions = with_floor_of(model, predictions)
-    return adapted(
-        model,
-        model._outputs(predictions.logits)[0],
-        shares=shares,
-        labels=predictions.labels,
-        groups=groups_of(predictions, group or carried_over(model, predictions, "group_column")),
-        weights=weights_in(predictions, weight_column),
-        seed=seed,
-    )
+    site = _site(model, predictions, group, weight_column)
+    for note in site.notes:
+        warn(note)
+    return adapted(model, site, is_labelled=predictions.labels is not None, shares=shares, seed=seed)
+
+
+def _site(model: Model, predictions: Predictions, group: str | None, weight_column: str | None) -> Cases:
+    """The cases with the calibrator's output as their logits."""
+    if predictions.labels is None:
+        calibrated, sampling = (
+            model._outputs(predictions.logits)[0],
+            sampling_of(predictions, model, group, weight_column),
+        )
+        site = Cases.of(calibrated, calibrated.argmax(axis=1), sampling.groups, sampling.weights)
+        return dataclasses.replace(site, notes=sampling.notes)
+    site = cases_of(predictions, model, group=group, weight_column=weight_column)
+    others = None if site.unlabelled is None else model._outputs(site.unlabelled)[0]
+    return dataclasses.replace(site, logits=model._outputs(site.logits)[0], unlabelled=others)
 
 
 def _shares(model: Model, prevalence: float | Mapping[str, float], predictions: Predictions | None) -> np.ndarray:

@@ -12,6 +12,7 @@ from calib_jax._core.checks import raise_for_values
 from calib_jax._core.padding import padded_count
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import class_called, numbered
+from calib_jax.base import Decision
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.record import FittedOn
 from calib_jax.shift import Adaptation, Reference
@@ -26,6 +27,7 @@ class Calibrated:
     method: str
     class_names: tuple[str, ...]
     positive: tuple[int, ...] = ()
+    coverage_by: str | None = None
     decision_share: float  # of the rows that it was fitted on
     fitted_on: FittedOn | None
     adaptation: Adaptation | None
@@ -37,6 +39,11 @@ class Calibrated:
     @property
     def decisions(self) -> list[Any]:
         raise NotImplementedError
+
+    @property
+    def _promising(self) -> list[Decision]:
+        """Those of its decisions that make a promise: `decision=` may return any object."""
+        return [each for each in self.decisions if isinstance(each, Decision)]
 
     def _with_decisions(self, decisions: Sequence[Any]) -> Self:
         """With these in place of its own."""

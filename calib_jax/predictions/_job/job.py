@@ -13,11 +13,11 @@ from scipy.special import log_softmax
 from calib_jax._core.checks import CalibrationWarning, warn
 from calib_jax._core.groups import rows_for_a_decision
 from calib_jax._core.numerics import rounding
+from calib_jax._core.words import any_of, numbered
 from calib_jax.base import Decision
-from calib_jax.conformal import Sets
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.doubts import class_left_uncovered, labels_are_predictions, rows_were_fitted_on
+from calib_jax.predictions._job.gate import check_classes_vary, check_for_a_promise, labels_missing_by_score
 from calib_jax.predictions._job.record import FittedOn
 from calib_jax.predictions._job.site import with_baseline
 
@@ -36,18 +36,15 @@ def as_deciders(decision: Decide | Sequence[Decide] | None) -> list[Decide]:
 
 
 def fit_job(
-    calibrate: Callable[[Cases], Fitted],
-    cases: Cases,
-    deciders: Sequence[Decide],
-    seed: int,
-    doubts: Sequence[str] = (),
-    **origin: Any,
+    calibrate: Callable[[Cases], Fitted], cases: Cases, deciders: Sequence[Decide], seed: int, **origin: Any
 ) -> Fitted:
     """`calibrate` gives a model or pipeline that has a calibrator alone. `origin` is for the record."""
     deciding = np.ones(len(cases.labels), bool)
     if deciders and cases.units < 2:
         raise ValueError("A decision is fitted on other cases than the calibrator, so one case or group is too few.")
-    held_out = rows_for_a_decision(cases.codes, seed) if deciders else ~deciding
+    if deciders:
+        check_for_a_promise(cases)
+    held_out = rows_for_a_decision(cases.codes, cases.labels, seed) if deciders else ~deciding
     usable = with_equal_chances(cases, seed) if deciders else deciding
     fitted = None
     if not deciders or _need_order_alone(deciders, cases, held_out & usable):
@@ -57,23 +54,40 @@ def fit_job(
         fitted, deciding = calibrate(cases.take(~held_out)), held_out
         log_probs = fitted._outputs(cases.logits)[0]
     calibrated = dataclasses.replace(cases, logits=log_probs)
-    fitted = _with_decisions(fitted, deciders, calibrated, deciding & usable, doubts)
-    _warn_of_impossible_options(fitted, cases, log_probs)
+    if fitted.method != "none":
+        check_classes_vary(cases, fitted._names(log_probs.shape[1]), "Label a random sample that holds other classes.")
+    decisions = decided(deciders, calibrated, deciding & usable, fitted.class_names, fitted.positive)
+    _warn_of_impossible_options(decisions, cases, log_probs)
     record = FittedOn.of(cases, fitted.class_names, **origin)
     fitted = dataclasses.replace(fitted, fitted_on=record, decision_share=float(np.mean(deciding & usable)))  # type: ignore[type-var]
-    return with_baseline(fitted, calibrated, seed)
+    if labels_missing_by_score(cases):
+        calibrated = _with_unlabelled(fitted, calibrated, seed)
+    return with_baseline(fitted._with_decisions(decisions), calibrated, seed)
+
+
+def _with_unlabelled(fitted: Calibrated, calibrated: Cases, seed: int) -> Cases:
+    """The whole site, with the missing labels drawn from the calibrated probabilities.
+
+    Choosing cases by their score leaves the risk at each score as it is, so it spares the calibrator. But later files
+    must be compared with all cases, or each would seem to have drifted.
+    """
+    assert calibrated.unlabelled is not None
+    others = fitted._outputs(calibrated.unlabelled)[0]
+    drawn = (others + np.random.default_rng([seed, 2]).gumbel(size=others.shape)).argmax(axis=1)
+    groups = np.append(calibrated.codes, calibrated.units + np.arange(len(others)))
+    return Cases.of(np.concatenate([calibrated.logits, others]), np.append(calibrated.labels, drawn), groups, None)
 
 
 def with_new_decisions(fitted: Fitted, deciders: Sequence[Decide], cases: Cases, seed: int) -> Fitted:
     """With decisions that are fitted on all of these cases, in place of its own."""
     calibrated, output = fitted._outputs(cases.logits)
     fitted = fitted._recording("certified", None)  # the old decisions go, so their rows may serve again
-    doubts = list(filter(None, [rows_were_fitted_on(fitted.fitted_on, cases, calibrated)]))
-    for doubt in doubts:
-        warn(doubt)
+    if not deciders:
+        return fitted._with_decisions([])
+    check_for_a_promise(cases, fitted.fitted_on, calibrated)
     fitted = fitted._recording("certified", dataclasses.replace(cases, logits=calibrated))
-    rows = with_equal_chances(cases, seed)
-    return _with_decisions(fitted, deciders, dataclasses.replace(cases, logits=output), rows, doubts)
+    cases, rows = dataclasses.replace(cases, logits=output), with_equal_chances(cases, seed)
+    return fitted._with_decisions(decided(deciders, cases, rows, fitted.class_names, fitted.positive))
 
 
 def with_equal_chances(cases: Cases, seed: int) -> np.ndarray:
@@ -91,29 +105,41 @@ def with_equal_chances(cases: Cases, seed: int) -> np.ndarray:
     return (np.random.default_rng([seed, 1]).random(cases.units) < by_group)[cases.codes]
 
 
-def _with_decisions(
-    fitted: Fitted, deciders: Sequence[Decide], calibrated: Cases, rows: np.ndarray, doubts: Sequence[str]
-) -> Fitted:
+def decided(
+    deciders: Sequence[Decide],
+    calibrated: Cases,
+    rows: np.ndarray,
+    class_names: tuple[str, ...],
+    positive: tuple[int, ...] = (),
+) -> list[Any]:
+    """Each decision, fitted on these `rows` of cases that have passed the gate."""
     if not deciders:
-        return fitted._with_decisions([])
+        return []
     if not rows.any():
         raise ValueError("The weights are so unequal that no case is left for a decision. Label more of the rare kind.")
-    cases = calibrated.take(rows)
-    doubts = (*doubts, *filter(None, [labels_are_predictions(calibrated.logits, calibrated.labels)]))
-    decisions = []
-    for decide in deciders:
-        decision, warned = _quietly(decide, cases)
+    cases, names = calibrated.take(rows), class_names or numbered(calibrated.logits.shape[1])
+    made = [_quietly(decide, cases) for decide in deciders]
+    _check_protected([decision for decision, _ in made if isinstance(decision, Decision)], positive, names)
+    for decision, warned in made:
         if isinstance(decision, Decision):
-            decision = dataclasses.replace(decision, doubts=(*decision.doubts, *doubts))
             # Its own warning is given again, with the classes' names.
             warned = [x for x in warned if str(x.message) != jax.device_get(decision)._warning(decision._named(()))]
-            decision._warn(fitted.class_names)
+            decision._warn(class_names)
+            if message := decision._warning_on(cases.logits, cases.labels, names, cases.strata):
+                warn(message)
         for warning in warned:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-        if isinstance(decision, Sets) and not decision.by_class and not (decision.strata and cases.strata is None):
-            _warn_of_an_uncovered_class(decision, cases, fitted._names(decision.num_classes))
-        decisions.append(decision)
-    return fitted._with_decisions(decisions)
+    return [decision for decision, _ in made]
+
+
+def _check_protected(decisions: Sequence[Decision], positive: tuple[int, ...], names: Sequence[str]) -> None:
+    has_a_triage = any(set(positive) <= set(each._positive) for each in decisions)
+    if positive and not has_a_triage and any(each._may_sacrifice(positive) for each in decisions):
+        raise ValueError(
+            f"This decision could keep its promise and miss nearly every case of {any_of([names[c] for c in positive])}"
+            f", which must not be missed. Use referral.certify_triage with positive={list(positive)}, or conformal.fit "
+            "with by_class=True."
+        )
 
 
 def _quietly(decide: Decide, cases: Cases) -> tuple[Any, list[warnings.WarningMessage]]:
@@ -128,22 +154,16 @@ def _quietly(decide: Decide, cases: Cases) -> tuple[Any, list[warnings.WarningMe
     return decision, warned or []
 
 
-def _warn_of_an_uncovered_class(sets: Sets, cases: Cases, names: Sequence[str]) -> None:
-    missed = sets._checked_misses(cases.logits, cases.labels, **sets._with_strata(cases.strata))[1].any(axis=1)
-    counts, misses = np.bincount(cases.labels), np.bincount(cases.labels, missed)
-    classes = {names[c]: (1 - misses[c] / counts[c], int(counts[c])) for c in np.flatnonzero(counts).tolist()}
-    if message := class_left_uncovered(classes, 1 - sets.alpha):
-        warn(message)
-
-
-def _warn_of_impossible_options(fitted: Calibrated, cases: Cases, log_probs: np.ndarray) -> None:
+def _warn_of_impossible_options(decisions: Sequence[Any], cases: Cases, log_probs: np.ndarray) -> None:
     """Most calibrators give a logit of -inf a small probability, after which sets take it for a real option."""
-    for sets in (each for each in fitted.decisions if isinstance(each, Sets) and not each.strata):
+    for sets in (
+        each for each in decisions if isinstance(each, Decision) and each._kind == "sets" and not each._strata
+    ):
         impossible = np.isneginf(cases.logits.reshape(-1, *log_probs.shape).max(axis=0))
         revived = impossible & np.isfinite(log_probs)
         if not revived.any() or impossible[np.arange(len(log_probs)), cases.labels].any():
             return
-        if count := int((np.asarray(sets(log_probs)) & revived).any(axis=1).sum()):
+        if count := int((np.asarray(sets.decide(log_probs)) & revived).any(axis=1).sum()):
             warn(
                 f"{count:,} of these {len(log_probs):,} sets hold an option whose logit is -inf, because the "
                 "calibrator gives it a small probability. Temperature scaling (fit_temperature) keeps it impossible."
@@ -155,7 +175,8 @@ def _need_order_alone(deciders: Sequence[Decide], cases: Cases, held_out: np.nda
     if len(deciders) > 1 or cases.logits.size != 2 * len(cases.labels) or not held_out.any():
         return False
     raw = dataclasses.replace(cases, logits=log_softmax(cases.logits.reshape(-1, 2), axis=1).astype(np.float32))
-    return getattr(_quietly(deciders[0], raw.take(held_out))[0], "_needs_order_alone", False)
+    decision = _quietly(deciders[0], raw.take(held_out))[0]
+    return isinstance(decision, Decision) and decision._needs_order_alone
 
 
 def _keeps_order(logits: np.ndarray, log_probs: np.ndarray) -> bool:

@@ -1,7 +1,8 @@
-"""What a fit remembers of the cases that it was fitted on: counts and a digest, and no row."""
+"""What a fit remembers of the cases that it was fitted on: counts and sums, from which no row can be told."""
 
 import dataclasses
 import datetime
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from calib_jax._core.frozen import settings
 from calib_jax._core.words import class_called, isolated, numbered
 from calib_jax.predictions._job.cases import Cases
 
-_SKETCH = 128  # of the rows' hashes
 _MOST_NAMED = 10
-_FEWEST_MATCHES, _LEAST_OVERLAP = 3, 0.03
+# A row adds 1 or -1 to a sum that it shares with others, which drown it. Only a hundred rows together stand out.
+_ROWS_A_SUM, _MOST_SUMS = 8, 2048
+_CLEAR, _LEAST_OVERLAP = 3.9, 0.03  # standard errors, and a share of the new cases
+_DIGESTS, _FEWEST_FOR_A_DIGEST = 2**40, 10  # that of fewer rows could be searched for
 
 
 @settings("fitted_on")
@@ -26,8 +29,8 @@ class FittedOn:
     class_counts: tuple[tuple[str, int], ...]
     date: str
     is_weighted: bool
-    digest: int  # the sum of the rows' hashes, which knows the same rows in any order
-    sketch: tuple[int, ...]  # the lowest hashes, which know a part of them
+    digest: int | None  # the sum of the rows' hashes, which knows all the same rows in any order
+    tally: tuple[int, ...] = ()  # the sums, which know a large part of them
     repeats: float  # the share of rows that equal another, and so the chance that a new row does
     files: tuple[str, ...] = ()
     group_column: str | None = None
@@ -41,6 +44,7 @@ class FittedOn:
         classes, hashes = cases.logits.shape[-1], _row_hashes(cases)
         distinct, copies = np.unique(hashes, return_counts=True)
         counts = np.bincount(cases.labels, minlength=classes).tolist()
+        sums = min(len(distinct) // _ROWS_A_SUM, _MOST_SUMS)
         return cls(
             rows=len(hashes),
             groups=None if cases.groups is None else cases.units,
@@ -49,26 +53,28 @@ class FittedOn:
             ),
             date=datetime.date.today().isoformat(),
             is_weighted=cases.is_weighted,
-            digest=int(hashes.sum()),
-            sketch=tuple(distinct[:_SKETCH].tolist()),
+            digest=int(hashes.sum()) % _DIGESTS if len(hashes) >= _FEWEST_FOR_A_DIGEST else None,
+            tally=tuple(np.bincount(*_places(distinct, sums), sums).astype(int).tolist()) if sums else (),
             repeats=float(1 - np.sum(copies == 1) / len(hashes)),
-            **origin,
+            **{"group_column": cases.group_column, "weight_column": cases.weight_column} | origin,
         )
 
     def share_seen(self, cases: Cases) -> float:
-        """About what share of these cases it was fitted on, or 0 unless that is clearly more than chance gives."""
+        """About what share of these cases it was fitted on, or 0 unless that is clear. It is 1 for the very same."""
         hashes = _row_hashes(cases)
-        if int(hashes.sum()) == self.digest:
-            return 1.0
-        sketch = np.array(self.sketch, np.uint64)
-        judged = np.unique(hashes[hashes <= sketch[-1]] if len(sketch) == _SKETCH else hashes)
-        matches = int(np.isin(judged, sketch).sum())
-        chance = 3 * max(self.repeats, 1 / self.rows)
-        is_clear = matches >= _FEWEST_MATCHES and matches > (_LEAST_OVERLAP + chance) * len(judged)
-        return matches / len(judged) if is_clear else 0.0
+        totals = np.cumulative_sum(hashes, include_initial=True)
+        if self.digest is not None and ((totals[self.rows :] - totals[: -self.rows]) % _DIGESTS == self.digest).any():
+            return self.rows / len(hashes)  # a stretch of these rows is all of its own
+        if not self.tally:
+            return 0.0
+        places, signs = _places(np.unique(hashes), len(self.tally))
+        votes = signs * np.array(self.tally)[places]  # 1 on average for a row that was there, and 0 for a new one
+        noise = (_CLEAR**2 + 2 * math.log(cases.looks)) ** 0.5 * np.linalg.norm(votes)
+        is_clear = votes.sum() > 2 * self.repeats * len(votes) + max(noise, _LEAST_OVERLAP * len(votes))
+        return min(float(votes.mean()), 0.99) if is_clear else 0.0
 
     def as_json(self) -> dict[str, Any]:
-        values = {name: x for name, x in vars(self).items() if name not in ("digest", "sketch", "repeats")}
+        values = {name: x for name, x in vars(self).items() if name not in ("digest", "tally", "repeats")}
         return (
             values
             | {name: dict(values[name]) for name in ("class_counts", "left_out")}
@@ -85,6 +91,11 @@ class FittedOn:
         left_out = " and ".join(f"{count:,} {reason}" for reason, count in self.left_out)
         text += f" Left out: {left_out}." if left_out else ""
         return " ".join([text, *(f"It was then {record.step} on {record}" for record in self.later)])
+
+
+def _places(hashes: np.ndarray, sums: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sum that each row goes to, and its sign."""
+    return ((hashes >> np.uint64(32)) % np.uint64(sums)).astype(int), 2 * (hashes & np.uint64(1)).astype(int) - 1
 
 
 def _row_hashes(cases: Cases) -> np.ndarray:

@@ -1,16 +1,19 @@
 """A fit away from the cases that it was fitted on: noticing the drift, and adapting to a new site."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from scipy.special import chdtri
 
-from calib_jax._core.checks import is_concrete, warn
+from calib_jax._core.checks import warn
 from calib_jax._core.groups import assign_folds
 from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import effective_size, weights_as_evidence
+from calib_jax._core.words import either
 from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
 from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.gate import check_classes_vary, labels_missing_by_score
 from calib_jax.shift import Reference, ShiftTest, fit_reference
 from calib_jax.shift._reference import from_labels, from_labels_at
 from calib_jax.shift._shares import as_stated_shares
@@ -21,6 +24,8 @@ _MOST_CLASSES = 4096  # a reference grows with their square
 _MOST_SCORES = 5_000_000
 _MOST_TESTED = 2**21  # scores; by then the noise is all in the reference
 _FALSE_ALARMS = 0.01
+# The reference's test fires for up to 4.5% of sound batches, too often to stop work. It is about chi-square.
+_PATTERN_LEVEL, _STOPPING_LEVEL, _FREEDOM = 0.045, 0.003, 4
 _WORTH_SAYING = 0.2  # a change in the log-odds of a class's share
 _FEW_LABELS = 30
 
@@ -44,7 +49,7 @@ def _reference(log_probs: np.ndarray, cases: Cases, seed: int) -> Reference | No
         return None
     rows = assign_folds(cases.codes, -(-log_probs.size // _MOST_SCORES), seed) == 0
     weights = weights_as_evidence(cases.weights[rows])
-    return fit_reference(log_probs[rows], cases.labels[rows], weights=weights, groups=cases.codes[rows], seed=seed)
+    return fit_reference(log_probs[rows], cases.labels[rows], weights=weights, groups=cases.codes[rows])
 
 
 def _mean_probs(log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -56,19 +61,39 @@ def _effective_units(codes: np.ndarray, weights: np.ndarray) -> int:
     return max(round((codes.max() + 1) * effective_size(weights) / len(weights)), 1)
 
 
-def signs_of_drift(
-    fitted: Calibrated, calibrated: np.ndarray, output: np.ndarray, cases: Cases | None = None
-) -> list[str]:
-    """`calibrated` is the calibrator's output, and `output` the whole. `cases` has any groups and weights."""
+class Drift(NamedTuple):
+    """How new predictions differ from those that a fit was made for."""
+
+    signs: list[str]  # in words
+    stops: bool  # whether they are clear enough to stop work, and more than a prevalence that its promises survive
+
+
+def drift_of(
+    fitted: Calibrated,
+    calibrated: np.ndarray,
+    output: np.ndarray,
+    codes: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
+    looks: int = 1,
+) -> Drift:
+    """`calibrated` is the calibrator's output, and `output` the whole. `codes` are the rows' groups."""
     if fitted.mean_probs is None:
-        return []
-    weights = np.ones(len(output)) if cases is None else cases.weights
-    units = len(output) if cases is None else _effective_units(cases.codes, weights)
-    signs = list(filter(None, [_changed_share(fitted, _mean_probs(fitted._watched(output), weights), units)]))
+        return Drift([], False)
+    weights = np.ones(len(output)) if weights is None else weights
+    units = _effective_units(np.arange(len(output)) if codes is None else codes, weights)
+    if codes is None and fitted.fitted_on and fitted.fitted_on.groups:  # as many rows a patient as it was fitted on
+        units = max(round(units * fitted.fitted_on.groups / fitted.fitted_on.rows), 1)
+    share = _changed_share(fitted, _mean_probs(fitted._watched(output), weights), units, _FALSE_ALARMS / looks)
     test = pattern_test(fitted, calibrated, weights, units)
-    if test is not None and test.shifted:
-        signs.append("their pattern has changed by more than chance and another prevalence could explain")
-    return signs
+    margin = chdtri(_FREEDOM, _STOPPING_LEVEL / looks) / chdtri(_FREEDOM, _PATTERN_LEVEL)
+    pattern = test is not None and bool(test.statistic > margin * test.limit)
+    signs = [share, pattern and "their pattern has changed by more than chance and another prevalence could explain"]
+    needs_its_prevalence = any(each._is_certified and not each._holds_at_any_prevalence for each in fitted._promising)
+    return Drift([sign for sign in signs if sign], pattern or (share is not None and needs_its_prevalence))
+
+
+def signs_of_drift(fitted: Calibrated, calibrated: np.ndarray, output: np.ndarray, cases: Cases) -> list[str]:
+    return drift_of(fitted, calibrated, output, cases.codes, cases.weights, cases.looks).signs
 
 
 def pattern_test(fitted: Calibrated, calibrated: np.ndarray, weights: np.ndarray, units: int) -> ShiftTest | None:
@@ -82,17 +107,17 @@ def pattern_test(fitted: Calibrated, calibrated: np.ndarray, weights: np.ndarray
     return ShiftTest(statistic, statistic > float(test.limit), float(test.limit))  # type: ignore[arg-type]
 
 
+def drift_in_words(fitted: Calibrated, signs: list[str]) -> str:
+    origin = "the validation set that it was fitted on" if fitted.adaptation is None else "its updated site"
+    return f"The model's predictions have drifted from {origin}: {', and '.join(signs)}."
+
+
 def warn_of_drift(fitted: Calibrated, signs: list[str], remedy: str) -> None:
     if signs:
-        origin = "the validation set that it was fitted on" if fitted.adaptation is None else "its updated site"
-        promise = ", and the decisions' guarantee may not hold" if fitted.decisions else ""
-        warn(
-            f"The model's predictions have drifted from {origin}: {', and '.join(signs)}. The probabilities may be "
-            f"miscalibrated{promise}. For a new site, {remedy}."
-        )
+        warn(f"{drift_in_words(fitted, signs)} The probabilities may be miscalibrated. For a new site, {remedy}.")
 
 
-def _changed_share(fitted: Calibrated, mean: np.ndarray, rows: int) -> str | None:
+def _changed_share(fitted: Calibrated, mean: np.ndarray, rows: int, level: float) -> str | None:
     """By Chernoff's bound, which holds for rare classes and for a single row too."""
     old, new = (np.clip(x, 1e-9, 1 - 1e-9) for x in (np.asarray(fitted.mean_probs, float), mean))
     units = fitted.baseline_units or 1e12  # stated shares have no noise
@@ -103,7 +128,7 @@ def _changed_share(fitted: Calibrated, mean: np.ndarray, rows: int) -> str | Non
 
     evidence = rows * divergence(new) + units * divergence(old)
     evidence[np.abs(np.log(new / (1 - new) * (1 - old) / old)) < _WORTH_SAYING] = 0
-    if evidence.max() < np.log(len(old) / _FALSE_ALARMS):
+    if evidence.max() < np.log(len(old) / level):
         return None
     c = int(evidence.argmax()) if len(old) > 2 else next(iter(fitted.positive), 1)
     return f"the mean {fitted._share_called(c)} is {new[c]:.1%} and was {old[c]:.1%}"
@@ -112,48 +137,40 @@ def _changed_share(fitted: Calibrated, mean: np.ndarray, rows: int) -> str | Non
 def reference_of(fitted: Calibrated) -> Reference:
     if fitted.reference is None:
         raise ValueError(
-            "This holds no summary of the cases that it was fitted on, because release 0.1 fitted it or it has over "
-            f"{_MOST_CLASSES:,} classes. Adapt it from labelled cases alone, or fit again."
+            "This holds no summary of the cases that it was fitted on, because an early release fitted it or it has "
+            f"over {_MOST_CLASSES:,} classes. Adapt it from labelled cases alone, or fit again."
         )
     return fitted.reference
 
 
-def adapted(
-    fitted: Fitted,
-    calibrated: Any,
-    *,
-    shares: Any,
-    labels: ArrayLike | None,
-    groups: ArrayLike | None,
-    weights: ArrayLike | None,
-    seed: int,
-) -> Fitted:
-    """For a new site, from the calibrator's output there. It has no decisions, and replaces an earlier adaptation."""
-    bare = dataclasses.replace(fitted._with_decisions([])._recording("updated", None), site_reference=None)  # type: ignore[type-var]
-    reference: Any = reference_of(fitted) if labels is None or shares is not None else None
-    if calibrated is None:
-        adaptation = reference.adapt(None, shares=shares)
-        return dataclasses.replace(bare, adaptation=adaptation, mean_probs=shares, baseline_units=0)  # type: ignore[type-var]
-    if not is_concrete(fitted, calibrated, shares, labels, weights):  # under jit there is no site to remember
-        if groups is not None:
-            raise ValueError("Under jit, give weights of one over each patient's number of rows in place of groups.")
-        adaptation = reference_of(fitted).adapt(calibrated, shares=shares, labels=labels, weights=weights)
-        return dataclasses.replace(bare, adaptation=adaptation, mean_probs=None)  # type: ignore[type-var]
-    calibrated = np.asarray(calibrated)
-    site = Cases.of(calibrated, calibrated.argmax(axis=1) if labels is None else labels, groups, weights)
-    bare = bare._recording("updated", None if labels is None else site)
-    if labels is not None and (site.units < _FEW_LABELS or np.ptp(site.labels) == 0):
-        warn(f"Under {_FEW_LABELS} labelled cases, or those of one class alone, say little. Label 50 random ones.")
-    if labels is not None and shares is not None:
+def without_a_site(fitted: Fitted) -> Fitted:
+    """Without its decisions, whose promises were for the old site, and without what an earlier adaptation left."""
+    bare = fitted._with_decisions([])._recording("updated", None)
+    return dataclasses.replace(bare, site_reference=None, mean_probs=None)  # type: ignore[type-var]
+
+
+def adapted_to_shares(fitted: Fitted, shares: ArrayLike) -> Fitted:
+    """For a new site of which nothing else is known."""
+    adaptation = reference_of(fitted).adapt(None, shares=shares)
+    return dataclasses.replace(without_a_site(fitted), adaptation=adaptation, mean_probs=shares, baseline_units=0)  # type: ignore[type-var]
+
+
+def adapted(fitted: Fitted, site: Cases, *, is_labelled: bool, shares: Any, seed: int) -> Fitted:
+    """For a new site, from the calibrator's output there. Without true labels, `site` has the predicted ones."""
+    bare = without_a_site(fitted)._recording("updated", site if is_labelled else None)
+    reference: Any = reference_of(fitted) if not is_labelled or shares is not None else None
+    if is_labelled and shares is not None:
         site = _weighted_to(as_stated_shares(shares, reference.num_classes), site, fitted)
+    if is_labelled:
+        _check_labels(site, fitted)
     # Each patient counts once.
     counts = weights_as_evidence(site.weights) / np.bincount(site.codes)[site.codes].astype(np.float32)
-    if labels is None and (shares is None or isinstance(shares, str)):
+    if not is_labelled and (shares is None or isinstance(shares, str)):
         # The test of shift takes rows as independent whatever their weights, so it gets one of each patient's.
         order = np.random.default_rng(seed).permutation(len(counts))
         chosen = np.isin(np.arange(len(counts)), order[np.unique(site.codes[order], return_index=True)[1]])
         adaptation = reference.adapt(site.logits, shares=shares, weights=weights_as_evidence(site.weights * chosen))
-    elif labels is None:
+    elif not is_labelled:
         adaptation = reference.adapt(site.logits, shares=shares, weights=counts)
     elif shares is None:
         adaptation = from_labels(site.logits, site.labels, counts)
@@ -162,6 +179,16 @@ def adapted(
             as_stated_shares(shares, reference.num_classes), site.logits, site.labels, counts, reference
         )
     return with_baseline(dataclasses.replace(bare, adaptation=adaptation), site, seed)  # type: ignore[type-var]
+
+
+def _check_labels(site: Cases, fitted: Calibrated) -> None:
+    without = either(command="--prevalence and --no-labels", python="prevalence= (for a pipeline, shares=)")
+    way_on = f"Label a random sample that holds other classes too, or leave the labels out and give {without}."
+    check_classes_vary(site, fitted._names(site.logits.shape[1]), way_on)
+    if fault := labels_missing_by_score(site):
+        raise ValueError(f"The model cannot be updated from these labels. {fault}")
+    if site.units < _FEW_LABELS:
+        warn(f"Under {_FEW_LABELS} labelled cases say little, so the update stays close to the model. Label 50.")
 
 
 def _weighted_to(shares: np.ndarray, site: Cases, fitted: Calibrated) -> Cases:

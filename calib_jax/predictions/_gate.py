@@ -1,0 +1,186 @@
+"""The gate's door for tables: from columns to cases, with the patients and weights that the columns show."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, softmax
+
+from calib_jax._core.groups import group_codes, standard_error
+from calib_jax._core.tables import find_name, name_key
+from calib_jax._core.words import either, option, setting
+from calib_jax.predictions._job.calibrated import Calibrated
+from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.gate import LEVEL
+from calib_jax.predictions._read.cells import as_names
+from calib_jax.predictions._types import (
+    Predictions,
+    column_text,
+    groups_of,
+    names_in,
+    numbers_in,
+    repeats_in,
+    required_labels,
+    weights_in,
+)
+
+_WEIGHT = r"(weights?|wts?|wgts?|wght|w)"
+_SAMPLING_WEIGHT = re.compile(
+    rf"(.*_)?((sampl(e|ing)|samp|survey|design|selection|inclusion|label(l?ing)?|verification|prob(ability)?|ips?|p)"
+    rf"_?{_WEIGHT}|s?ip[tcs]?w|inv(erse)?_?(prob(ability)?|propensity))(_.*)?"
+)
+_ANY_WEIGHT = re.compile(rf"(.*_)?{_WEIGHT}")
+_MOST_DESIGN_WEIGHTS, _ROWS_A_WEIGHT = 12, 10  # a design has few values, where people's weights have many
+
+
+class Sampling(NamedTuple):
+    """How a table's rows were drawn. The arrays are [N], for every row."""
+
+    group_column: str | None
+    groups: np.ndarray | None
+    weight_column: str | None
+    weights: np.ndarray | None
+    notes: tuple[str, ...]  # what was settled without being asked
+
+
+def cases_of(
+    predictions: Predictions,
+    model: Calibrated | None = None,
+    *,
+    group: str | None = None,
+    weight_column: str | None = None,
+    coverage_by: str | None = None,
+) -> Cases:
+    """The rows that have a label and a weight above 0. Their `.rows` are their positions in `predictions`."""
+    labels, sampling = required_labels(predictions), sampling_of(predictions, model, group, weight_column)
+    logits = predictions.logits if predictions._views is None else predictions._views
+    weights = np.where(labels < 0, 0, 1 if sampling.weights is None else sampling.weights)
+    if not weights.any():
+        raise ValueError(f"{predictions._origin} has no row with a label and a weight above 0.")
+    strata = strata_for(model, predictions) if coverage_by is None else strata_in(predictions, coverage_by, {})
+    others = predictions.logits[..., labels < 0, :], predictions.unlabelled_logits
+    unlabelled = np.concatenate([x for x in others if x is not None], axis=-2)
+    return dataclasses.replace(
+        Cases.of(logits, np.maximum(labels, 0), sampling.groups, weights, strata),
+        unlabelled=unlabelled if unlabelled.size else None,
+        group_column=sampling.group_column,
+        weight_column=sampling.weight_column,
+        notes=sampling.notes,
+        looks=predictions._looks,
+    )
+
+
+def sampling_of(
+    predictions: Predictions, model: Calibrated | None, group: str | None, weight_column: str | None
+) -> Sampling:
+    """The columns that are named, or else those that the model was fitted with, or else those that the table shows."""
+    group = group or _carried_over(model and model.fitted_on and model.fitted_on.group_column, predictions)
+    weight_column = weight_column or carried_weight_column(model, predictions)
+    groups, notes = groups_of(predictions, group), []
+    if group is None and (repeats := repeats_in(predictions)):
+        group, groups = repeats[0], _groups_with_blanks(predictions, repeats[0])
+        notes.append(
+            f"The {len(groups):,} rows have only {repeats[1]:,} values of {group!r}, so they are grouped by it: rows "
+            f"that share a value count as one piece of evidence. To group by another column, pass {option('group')}."
+        )
+    if weight_column is None:
+        _check_no_weights_are_ignored(predictions, groups)
+    return Sampling(group, groups, weight_column, _weights(predictions, weight_column), tuple(notes))
+
+
+def codes_for_drift(model: Calibrated, predictions: Predictions) -> np.ndarray | None:
+    """The patients of rows that are only to be decided. A row without an id must not stop that."""
+    group = _carried_over(model.fitted_on and model.fitted_on.group_column, predictions)
+    group = group or next(iter(repeats_in(predictions) or ()), None)
+    return None if group is None else np.unique(_groups_with_blanks(predictions, str(group)), return_inverse=True)[1]
+
+
+def carried_weight_column(model: Calibrated | None, predictions: Predictions) -> str | None:
+    return _carried_over(model and model.fitted_on and model.fitted_on.weight_column, predictions)
+
+
+def _carried_over(column: str | None, predictions: Predictions) -> str | None:
+    return column if column and find_name(column, list(predictions.columns)) is not None else None
+
+
+def _groups_with_blanks(predictions: Predictions, column: str) -> np.ndarray:
+    """A row without an id is a group of its own."""
+    names = as_names(column_text(predictions, column))
+    blank = np.flatnonzero(names == "")
+    names = names.astype(object)
+    names[blank] = [f" row {row + 1}" for row in blank]  # no id starts with a space
+    return names.astype(str)
+
+
+def _weights(predictions: Predictions, column: str | None) -> np.ndarray | None:
+    """A row without a label needs no weight, and gets 1 if it has none."""
+    if column is None or predictions.labels is None or (predictions.labels >= 0).all():
+        return weights_in(predictions, column)
+    cells = column_text(predictions, column)
+    cells = np.where((predictions.labels < 0) & (as_names(cells) == ""), "1", cells)
+    return weights_in(dataclasses.replace(predictions, columns={column: cells}), column)
+
+
+def _check_no_weights_are_ignored(predictions: Predictions, groups: np.ndarray | None) -> None:
+    """Stop at a column of sampling weights that would move the classes' shares or the scores."""
+    for column in predictions.columns:
+        key = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column))
+        is_named_so = bool(_SAMPLING_WEIGHT.fullmatch(key))
+        if not is_named_so and not _ANY_WEIGHT.fullmatch(key):
+            continue
+        try:
+            weights = numbers_in(predictions, column)
+        except ValueError:  # such as "70 kg"
+            continue
+        rows = np.isfinite(weights) & (weights >= 0) & (True if predictions.labels is None else predictions.labels >= 0)
+        values = len(np.unique(weights[rows]))
+        is_a_design = values <= min(_MOST_DESIGN_WEIGHTS, rows.sum() / _ROWS_A_WEIGHT)
+        if values > 1 and (is_named_so or is_a_design) and _would_matter(predictions, groups, weights, rows):
+            raise ValueError(
+                f"{predictions._origin}, column {column!r} looks like sampling weights, and the cases with high ones "
+                "differ from the others, so every figure would be wrong without them. "
+                f"Pass {setting(weight_column=column)}{either(command='', python=' (to a pipeline, weights=)')}. "
+                "If the column holds something else, rename it."
+            )
+
+
+def _would_matter(predictions: Predictions, groups: np.ndarray | None, weights: np.ndarray, rows: np.ndarray) -> bool:
+    """Whether the weights are clearly correlated with a class, its score or the confidence."""
+    probs = softmax(predictions.logits.reshape(-1, *predictions.logits.shape[-2:])[0, rows].astype(float), axis=1)
+    features = [probs.max(axis=1), probs[:, -1]]
+    if predictions.labels is not None:
+        labels = predictions.labels[rows]
+        means = np.bincount(labels, weights[rows]) / np.maximum(np.bincount(labels), 1)
+        features.append(labels == np.argmax(np.abs(means - weights[rows].mean()) * np.sqrt(np.bincount(labels))))
+    codes, excess = np.asarray(group_codes(groups, len(rows)))[rows], weights[rows] - weights[rows].mean()
+    clear = -ndtri(LEVEL / (2 * (2 + probs.shape[1]) * predictions._looks))
+
+    def is_correlated(feature: np.ndarray) -> bool:
+        products = excess * (feature - feature.mean())
+        by_chance = max(standard_error(products, codes), excess.std() * feature.std() / np.sqrt(len(excess)))
+        return bool(abs(products.mean()) > clear * by_chance > 0)
+
+    return any(map(is_correlated, features))
+
+
+def strata_for(model: Calibrated | None, predictions: Predictions) -> np.ndarray | None:
+    """Each row's stratum as the model's sets spell it, if it was fitted with `coverage_by`."""
+    if model is None or not model.coverage_by:
+        return None
+    known = {name.casefold(): name for each in model._promising for name in each._strata}
+    if not known:
+        return None
+    if _carried_over(model.coverage_by, predictions) is None:
+        raise ValueError(
+            f"The model's sets keep their promise within each value of {model.coverage_by!r}, but "
+            f"{predictions._origin} has no such column. Add it."
+        )
+    return strata_in(predictions, model.coverage_by, known)
+
+
+def strata_in(predictions: Predictions, column: str, known: Mapping[str, str]) -> np.ndarray:
+    """`known` maps names in lower case to the spellings that are to be used."""
+    names, name = np.unique(names_in(predictions, column), return_inverse=True)
+    return np.array([known.get(each.casefold(), each) for each in names.tolist()])[name]
