@@ -60,7 +60,9 @@ def digits(seed: int) -> Setup:
     everything = data.ImageSet(np.stack(images)[..., None], source.target, tuple("0123456789"))
     train, validation, certifying, test = data.split(everything, (60, _HELD_OUT, 400, 837), seed=seed)
     policy = augment.HeklerPolicy(flip_prob=0.0)  # a mirrored digit is not that digit
-    return Setup(train, validation, certifying, test, training.Recipe(augment=policy), max_risk=0.05, severity=1)
+    return Setup(
+        train, validation, certifying, test, training.Recipe(augment=policy, mixup=1.0), max_risk=0.05, severity=1
+    )
 
 
 def from_folder(folder: Path, seed: int) -> Setup:
@@ -75,7 +77,7 @@ def from_folder(folder: Path, seed: int) -> Setup:
     train, validation = data.split(chosen, (950, _HELD_OUT), seed=seed)
     share = min(_HELD_OUT / len(unseen), 1 / 3)
     certifying, test = data.split(unseen, (share, 1 - share), seed=seed)
-    recipe = training.Recipe(augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4))
+    recipe = training.Recipe(augment=augment.RahamanPolicy(pad=4, cutout=test.images.shape[1] // 4), mixup=1.0)
     return Setup(train, validation, certifying, test, recipe, max_risk=0.25, severity=3)
 
 

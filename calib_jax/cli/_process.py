@@ -16,6 +16,7 @@ _CACHE_BYTES = 256 * 1024**2
 def quick_start() -> Iterator[None]:
     # Importing and tracing make many lasting objects, which the collector would otherwise walk again and again.
     gc.set_threshold(200_000)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes 75% of a GPU at its start
     import jax
 
     # XLA's earlier code generator compiles our many small kernels a third sooner. An unknown flag ends the process.
