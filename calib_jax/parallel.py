@@ -1,6 +1,7 @@
 """Running ensemble members on one device or many."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from calib_jax._core.backend import by_backend, runs_on_cpu, sharing_traces
+from calib_jax._core.batches import indexable
+from calib_jax._core.calling import as_arrays, as_function, in_evaluation, is_linen, is_nnx, scaled
 from calib_jax._core.checks import is_concrete
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
@@ -21,6 +24,9 @@ def make_mesh(num_members: int = 1, *, devices: Sequence[Any] | None = None) -> 
     """A mesh with the axes "members" and "batch" over `devices`, by default all of every host.
 
     Members never communicate, so they get as many devices as they can fill; the rest split batches.
+
+    Returns:
+        The mesh, for `training.train_ensemble`, `ensemble_predictor` and `tta.view_logits`.
     """
     if num_members < 1:
         raise ValueError(f"num_members must be at least 1, got {num_members}.")
@@ -30,29 +36,37 @@ def make_mesh(num_members: int = 1, *, devices: Sequence[Any] | None = None) -> 
 
 
 def ensemble_predictor(
-    apply: Callable[[Any, jax.Array], Any],
-    params: Any,
+    apply: Callable[..., Any],
+    params: Any = None,
     *,
     strategy: Strategy | None = None,
     mesh: Mesh | None = None,
     members_at_once: int | None = None,
 ) -> Callable[[Any], jax.Array]:
-    """A compiled `predict(images) -> [K, N, C]` for K members stacked on the leading axis of `params`.
+    """Compile the prediction of K members that are stacked on a leading axis.
+
+    Modules run in evaluation mode, and are not changed. As in training, an array of uint8 images [N, H, W, channels]
+    becomes floats in [0, 1], and any other array or pytree of rows stays as it is.
 
     Args:
-        apply: `apply(params, images) -> [N, C]` for one member, such as a Linen module's `apply`. As under
-            `jax.jit`, a predictor keeps what `apply` read at its first call: after a change, make a new one.
-        params: a pytree whose every leaf has a leading axis of size K.
+        apply: a Linen module or its `apply`, an NNX module with the members stacked in it, or a function
+            `apply(params, inputs) -> [N, C]` for one member. As under `jax.jit`, a predictor keeps what `apply`
+            read at its first call: after a change, make a new one.
+        params: a pytree whose every leaf has a leading axis of size K. An NNX module needs none.
         strategy: "vmap" runs members together and "loop" in turn, with equal results. The default is
             "loop" on CPU and "vmap" on accelerators.
         mesh: spreads members and images over devices. Neither count has to divide the mesh.
         members_at_once: how many run together on each device, when all would not fit in memory. Overrides `strategy`.
+
+    Returns:
+        `predict(inputs)`, which gives logits [K, N, C].
 
     Examples:
         >>> predict = cj.parallel.ensemble_predictor(lambda w, x: x @ w, jnp.ones((3, 4, 2)))
         >>> predict(jnp.ones((5, 4))).shape
         (3, 5, 2)
     """
+    apply, params = _as_member_function(apply, params)
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
     if len(sizes) != 1 or sizes <= {(), (0,)}:
         raise ValueError(
@@ -61,13 +75,14 @@ def ensemble_predictor(
         )
     (num_members,) = sizes.pop()
     mesh = resolve_mesh(mesh)
+    params = jax.tree.map(indexable, params)
     if mesh is not None:
         params = jax.tree.map(lambda x: _pad(x, mesh.shape[MEMBERS]), params)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
         params = place(params, mesh, MEMBERS)
     placed = mesh, jax.tree.leaves(params)[0]
     # Both choices share its trace. The lambda keeps `jit` from finding an earlier predictor's.
-    member = sharing_traces(lambda params, images: apply(params, images))
+    member = sharing_traces(lambda params, images: apply(params, scaled(images)))
 
     def members(*, on_cpu: bool) -> Callable[[Any, Any], jax.Array]:
         at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=on_cpu)
@@ -79,7 +94,7 @@ def ensemble_predictor(
 
     def predict(images: Any) -> jax.Array:
         # Tracing a network takes too long to repeat for every batch, or to do for both choices without need.
-        leaves, structure = jax.tree.flatten(images)
+        leaves, structure = jax.tree.flatten(images := as_arrays(images))
         is_eager, on_cpu = is_concrete(leaves), runs_on_cpu(leaves, placed)
         if (kind := (structure, is_eager, on_cpu, *map(jax.typeof, leaves))) not in programs:
             function = cpu if on_cpu else accelerator
@@ -89,6 +104,15 @@ def ensemble_predictor(
         return programs[kind](params, images)
 
     return predict
+
+
+def _as_member_function(apply: Any, params: Any) -> tuple[Callable[[Any, Any], Any], Any]:
+    if is_nnx(apply) and params is None:
+        return lambda member, inputs: as_function(member)(inputs), in_evaluation(apply)
+    model = apply.__self__ if inspect.ismethod(apply) and apply.__name__ == "apply" else apply
+    if is_linen(model):
+        return lambda variables, inputs: as_function(model, variables)(inputs), params
+    return apply, in_evaluation(params)
 
 
 def _pad(x: Any, multiple: int) -> Any:
@@ -114,6 +138,6 @@ def _predict(
         in_specs=(PartitionSpec(MEMBERS), PartitionSpec(BATCH)),
         out_specs=PartitionSpec(MEMBERS, BATCH),
         check_vma=False,
-    )(params, _pad(images, mesh.shape[BATCH]))
+    )(params, jax.tree.map(lambda x: _pad(x, mesh.shape[BATCH]), images))
     whole = NamedSharding(mesh, PartitionSpec())
-    return jax.lax.with_sharding_constraint(logits[:num_members, : images.shape[0]], whole)
+    return jax.lax.with_sharding_constraint(logits[:num_members, : jax.tree.leaves(images)[0].shape[0]], whole)

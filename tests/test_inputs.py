@@ -41,7 +41,7 @@ def test_any_rows_go_to_the_model_in_batches_and_without_views(kind):
         return output
 
     pipeline = fit(predict, inputs, LABELS)
-    assert sizes == [50, 50, 20] and pipeline.views == ()
+    assert sizes[-3:] == [50, 50, 20] and max(sizes) == 50 and pipeline.views == ()
     assert_allclose(pipeline(predict, inputs), cj.calibrators.fit_temperature(LOGITS, LABELS)(LOGITS), atol=1e-5)
 
 
@@ -152,19 +152,65 @@ def test_random_views_of_normalised_tensors_keep_their_scale(module, tensor):
     )
 
 
+def rows_of(torch):
+    return torch.utils.data.TensorDataset(torch.from_numpy(LOGITS), torch.from_numpy(LABELS))
+
+
 @pytest.mark.slow
-def test_a_sampler_keeps_its_labels_and_takes_no_others(torch, module, tensor):
-    dataset = torch.utils.data.TensorDataset(tensor, torch.from_numpy(CLASSES))
-    loader = torch.utils.data.DataLoader(dataset, 50, sampler=torch.utils.data.SubsetRandomSampler(range(240)))
-    pipeline = fit(module, loader, views=())
-    assert_allclose(
-        pipeline.calibrator.temperature, fit(on_images, IMAGES, CLASSES, views=()).calibrator.temperature, 1e-3
-    )
-    for options in ({"labels": CLASSES}, {"groups": np.arange(240)}):
+def test_a_loader_keeps_its_class_and_no_sampler_scrambles_its_rows(torch):
+    data, pipeline = torch.utils.data, fit(None, LOGITS, LABELS)
+    order = np.random.default_rng(0).permutation(120).tolist()
+
+    class Doubling(data.DataLoader):
+        def __iter__(self):
+            return ((2 * x, y) for x, y in super().__iter__())
+
+    for options in (
+        {"batch_size": 50, "shuffle": True, "drop_last": True},
+        {"batch_size": 50, "drop_last": True},
+        {"batch_size": 50, "sampler": data.SubsetRandomSampler(order)},
+        {"batch_sampler": [order[:50], order[50:100], order[100:]]},
+        {"batch_size": None, "sampler": data.BatchSampler(data.RandomSampler(order), 50, True)},
+    ):
+        loader = Doubling(rows_of(torch), **options)
+        before = dict(vars(loader))
+        assert_allclose(pipeline(lambda x: x / 2, loader), pipeline(None, LOGITS), atol=1e-5)
+        assert vars(loader) == before
+    part = data.DataLoader(rows_of(torch), 50, sampler=data.SubsetRandomSampler(range(50, 100)))
+    assert_allclose(pipeline(lambda x: x, part), pipeline(None, LOGITS)[50:100], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sampler_that_repeats_or_picks_cases_stops(torch):
+    data, balancing = torch.utils.data, 1 / np.bincount(LABELS)[LABELS]
+    for sampler in (
+        data.WeightedRandomSampler(balancing, 120),
+        data.WeightedRandomSampler(balancing, 60, replacement=False),
+        data.RandomSampler(range(120), replacement=True),
+        [*range(120), 3],
+    ):
+        loader = data.DataLoader(rows_of(torch), 50, sampler=sampler)
+        with pytest.raises(ValueError, match=r"repeats cases.*DataLoader\(loader.dataset"):
+            fit(lambda x: x, loader)
+    advised = fit(lambda x: x, data.DataLoader(loader.dataset, batch_size=64))
+    assert_allclose(advised.calibrator.temperature, fit(None, LOGITS, LABELS).calibrator.temperature, 1e-5)
+
+
+@pytest.mark.slow
+def test_rows_in_an_unknown_order_take_no_separate_labels(torch):
+    data = torch.utils.data
+    part = data.DataLoader(rows_of(torch), 50, sampler=data.SubsetRandomSampler(range(119, 0, -1)))
+    assert fit(lambda x: x, part).num_images == 119
+    for options in ({"labels": LABELS[1:]}, {"groups": np.arange(119)}):
         with pytest.raises(ValueError, match="order of its own"):
-            fit(module, loader, **options)
-    with pytest.warns(cj.CalibrationWarning, match="order of its own"):
-        pipeline(module, loader)
+            fit(lambda x: x, part, **options)
+
+    class Wrapping(data.DataLoader):
+        def __iter__(self):
+            return iter(data.DataLoader(self.dataset, 50, shuffle=True))
+
+    with pytest.raises(ValueError, match="cannot be put in the order"):
+        fit(lambda x: x, Wrapping(rows_of(torch), 50, shuffle=True), LABELS)
 
 
 @pytest.mark.slow

@@ -142,6 +142,18 @@ def test_dense_views_of_a_local_model_come_back_unchanged(segment, views):
     assert_allclose(logits, np.stack([segment(IMAGES)] * (1 + len(views))), atol=1e-6)
 
 
+@pytest.mark.parametrize("classes", [3, 8], ids=["told by the shape", "as many classes as columns"])
+def test_dense_logits_with_their_classes_first_are_refused(classes):
+    def segment(images):
+        return np.einsum("bhwi,ic->bchw", images, np.random.default_rng(0).normal(size=(3, classes)))
+
+    options = {"views": cj.augment.symmetries()[4:5], "dense": True, "batch_size": 8}
+    with pytest.raises(ValueError, match=r"classes first. Return jnp.moveaxis\(logits, -3, -1\)"):
+        view_logits(KEY, segment, IMAGES, **options)
+    logits = view_logits(KEY, lambda x: jnp.moveaxis(segment(x), -3, -1), IMAGES, **options)
+    assert_allclose(logits[1], logits[0], atol=1e-5)
+
+
 @pytest.mark.slow
 def test_dense_warps_are_undone():
     ramps = np.float32(np.stack(np.mgrid[:24, :32], axis=-1) / 32)[None].repeat(3, axis=0)

@@ -54,6 +54,13 @@ def on_meshes(out, shapes):
         variables = train(mesh=mesh, strategy=strategy, checkpoint_dir=f"{out}/{members}")
         results[f"{dict(mesh.shape)}"] = logits(variables, mesh=mesh, strategy=strategy)
 
+    # The weights may lie spread over the devices of all processes.
+    layout = jax.NamedSharding(cj.parallel.make_mesh(2), jax.P("members"))
+    pair = jax.tree.map(lambda x: np.asarray(x[:2]), variables)
+    spread = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, layout, x.__getitem__), pair)
+    for options in ({}, {"mesh": mesh}):
+        np.testing.assert_allclose(logits(spread, **options), results[f"{dict(mesh.shape)}"][:, :2], atol=1e-4)
+
     def totals(z, y, w):
         return cj.metrics.Totals.empty(3).update(z, y, weights=w).merge_across(mesh.axis_names)
 

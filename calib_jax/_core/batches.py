@@ -77,8 +77,7 @@ def in_batches(
     batches = np.minimum(np.arange(round_up(count, batch_size)), count - 1).reshape(-1, batch_size)
     if traced or isinstance(images, jax.core.Tracer):
         return _in_a_loop(function, jnp.asarray(images), batches, axis, mesh)
-    if isinstance(images, jax.Array) and jax.typeof(images).sharding.mesh.explicit_axes:
-        images = to_host(images)  # which can be indexed
+    images = indexable(images)
 
     def read(rows: np.ndarray) -> tuple[Any, np.ndarray]:
         return images[rows], rows
@@ -92,6 +91,13 @@ def in_batches(
 
     with progress_bar("Predicting", len(batches), progress) as bar:
         return joined(results(bar), axis, count)
+
+
+def indexable(x: Any) -> Any:
+    """An array on explicit mesh axes, or one that other processes hold a part of, comes to the host."""
+    if not isinstance(x, jax.Array) or not is_concrete(x):
+        return x
+    return to_host(x) if jax.typeof(x).sharding.mesh.explicit_axes or not x.is_fully_addressable else x
 
 
 def _first(count: int, results: Any, axis: int) -> Any:

@@ -68,7 +68,9 @@ def is_key(x: Any) -> bool:
 def to_host(tree: Any) -> Any:
     """Whole NumPy arrays in every process. With several hosts, all must call this together."""
 
-    def fetch(x: Any) -> np.ndarray:
+    def fetch(x: Any) -> Any:
+        if is_key(x):
+            return jax.random.wrap_key_data(fetch(jax.random.key_data(x)), impl=jax.random.key_impl(x))
         if isinstance(x, jax.Array) and not x.is_fully_addressable:
             from jax.experimental import multihost_utils
 

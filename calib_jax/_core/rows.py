@@ -1,16 +1,25 @@
 """Rows of any kind in batches: arrays, tensors, DataFrames, lists, pytrees of those, and loaders."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from calib_jax._core.tensors import without_tensor
+from calib_jax._core.calling import logits_in  # noqa: F401
+from calib_jax._core.checks import check_count, is_concrete
+from calib_jax._core.tensors import is_from, without_tensor
 
 _LABEL_KEYS = ("labels", "label")
 _WHAT_TO_PASS = (
     "Pass an array, a tensor, a DataFrame, a list with one item a case, a dict or tuple of those, or a DataLoader."
+)
+_PLAIN_LOADER = (
+    "Pass a loader without a sampler, such as DataLoader(loader.dataset, batch_size=64), so that each case counts "
+    "once. For a part of a data set, use torch.utils.data.Subset."
 )
 
 
@@ -19,9 +28,51 @@ class Batch(NamedTuple):
     labels: np.ndarray | None = None
 
 
-def is_stream(inputs: Any) -> bool:
-    """Whether it comes in batches of its own, as a DataLoader or a generator does."""
-    return isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__") and not isinstance(inputs, set)
+class Batches:
+    """Any inputs in batches. Arrays and loaders are read again on each pass, and a generator serves once.
+
+    Attributes:
+        count: of the rows; None for a loader or a generator, which comes in batches of its own.
+        num_batches: None if it is not known.
+        is_in_order: False for a loader whose rows come in an order that its user cannot know.
+    """
+
+    def __init__(self, inputs: Any, batch_size: int) -> None:
+        check_count("batch_size", batch_size)
+        self.batch_size, self.is_in_order = batch_size, True
+        self.count: Any = None
+        self.num_batches: int | None = None
+        if is_from(inputs, "torch.utils.data", "DataLoader"):
+            inputs = _Loader(inputs)
+            self.is_in_order = inputs.is_in_order
+        if isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__") and not isinstance(inputs, set):
+            with contextlib.suppress(TypeError):
+                self.num_batches = len(inputs)  # type: ignore[arg-type]
+        else:
+            inputs = as_rows(inputs)
+            self.count = count_rows(inputs)
+            self.num_batches = -(-self.count // batch_size) if is_concrete(inputs) else 1
+        self.inputs = inputs
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.count is None:
+            batch = None
+            for batch in self.inputs:
+                yield _with_labels(batch)
+            if batch is None:
+                raise ValueError("The inputs gave no batch. A generator serves once only, so pass a new one.")
+        elif is_concrete(self.inputs):
+            for start in range(0, self.count, self.batch_size):
+                yield Batch(take(self.inputs, slice(start, start + self.batch_size)))
+        else:
+            yield Batch(self.inputs)
+
+    def check_order(self, what: str) -> None:
+        if not self.is_in_order:
+            raise ValueError(
+                f"This loader draws its rows in an order of its own, so {what} cannot be lined up with them. "
+                f"{_PLAIN_LOADER}"
+            )
 
 
 def as_rows(inputs: Any) -> Any:
@@ -51,30 +102,31 @@ def count_rows(inputs: Any) -> Any:
     return next(iter(lengths.values()))
 
 
-def sliced(inputs: Any, count: int, batch_size: int) -> Iterator[Batch]:
-    leaves, structure = jax.tree.flatten(inputs, is_leaf=_is_list)
-    by_position = [x.iloc if hasattr(x, "iloc") else x for x in leaves]
-    for start in range(0, count, batch_size):
-        yield Batch(jax.tree.unflatten(structure, [x[start : start + batch_size] for x in by_position]))
+def take(inputs: Any, rows: slice | np.ndarray) -> Any:
+    """Some of the rows, in containers of the same kind."""
+
+    def of(x: Any) -> Any:
+        if _is_list(x) and not isinstance(rows, slice):
+            return [x[row] for row in rows]
+        return (x.iloc if hasattr(x, "iloc") else x)[rows]
+
+    return map_parts(lambda _, x: of(x), inputs)
 
 
-def streamed(batches: Iterable[Any]) -> Iterator[Batch]:
-    """Each is the inputs alone, the inputs followed by their labels, or a dict with a key "labels"."""
-    for batch in batches:
-        if isinstance(batch, Mapping):
-            inputs = as_rows(batch)
-            key = next((key for key in _LABEL_KEYS if key in inputs), None)
-            yield Batch(inputs) if key is None else Batch(inputs, _as_labels(inputs.pop(key)))
-        elif isinstance(batch, list | tuple) and not isinstance(batch[0], str):
-            yield _from_parts([as_rows(part) for part in batch])
-        else:
-            yield Batch(as_rows(batch))
+def map_parts(function: Callable[[str, Any], Any], inputs: Any) -> Any:
+    """`function(name, part)` in place of each part that has one item a row."""
+    return jax.tree.map_with_path(lambda path, x: function(jax.tree_util.keystr(path), x), inputs, is_leaf=_is_list)
 
 
-def logits_in(output: Any) -> Any:
-    """What a model returned, as an array: that may be a tensor, or hold one as `logits`."""
-    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-    return without_tensor(output)
+def _with_labels(batch: Any) -> Batch:
+    """A batch is the inputs alone, the inputs followed by their labels, or a dict with a key "labels"."""
+    if isinstance(batch, Mapping):
+        inputs = as_rows(batch)
+        key = next((key for key in _LABEL_KEYS if key in inputs), None)
+        return Batch(inputs) if key is None else Batch(inputs, _as_labels(inputs.pop(key)))
+    if isinstance(batch, list | tuple) and not isinstance(batch[0], str):
+        return _from_parts([as_rows(part) for part in batch])
+    return Batch(as_rows(batch))
 
 
 def _from_parts(parts: list[Any]) -> Batch:
@@ -100,3 +152,58 @@ def _as_labels(labels: Any) -> np.ndarray:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list)
+
+
+class _Order(list):
+    """A sampler that knows whether it was used."""
+
+    was_read = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self.was_read = True
+        return super().__iter__()
+
+
+class _Loader:
+    """A copy of a DataLoader, of the same class, that gives each case once and in the order of its data set."""
+
+    def __init__(self, loader: Any) -> None:
+        from torch.utils import data
+
+        self.loader, self.orders = loader, {}
+        if isinstance(loader.dataset, data.IterableDataset):
+            self.is_in_order = loader.num_workers < 2
+            return
+        place = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        source, count = getattr(loader, place), len(loader.dataset)
+        sampler, size = (source.sampler, source.batch_size) if type(source) is data.BatchSampler else (source, None)
+        self.is_in_order = True
+        if type(sampler) is data.SequentialSampler and not (size and source.drop_last):
+            return
+        keys = sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler
+        items, again = (list(itertools.islice(keys, count + 1)) for _ in range(2))
+        first, second = (np.hstack(drawn or [[]]) for drawn in (items, again))
+        rows = np.unique(first)
+        is_fair = type(sampler) is data.RandomSampler and not sampler.replacement
+        if len(rows) < len(first) or not (is_fair or np.array_equal(rows, np.sort(second))):
+            raise ValueError(
+                f"This loader's {type(sampler).__name__} repeats cases or picks among them, which would distort the "
+                f"class shares and any promise. {_PLAIN_LOADER}"
+            )
+        self.is_in_order = len(rows) == count or (np.array_equal(rows, first) and np.array_equal(rows, second))
+        self.orders = {"sampler": _Order(rows.tolist())}
+        if size is None and items and np.ndim(items[0]):  # it makes batches in a way of its own
+            size = int(np.median([len(item) for item in items]))
+        if size:
+            self.orders[place] = _Order(rows[start : start + size].tolist() for start in range(0, len(rows), size))
+        self.loader = copy.copy(loader)
+        vars(self.loader).update(self.orders, drop_last=False, _iterator=None)  # a loader refuses setattr
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            if self.orders and not any(order.was_read for order in self.orders.values()):
+                raise ValueError(f"This loader cannot be put in the order of its data set. {_PLAIN_LOADER}")
+            yield batch

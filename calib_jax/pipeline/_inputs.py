@@ -1,6 +1,5 @@
 """From a model of any framework and its inputs, or from a cache, to logits [views, members, N, C]."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,29 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from calib_jax._core import pytorch, rows
-from calib_jax._core.backend import on_accelerator
-from calib_jax._core.batches import in_batches, joined
-from calib_jax._core.checks import as_logits, as_numbers, check_count, is_concrete
+from calib_jax._core.backend import on_accelerator, shares_device_with
+from calib_jax._core.batches import in_batches, indexable, joined
+from calib_jax._core.calling import MOST_CHANNELS, Predict, as_function, has_four_axes, is_torch, logits_in
+from calib_jax._core.checks import as_logits, as_numbers, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.images import check_images
+from calib_jax._core.mesh import to_host
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.pytorch import tensor_like
-from calib_jax._core.tensors import is_tensor, without_tensor
+from calib_jax._core.rows import Batches, count_rows
+from calib_jax._core.tensors import is_tensor, tensor_like, without_tensor
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Augment
-from calib_jax.tta._views import Predict, ViewRunner, augmented
-
-_MOST_CHANNELS = 4
-
-
-def can_have_views(batch: Any) -> bool:
-    return len(getattr(batch, "shape", ())) == 4
+from calib_jax.tta._views import ViewRunner, augmented
 
 
 def looks_like_images(batch: Any) -> bool:
     has_pixels = "float" in str(getattr(batch, "dtype", "")) or "uint8" in str(getattr(batch, "dtype", ""))
-    return can_have_views(batch) and has_pixels and min(batch.shape[1], batch.shape[3]) <= _MOST_CHANNELS
+    return has_four_axes(batch) and has_pixels and min(batch.shape[1], batch.shape[3]) <= MOST_CHANNELS
 
 
 def views_like(batch: Any, key: jax.Array, views: Mapping[int, Augment]) -> Iterator[Any]:
@@ -44,7 +38,7 @@ def views_like(batch: Any, key: jax.Array, views: Mapping[int, Augment]) -> Iter
     values = without_tensor(batch)
     xp: Any = jnp if on_accelerator(values) else np
     values = xp.asarray(values)
-    channel_axis = 3 if values.shape[3] <= _MOST_CHANNELS < values.shape[1] else 1
+    channel_axis = 3 if values.shape[3] <= MOST_CHANNELS < values.shape[1] else 1
     images = xp.moveaxis(values, channel_axis, 3).astype(np.float32)
     low = xp.minimum(images.min(axis=(1, 2), keepdims=True), 0)
     span = xp.maximum(images.max(axis=(1, 2), keepdims=True), 255 if values.dtype == np.uint8 else 1) - low
@@ -77,9 +71,9 @@ def match_of(predict: Predict | None) -> str:
 
 def are_our_images(predict: Any, inputs: Any) -> bool:
     """Whether they are taken for [N, H, W, channels], which `predict` gets as JAX's floats in [0, 1]."""
-    if is_tensor(inputs) or not can_have_views(inputs):
+    if is_tensor(inputs) or not has_four_axes(inputs):
         return False
-    return not pytorch.is_module(predict) or (inputs.dtype == np.uint8 and inputs.shape[3] <= 4)
+    return not is_torch(predict) or (inputs.dtype == np.uint8 and inputs.shape[3] <= MOST_CHANNELS)
 
 
 class Inputs:
@@ -95,71 +89,61 @@ class Inputs:
         mesh: Mesh | None = None,
         progress: bool = True,
     ) -> None:
-        check_count("batch_size", batch_size)
-        self.predict, self.batch_size, self.mesh, self.progress = predict, batch_size, mesh, progress
+        self.predict, self.mesh, self.progress = predict, mesh, progress
         self.images = inputs if not as_given and are_our_images(predict, inputs) else None
         self.labels: np.ndarray | None = None
-        self.count: Any = None  # not known for a stream
-        self.is_in_order, self.come_with_labels = True, False
+        self.look_like_images, self.come_with_labels = True, False
         if self.images is not None:
             check_images(inputs)
-            self.count, self.look_like_images = inputs.shape[0], True
-            return
-        if mesh is not None:
+        elif mesh is not None:
             raise ValueError("mesh spreads arrays of images. For other inputs, spread each batch inside predict.")
-        batches = self._batches_of(inputs)
-        if (first := next(batches, None)) is None:
-            raise ValueError("The inputs gave no batch. A generator serves once only, so pass a new one.")
-        self.batches = itertools.chain([first], batches)
-        self.look_like_images, self.come_with_labels = looks_like_images(first.inputs), first.labels is not None
+        self.batches = Batches(inputs, batch_size)
+        self.is_in_order = self.batches.is_in_order
+        if self.images is None:
+            self._rest = iter(self.batches)
+            self._first = first = next(self._rest)
+            self.look_like_images, self.come_with_labels = looks_like_images(first.inputs), first.labels is not None
 
-    def _batches_of(self, inputs: Any) -> Iterator[rows.Batch]:
-        if pytorch.is_loader(inputs):
-            inputs, self.is_in_order = pytorch.in_order(inputs)
-        if rows.is_stream(inputs):
-            self.num_batches = None
-            with contextlib.suppress(TypeError):
-                self.num_batches = len(inputs)
-            return rows.streamed(inputs)
-        inputs = rows.as_rows(inputs)
-        self.count = rows.count_rows(inputs)
-        if not is_concrete(inputs):
-            self.num_batches = 1
-            return iter([rows.Batch(inputs)])
-        self.num_batches = -(-self.count // self.batch_size)
-        return rows.sliced(inputs, self.count, self.batch_size)
+    def first_batch(self) -> Any:
+        if self.images is None:
+            return self._first.inputs
+        if not is_concrete(self.images):
+            return self.images
+        return indexable(self.images)[np.arange(min(self.batches.batch_size, self.batches.count))]
+
+    def logits_of(self, batch: Any) -> np.ndarray:
+        """[K, B, C] for another batch like the first, which reaches the model in the same way."""
+        options: dict[str, Any] = {"batch_size": count_rows(batch), "mesh": self.mesh, "progress": False}
+        return to_host(Inputs(self.predict, batch, as_given=self.images is None, **options).logits({}, 0))[0]
 
     def logits(
         self, views: Mapping[int, Augment], seed: int, tail: Tail = lambda logits, _: logits, traced: bool = False
     ) -> Array:
         """What `tail` makes of each batch, joined along the rows."""
-        key, is_module = jax.random.key(seed), pytorch.is_module(self.predict)
-        with pytorch.in_inference(self.predict) if is_module else contextlib.nullcontext(self.predict) as predict:
-            if self.images is None:
-                return joined(self._of_batches(predict, key, views, tail), axis=-2)
-            runner = ViewRunner(predict, key, views)
+        key = jax.random.key(seed)
+        if self.images is None:
+            return joined(self._of_batches(key, views, tail), axis=-2)
+        runner = ViewRunner(self.predict, key, views)
 
-            def on_batch(batch: Any, positions: Any) -> list[Any]:
-                # All images draw as image 0, so a row does not depend on its place in a set.
-                return tail([_with_members(x) for x in runner(batch, 0 * positions)], positions[0])
+        def on_batch(batch: Any, positions: Any) -> list[Any]:
+            # All images draw as image 0, so a row does not depend on its place in a set.
+            return tail([_with_members(x) for x in runner(batch, 0 * positions)], positions[0])
 
-            options: dict[str, Any] = {"batch_size": self.batch_size, "mesh": self.mesh, "progress": self.progress}
-            return in_batches(on_batch, self.images, axis=-2, traced=traced, **options)
+        options: dict[str, Any] = {"batch_size": self.batches.batch_size, "mesh": self.mesh, "progress": self.progress}
+        return in_batches(on_batch, self.images, axis=-2, traced=traced, **options)
 
-    def _of_batches(
-        self, predict: Predict, key: Array, views: Mapping[int, Augment], tail: Tail
-    ) -> Iterator[list[Any]]:
-        labels, first_row = [], 0
-        with progress_bar("Predicting", self.num_batches, self.progress) as bar:
-            for batch in self.batches:
-                count = rows.count_rows(batch.inputs)
-                if views and not can_have_views(batch.inputs):
+    def _of_batches(self, key: Array, views: Mapping[int, Augment], tail: Tail) -> Iterator[list[Any]]:
+        predict, labels, first_row = as_function(self.predict), [], 0
+        with progress_bar("Predicting", self.batches.num_batches, self.progress) as bar:
+            for batch in itertools.chain([self._first], self._rest):
+                count = count_rows(batch.inputs)
+                if views and not has_four_axes(batch.inputs):
                     raise ValueError(
                         "Views are for images, as one array or tensor of four axes, and these inputs are "
                         f"{_described(batch.inputs)}. Pass views=() to fit_pipeline, or give grey images an axis for "
                         "their one channel."
                     )
-                original = pytorch.beside(self.predict, batch.inputs) if views else batch.inputs
+                original = _beside(self.predict, batch.inputs) if views else batch.inputs
                 versions = itertools.chain([original], views_like(original, key, views) if views else ())
                 yield tail([_checked(predict(version), count) for version in versions], first_row)
                 labels += [] if batch.labels is None else [batch.labels]
@@ -168,8 +152,14 @@ class Inputs:
         self.labels = np.concatenate(labels) if labels else None
 
 
+def _beside(model: Any, batch: Any) -> Any:
+    """A tensor moved to the accelerator that a module shares with JAX, so that its views are made there."""
+    weight = next(model.parameters(), None) if is_torch(model) and is_tensor(batch) else None
+    return batch.to(weight.device) if weight is not None and shares_device_with(weight) else batch
+
+
 def _checked(output: Any, count: int) -> Any:
-    logits = as_numbers("predict's output", rows.logits_in(output))
+    logits = as_numbers("predict's output", logits_in(output))
     if logits.ndim < 2 or logits.shape[-2] != count or logits.shape[-1] < 2:
         raise ValueError(
             f"predict must return logits [{count}, C] for {count} cases, got {list(logits.shape)}. Wrap a single "
@@ -197,10 +187,7 @@ def check_lined_up(
     for name, values in ({"labels": labels} | by_row).items():
         if inputs is None or values is None:
             continue
-        if not inputs.is_in_order:
-            raise ValueError(
-                f"This loader draws its rows in an order of its own, so {name} cannot be lined up with them. "
-                "Pass a loader without a sampler; for a part of a data set, use torch.utils.data.Subset."
-            )
-        if inputs.count is not None and name != "columns" and tuple(np.shape(values)) != (inputs.count,):
-            raise ValueError(f"{name} must have shape [{inputs.count}], one for each input, got {np.shape(values)}.")
+        inputs.batches.check_order(name)
+        count = inputs.batches.count
+        if count is not None and name != "columns" and tuple(np.shape(values)) != (count,):
+            raise ValueError(f"{name} must have shape [{count}], one for each input, got {np.shape(values)}.")

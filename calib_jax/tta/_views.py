@@ -1,20 +1,23 @@
 """A model's logits on views of images. A segmenter's are warped back onto the original."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from calib_jax._core.batches import in_batches
+from calib_jax._core.calling import Predict, as_function, logits_in
 from calib_jax._core.checks import as_float, check_count, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.images import Images, Points, as_float_images, bilinear, check_images, pixel_grid
+from calib_jax._core.mesh import to_host
 from calib_jax._core.numerics import finite, is_log_of_zero
-from calib_jax._core.rows import logits_in
 from calib_jax._core.sharding import with_automatic_axes
+from calib_jax._core.tensors import without_tensor
 from calib_jax.augment import HeklerPolicy
 from calib_jax.augment._compose import carry
 from calib_jax.base import Augment
@@ -42,7 +45,6 @@ def _position(share: jax.Array, side: int) -> jax.Array:
     return jnp.where(jnp.abs(position - position.round()) < 1e-3, position.round(), position)
 
 
-Predict = Callable[[Any], Any]
 _DEFAULT_POLICY = HeklerPolicy()
 
 
@@ -60,7 +62,7 @@ def view_logits(
     views: Sequence[Augment] | None = None,
     dense: bool = False,
 ) -> jax.Array:
-    """A model's logits on each image and on T augmented views of it, as [1 + T, N, C]. View 0 is clean.
+    """A model's logits on each image and on T augmented views of it. View 0 is clean.
 
     Algorithm 1 of Hekler et al. is `calibrator(logit_pool(view_logits(...)))`. View t of image i is drawn
     from `fold_in(fold_in(key, first_index + i), t)`, so it does not depend on batches or devices.
@@ -68,7 +70,7 @@ def view_logits(
     Args:
         key: a JAX random key.
         predict: `predict(images) -> [B, C]`, called as it is, so pass a compiled function. Outside `jit`
-            it may be any NumPy callable. An ensemble that returns [K, B, C] gives [1 + T, K, N, C].
+            it may be any NumPy callable. An NNX, PyTorch or bound Linen module runs in evaluation mode.
         images: [N, H, W, channels], floats in [0, 1] or uint8, or a data set's streamed `images`.
             `predict` always receives floats in [0, 1].
         num_augmentations: T. With 0 this is plain batched prediction.
@@ -79,7 +81,10 @@ def view_logits(
         progress: show a bar on long runs.
         views: one augmentation for each view, such as `augment.symmetries()`, in place of `augment` T times.
         dense: `predict` gives [B, H, W, C], at the image's resolution or another. Each view's logits are warped
-            back, and a pixel that a view cuts off keeps its clean logits. The result is [1 + T, N, H, W, C].
+            back, and a pixel that a view cuts off keeps its clean logits.
+
+    Returns:
+        Logits [1 + T, N, C], or [1 + T, K, N, C] for an ensemble. With `dense`, H, W, C stand in place of C.
 
     Examples:
         >>> predict = lambda images: images.mean(axis=(1, 2))
@@ -88,7 +93,7 @@ def view_logits(
     """
     check_count("num_augmentations", num_augmentations, least=0)
     numbered = dict(enumerate(as_views([augment] * num_augmentations if views is None else views), 1))
-    check_images(images)
+    check_images(images := without_tensor(images))
     run = ViewRunner(predict, key, numbered, dense)
     return in_batches(
         lambda batch, rows: run(batch, first_index + rows),
@@ -111,7 +116,8 @@ class ViewRunner:
     """From a batch of images and their indices to the logits of the originals and of the views, which have numbers."""
 
     def __init__(self, predict: Predict, key: jax.Array, views: Mapping[int, Augment], dense: bool = False) -> None:
-        self.predict = lambda images: logits_in(predict(images))
+        function = as_function(predict)
+        self.predict = lambda images: logits_in(function(images))
         self.key, self.views, self.dense = key, views, dense
         self.checked = False
 
@@ -141,6 +147,26 @@ class ViewRunner:
                 f"{shape or type(logits).__name__}. Wrap a single binary logit in from_binary_logits, without its "
                 f"axis of size 1.{advice}"
             )
+        if self.dense and self._has_classes_first(logits, images):
+            raise ValueError(
+                f"With dense=True, predict must return logits [B, H, W, C], but its {shape} for images of "
+                f"{list(images.shape)} have the classes first. Return jnp.moveaxis(logits, -3, -1)."
+            )
+
+    def _has_classes_first(self, logits: Any, images: jax.Array) -> bool:
+        height, width = images.shape[1:3]
+        last, first = (
+            rows == columns or abs(rows * width - columns * height) <= max(height, width)
+            for rows, columns in (logits.shape[-3:-1], logits.shape[-2:])
+        )
+        if not (first and last and is_concrete(logits)):
+            return first and not last
+        # Either reading fits the shape. Along the true columns, the logits follow a change to one half of the image.
+        left = (np.arange(width) < width // 2).reshape(1, 1, -1, 1)
+        clean, images = to_host((finite(logits), images))
+        a, b = (abs(to_host(finite(self.predict(jnp.where(x, 1 - images, images)))) - clean) for x in (left, ~left))
+        slopes = [(np.moveaxis(a - b, axis, -1) @ np.linspace(1, -1, a.shape[axis])).mean() for axis in (-2, -1)]
+        return bool(slopes[1] > 2 * abs(slopes[0]))
 
 
 _clean = jax.jit(as_float_images)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from calib_jax._core.pytorch import in_inference
+from calib_jax._core.calling import as_function
 from calib_jax._core.rows import count_rows
 from calib_jax._core.tensors import is_tensor, without_tensor
 from calib_jax.shift._features.networks import Matched, Running, moments_of
@@ -62,14 +62,14 @@ class TorchNetwork:
         return found
 
     def logits(self, batch: Any) -> Any:
-        return _output(self.module, batch)
+        return as_function(self.module)(batch)
 
     def _watch(self, batch: Any, layers: list[str], see: Callable[[str, torch.Tensor], None]) -> None:
         with contextlib.ExitStack() as hooks, contextlib.suppress(_SeenEnoughError):
             for name in layers:
                 hook = functools.partial(lambda name, _, inputs: see(name, inputs[0]), name)
                 hooks.enter_context(self.layers[name].register_forward_pre_hook(hook))
-            _output(self.module, batch)
+            as_function(self.module)(batch)
 
 
 class MatchedModule(Matched, torch.nn.Module):
@@ -90,11 +90,6 @@ class MatchedModule(Matched, torch.nn.Module):
 
 
 def _logits(module: torch.nn.Module, batch: Any) -> torch.Tensor:
-    output = _output(module, batch)
+    output = as_function(module)(batch)
     output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
     return output.float() if output.element_size() < 4 else output
-
-
-def _output(module: torch.nn.Module, batch: Any) -> Any:
-    with in_inference(module) as predict:
-        return predict(batch)
