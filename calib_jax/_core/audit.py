@@ -215,10 +215,8 @@ def _excess(audit: Audit, promise: Promise) -> float:
 def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units, confidence: float) -> Audit:
     count, misses = cases, missed_cases = int(counted.sum()), int((counted & (missed > 0)).sum())
     if units.per_patient:
-        rate = _rate_of_patients(promise, counted, missed, units)
         count, misses = (len(np.unique(units.codes[rows])) for rows in (counted, counted & (missed > 0)))
-    else:
-        rate = rate_among(counted, missed, units.codes, units.weights)
+    rate = rate_of(promise, counted, missed, units)
     low, high = rate.interval(confidence)
     verdict = _verdict(promise, low, high)
     audit = Audit(
@@ -239,8 +237,10 @@ def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Uni
     return dataclasses.replace(audit, _sentence=_in_words(audit, promise, is_weighted, low > promise.allowed))
 
 
-def _rate_of_patients(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units) -> Rate:
-    """A patient weighs as much as the heaviest of their rows that count."""
+def rate_of(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units) -> Rate:
+    """The share that was missed, in the promise's own unit. A patient weighs as the heaviest row that counts."""
+    if not units.per_patient:
+        return rate_among(counted, missed, units.codes, units.weights)
     sizes, misses = (np.bincount(units.codes, units.weights * rows) for rows in (counted, counted * missed))
     weights = np.zeros(len(sizes))
     np.maximum.at(weights, units.codes[counted], units.weights[counted])
