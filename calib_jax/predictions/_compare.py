@@ -1,15 +1,16 @@
 """Is the new model better than the old one? Each difference has an interval from resampling the cases for both."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import log_softmax, ndtri
 
+from calib_jax._core.groups import FEWEST_UNITS
 from calib_jax._core.tables import find_name, find_names, listed, name_key
 from calib_jax._core.words import any_of, in_columns, option, percent
 from calib_jax.predictions._evaluate.entry import checked_thresholds, doubts_about, pooled_logits
-from calib_jax.predictions._evaluate.resampling import CONFIDENCE, Estimate, Sample, plain
+from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample, plain
 from calib_jax.predictions._evaluate.result import Evaluation, Origin, as_json
 from calib_jax.predictions._evaluate.risks import (
     DECISION_THRESHOLDS,
@@ -35,6 +36,7 @@ from calib_jax.predictions._types import (
 
 LABELS = {"auroc": "AUROC", "nll": "NLL", "brier": "Brier", "accuracy": "Accuracy"}
 LOWER_IS_BETTER = ("nll", "brier")
+_MOST_COPIED = 10  # of the cases, at either end
 _NO_DIFFERENCE = 1e-7  # of rounding
 _NO_CLEAR_DIFFERENCE = "These cases show no clear difference between the two models, which does not make them equal."
 
@@ -186,20 +188,37 @@ def _differences(
     with np.errstate(invalid="ignore"):  # two infinite NLLs have no difference
         samples, _ = sample.resampled(lambda weights: measure_new(weights) - measure_old(weights))
         changes = new - old
+        fewest, moves = sample.fewest(np.isin(labels, positive) if positive else labels), [None] * len(old)
+        if sample.is_weighted or fewest < MANY_UNITS:
+            moves = list(
+                np.transpose(
+                    [measure_new(x) - measure_old(x) - changes for x in _with_one_more(logits, labels, sample)]
+                )
+            )
     figures = [(name, None) for name in LABELS if positive or name != "auroc"]
     figures += [("net_benefit", level) for level in thresholds.tolist() if positive]
     prevalence, found = sample.share(np.isin(labels, positive)).estimate, []
     # The headline picks from all the figures, so it needs a difference that chance seldom gives in any of them.
-    reach = ndtri(1 - (1 - CONFIDENCE) / (2 * len(figures)))
+    reach = ndtri((1 - CONFIDENCE) / (2 * len(figures))) / ndtri((1 - CONFIDENCE) / 2)
     for i, (name, level) in enumerate(figures):
-        change = Estimate.of(changes[i], None if samples is None else samples[:, i])
+        lacks_cases = name == "auroc" and fewest < FEWEST_UNITS
+        change = sample.estimate(changes[i], None if samples is None or lacks_cases else samples[:, i], moves[i])
         verdict = _verdict(name, change)
-        is_clear = verdict in ("better", "worse") and bool(abs(changes[i]) > reach * np.nanstd(samples[:, i]))
+        nearest = min(abs(end or 0) for end in change[1:])
+        is_clear = verdict in ("better", "worse") and bool(abs(changes[i]) > reach * (abs(changes[i]) - nearest))
         label = LABELS[name] if level is None else f"Net benefit at {percent(level)}"
         of_all = None if level is None else net_benefit_of_all(prevalence, level)
         values = plain(old[i]), plain(new[i]), change.value, change[1:]
         found.append(Difference(name, label, *values, verdict, is_clear, level, of_all))
     return found
+
+
+def _with_one_more(logits: dict[str, np.ndarray], labels: np.ndarray, sample: Sample) -> Iterator[np.ndarray]:
+    """Weights with one more copy of a case, for those on which the two models differ most."""
+    old, new = (np.exp(log_softmax(x, axis=1)[np.arange(len(labels)), labels]) for x in logits.values())
+    order = np.argsort((new - old) * sample.weights / np.bincount(labels, sample.weights)[labels])
+    for row in np.unique([order[:_MOST_COPIED], order[-_MOST_COPIED:]]):
+        yield sample.weights + sample.heaviest[row] * (np.arange(len(labels)) == row)
 
 
 def _measure(

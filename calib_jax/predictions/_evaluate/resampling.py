@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from calib_jax._core.audit import Rate, rate_among
 from calib_jax._core.groups import FEWEST_UNITS, percentile_ends, resampled_weights
 from calib_jax._core.progress import progress_bar
+from calib_jax._core.weights import effective_size
 
 CONFIDENCE = 0.95
 _MANY_ROWS = 100_000
+MANY_UNITS = 50  # from which the percentiles of resamples cover as they should
 
 
 class Estimate(NamedTuple):
@@ -21,13 +24,6 @@ class Estimate(NamedTuple):
     value: float | None
     low: float | None = None
     high: float | None = None
-
-    @classmethod
-    def of(cls, value: Any, samples: np.ndarray | None) -> "Estimate":
-        """With the central interval of its resamples."""
-        if samples is None or np.isnan(samples).all():
-            return cls(plain(value))
-        return cls(plain(value), *map(plain, percentile_ends(samples, CONFIDENCE)))
 
     def side_of(self, ideal: float) -> int:
         """1 or -1 if the whole interval lies above or below `ideal`, and otherwise 0."""
@@ -60,6 +56,17 @@ class Sample(NamedTuple):
     def is_weighted(self) -> bool:
         return bool(np.ptp(self.weights) > 0)
 
+    @property
+    def heaviest(self) -> np.ndarray:
+        """For each row, what one more case or patient like it would weigh."""
+        return self.weights * len(self.codes) / self.units
+
+    def fewest(self, kinds: np.ndarray) -> int:
+        """The units that have a row of the rarest of these `kinds` [N], which are booleans or classes that occur."""
+        pairs = np.unique(kinds.astype(np.int64) * self.units + self.codes)
+        counts = np.bincount(pairs // self.units, minlength=2 * (kinds.dtype == bool))
+        return int(counts.min() if kinds.dtype == bool else counts[counts > 0].min())
+
     def take(self, rows: np.ndarray) -> "Sample":
         codes, weights = np.unique(self.codes[rows], return_inverse=True)[1], self.weights[rows]
         return self._replace(codes=codes, weights=weights / weights.mean())
@@ -82,6 +89,31 @@ class Sample(NamedTuple):
                 without_a_class += lost
                 bar.update()
         return jax.tree.map(lambda *each: np.array(each), *results), without_a_class
+
+    def stretch(self) -> float:
+        """By what Student's interval is wider than the resamples', where the units are few."""
+        count = max(effective_size(np.bincount(self.codes, self.weights)), 2)
+        upper = (1 + CONFIDENCE) / 2
+        return 1.0 if count >= MANY_UNITS else stdtrit(count - 1, upper) / ndtri(upper) * (count / (count - 1)) ** 0.5
+
+    def estimate(
+        self, value: Any, samples: np.ndarray | None, moves: Any = None, within: tuple[float, float] = (-np.inf, np.inf)
+    ) -> Estimate:
+        """A figure with the central interval of its resamples, which lies `within` what the figure can be.
+
+        No resample holds a case that the sample lacks, so percentiles are too narrow where a few cases carry a figure.
+        `moves` are what one more case of each kind would add to it. Each end then allows for the worst of those, with
+        the exponential weight that makes the interval of a share Clopper and Pearson's.
+        """
+        if samples is None or np.isnan(samples).all():
+            return Estimate(plain(value))
+        lows = highs = samples
+        if moves is not None and np.isfinite(value):
+            moves, stretched = np.asarray(moves)[np.isfinite(moves)], value + self.stretch() * (samples - value)
+            copies = np.random.default_rng(self.seed).exponential(size=len(samples))
+            lows, highs = (stretched + copies * move for move in (moves.min(initial=0), moves.max(initial=0)))
+        ends = percentile_ends(lows, CONFIDENCE)[0], percentile_ends(highs, CONFIDENCE)[1]
+        return Estimate(plain(value), *map(plain, np.clip(ends, *within)))
 
 
 def plain(value: Any) -> float | None:

@@ -11,13 +11,15 @@ from calib_jax._core.groups import FEWEST_UNITS, percentile_ends
 from calib_jax._core.guard import on_logits
 from calib_jax._core.numerics import log_odds_of
 from calib_jax.metrics._risks import CERTAIN
-from calib_jax.predictions._evaluate.resampling import CONFIDENCE, Estimate, Sample, plain
+from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample, plain
 
 _ROUNDING = 1e-6  # of float32 log-odds
 _NEWTON_STEPS, _HALVINGS = 50, 30
 _CELLS = 48  # of equal counts, as many of equal widths, and as many again of equal counts of the rarer outcome
 _FAR = 20  # log-odds beyond which cells need not be narrow
-_FEW = 5  # cases on one side of a share, below which resamples understate its noise
+_FEW = 10  # cases on one side of a share, below which resamples understate its noise
+_PLACES = np.linspace(0.05, 0.95, 7)  # among the cases' risks, where one more is tried
+_RANGES = {"auroc": (0, 1), "observed_to_expected": (0, np.inf), "brier": (0, 1)}
 _ALL_BUT_CERTAIN, _FLOOR_MATTERS = 6.9, 0.1
 # Each is the share of the first count in both.
 _SHARES = {
@@ -38,7 +40,7 @@ class Smooth(NamedTuple):
     observed: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None
     average_gap: float  # between the curve and the diagonal, over the cases
-    departs: bool  # from the diagonal, beyond chance
+    departure: float  # from the diagonal, in standard errors, where that is most
 
 
 class Curves(NamedTuple):
@@ -210,17 +212,25 @@ def odds_of(log_probs: np.ndarray, positive: tuple[int, ...]) -> np.ndarray:
 def measure_risks(odds: np.ndarray, positive: np.ndarray, sample: Sample, thresholds: np.ndarray) -> Risks:
     """`odds` are log-odds [N] in float64, and `positive` says which cases are."""
     exact = exact_tally(odds, positive, sample.weights)
-    cell_odds, count = _cells(odds, positive, thresholds)
+    cell_odds, cell = _cells(odds, positive, thresholds)
+    count = counter(cell, positive)
     counts, _ = sample.resampled(count)
     resampled = None if counts is None else Tally(cell_odds, *counts)
-    fewest = min(len(np.unique(sample.codes[side])) for side in (positive, ~positive))
+    pooled, fewest = Tally(cell_odds, *(x[None] for x in count(sample.weights))), sample.fewest(positive)
+    more = with_one_more(pooled, cell, positive, sample) if sample.is_weighted or fewest < MANY_UNITS else None
     reliable = resampled if fewest >= FEWEST_UNITS else None
     curves, overall = _curves_of(exact, reliable), exact.overall()
     estimates = {name: Estimate(plain(value[0])) for name, value in overall.items()}
     rows, observed, expected = len(odds), float(sample.weights @ positive), float(sample.weights @ expit(odds))
     if reliable is not None:
-        pooled = Tally(cell_odds, *(x[None] for x in count(sample.weights))).overall()
-        estimates = {name: _around(overall[name][0], pooled[name][0], x) for name, x in reliable.overall().items()}
+        in_cells, moved = pooled.overall(), more and more.overall()
+        for name, samples in reliable.overall().items():
+            value, centre = overall[name][0], in_cells[name][0]
+            with np.errstate(invalid="ignore"):
+                moves = moved and moved[name] - centre
+                # The resamples are moved by what pooling the cases into cells did to the estimate.
+                samples = samples + np.nan_to_num(value - centre, posinf=0, neginf=0)
+            estimates[name] = sample.estimate(value, samples, moves, _RANGES.get(name, (-np.inf, np.inf)))
     elif resampled is not None and expected > 0:
         ends = np.array(sample.share(positive).interval(CONFIDENCE)) * rows / expected
         estimates["observed_to_expected"] = Estimate(estimates["observed_to_expected"].value, *map(plain, ends))
@@ -230,8 +240,8 @@ def measure_risks(odds: np.ndarray, positive: np.ndarray, sample: Sample, thresh
         brier_of_prevalence=observed / rows * (1 - observed / rows),
         slope_with_milder_extremes=_slope_with_milder_extremes(odds, positive, sample, estimates["slope"].value),
         average_gap=curves.smooth.average_gap if curves.smooth else None,
-        curve_departs=bool(curves.smooth and curves.smooth.departs),
-        thresholds=_at_thresholds(exact, resampled, thresholds, odds, positive, sample),
+        curve_departs=bool(curves.smooth and curves.smooth.departure > _CLEAR),
+        thresholds=_at_thresholds(exact, resampled, more, thresholds, odds, positive, sample),
         _curves=curves,
     )
 
@@ -241,10 +251,10 @@ def exact_tally(odds: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> 
     return Tally(levels, *(x[None] for x in counter(level, positive)(weights)))
 
 
-def _cells(odds: np.ndarray, positive: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, Callable]:
+def _cells(odds: np.ndarray, positive: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pool the cases into narrow cells that span no threshold, so that a resample costs one pass over the rows.
 
-    Returns each cell's mean log-odds, and the `counter` of these cells.
+    Returns each cell's mean log-odds, and each row's cell.
     """
     sides = sorted((odds[side] for side in (positive, ~positive) if side.any()), key=len)
     steps = np.arange(_CELLS) / _CELLS
@@ -254,7 +264,7 @@ def _cells(odds: np.ndarray, positive: np.ndarray, thresholds: np.ndarray) -> tu
     extremes = [[side.min(), side.max()] for side in sides]
     edges = np.unique(np.concatenate([*grids, *extremes, cuts_of(thresholds)]))
     cell = np.unique(np.searchsorted(edges, odds, "right"), return_inverse=True)[1]
-    return np.bincount(cell, odds) / np.bincount(cell), counter(cell, positive)
+    return np.bincount(cell, odds) / np.bincount(cell), cell
 
 
 def counter(cell: np.ndarray, positive: np.ndarray) -> Callable[[np.ndarray], tuple[np.ndarray, ...]]:
@@ -264,12 +274,19 @@ def counter(cell: np.ndarray, positive: np.ndarray) -> Callable[[np.ndarray], tu
     return lambda weights: tuple(np.bincount(index, weights, 2 * size).reshape(2, size))
 
 
-def _around(exact: float, pooled: float, samples: np.ndarray) -> Estimate:
-    """With the resamples' interval, moved by what pooling the cases into cells did to the estimate."""
-    if not np.isfinite([exact, pooled]).all():
-        return Estimate.of(exact, samples)
-    _, low, high = Estimate.of(exact, samples + (exact - pooled))
-    return Estimate(float(exact), low and min(low, float(exact)), high and max(high, float(exact)))
+def with_one_more(tally: Tally, cell: np.ndarray, positive: np.ndarray, sample: Sample) -> Tally:
+    """A sample for each kind of case that `tally` could have had one more of: of either outcome, at several risks."""
+    heaviest = np.zeros((2, len(tally.odds)))
+    np.maximum.at(heaviest, (1 * ~positive, cell), sample.heaviest)
+    lightest = [sample.heaviest[side].min(initial=np.inf) for side in (positive, ~positive)]
+    by_outcome = heaviest.max(axis=1)
+    # Cases that were picked by their outcome weigh as that outcome does. Otherwise they weigh as others of their risk.
+    is_by_outcome = by_outcome.all() and (by_outcome[::-1] < lightest).any()
+    cells = np.unique(np.quantile(cell, _PLACES, weights=sample.weights, method="inverted_cdf"))
+    weights = by_outcome[:, None].repeat(len(cells), axis=1) if is_by_outcome else [heaviest.max(axis=0)[cells]] * 2
+    positives, negatives = (x[:, None] * (np.arange(len(tally.odds)) == cells[:, None]) for x in weights)
+    added = np.vstack([positives, 0 * negatives]), np.vstack([0 * positives, negatives])
+    return Tally(tally.odds, tally.positives + added[0], tally.negatives + added[1])
 
 
 def _slope_with_milder_extremes(
@@ -293,6 +310,7 @@ def _slope_with_milder_extremes(
 def _at_thresholds(
     exact: Tally,
     resampled: Tally | None,
+    more: Tally | None,
     thresholds: np.ndarray,
     odds: np.ndarray,
     positive: np.ndarray,
@@ -305,6 +323,7 @@ def _at_thresholds(
 
     confusion, values = exact.confusion(thresholds), measures(exact)
     samples = None if resampled is None else measures(resampled)
+    moves = None if more is None else more.net_benefit(thresholds) - values["net_benefit"]
     prevalence, found = exact.positives.sum() / exact.cases.sum(), []
     for t, threshold in enumerate(thresholds.tolist()):
         treated = odds >= cuts_of(thresholds)[t]
@@ -314,10 +333,13 @@ def _at_thresholds(
             "false_negatives": ~treated & positive,
             "true_negatives": ~treated & ~positive,
         }
-        estimates = {name: Estimate.of(x[0, t], samples[name][:, t] if samples else None) for name, x in values.items()}
+        estimates = {}
+        for name, x in values.items():
+            own = None if moves is None or name in _SHARES else moves[:, t]
+            estimates[name] = sample.estimate(x[0, t], samples[name][:, t] if samples else None, own)
         for name, (hit, miss) in _SHARES.items():
             # No resample holds a kind of case that the sample lacks, or holds too seldom for its weight.
-            is_thin = sample.is_weighted or min(kinds[hit].sum(), kinds[miss].sum()) < _FEW
+            is_thin = more is not None or min(kinds[hit].sum(), kinds[miss].sum()) < _FEW * len(odds) / sample.units
             value, low, high = estimates[name]
             if is_thin and low is not None and high is not None:
                 ends = [low, high, *sample.share(kinds[hit], kinds[hit] | kinds[miss]).interval(CONFIDENCE)]
@@ -381,12 +403,12 @@ def _smooth(exact: Tally, resampled: Tally | None) -> Smooth | None:
     at_cases, fitted = np.split(curve(exact, np.append(exact.odds, grid))[0], [len(cases)])
     gap = float(np.average(np.abs(expit(at_cases) - expit(exact.odds)), weights=cases))
     if resampled is None:
-        return Smooth(expit(grid), expit(fitted), None, gap, False)
+        return Smooth(expit(grid), expit(fitted), None, gap, 0.0)
     samples = curve(resampled, grid)
     low, high = percentile_ends(samples, 0.95)
     inner = (knots[0] <= grid) & (grid <= knots[-1])
-    departs = bool((np.abs(fitted - grid) > _CLEAR * samples.std(axis=0))[inner].any())
-    return Smooth(expit(grid), expit(fitted), (expit(low), expit(high)), gap, departs)
+    departure = float((np.abs(fitted - grid) / (samples.std(axis=0) + _ROUNDING))[inner].max(initial=0))
+    return Smooth(expit(grid), expit(fitted), (expit(low), expit(high)), gap, departure)
 
 
 def _spline(odds: np.ndarray, knots: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The metrics of the predicted class, with intervals from one set of resamples, so that changes are paired."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,13 +11,15 @@ from calib_jax._core.guard import on_labelled
 from calib_jax._core.numerics import bin_index, confidence
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_brier, row_correct, row_nll
-from calib_jax.predictions._evaluate.resampling import CONFIDENCE, Estimate, Sample
+from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample
 from calib_jax.predictions._job.top_label import wrong_and_right
 
 REPORTED = ("accuracy", "balanced_accuracy", "nll", "brier", "ece")
 REPORTED_OF_CONFIDENCE = ("accuracy", "balanced_accuracy", "confidence_nll", "confidence_brier", "ece")
 _CLEAR = 3  # standard errors from 0, beyond which a bin's gap has a known sign
 _FLOOR_DRAWS = 200
+_FEW_OF_A_KIND = 10  # units, of a class or with a mistake
+_HIGHEST = 1, 1, np.inf, 2  # of each metric but ECE
 
 
 class TopClass(NamedTuple):
@@ -87,13 +89,48 @@ def measure_top_class(sides: dict[str, RowScores], sample: Sample, num_bins: int
     if resampled is None:
         bare = {side: dict(zip(names, map(Estimate, x.tolist()), strict=True)) for side, x in values.items()}
         return TopClass(bare, floors, num_bins, 0, 0)
-    gaps = {side: _Gaps(bins, resampled[side][1] - bins) for side, (_, bins) in observed.items()}
-    metrics = {}
+    gaps = {side: _Gaps(x, sample.stretch() * (resampled[side][1] - x)) for side, (_, x) in observed.items()}
+    columns = _with_change({side: np.array([x.correct, x.nll, x.brier]) for side, x in sides.items()})
+    thin, metrics = is_thin(list(sides.values()), sample), {}
     for side, samples in _with_change({side: resampled[side][0] for side in sides}).items():
-        ends = np.transpose(percentile_ends(samples, CONFIDENCE)).tolist()
-        ends[-1] = _ece_change_ends(gaps["before"], gaps["after"]) if side == "change" else _ece_ends(gaps[side])
-        metrics[side] = {name: Estimate(float(values[side][i]), *ends[i]) for i, name in enumerate(names)}
+        moves: list[Any] = [None] * 4
+        if thin:
+            right, nll, brier = columns[side]
+            possible = (right.min(), right.max()) if side == "change" else (0, 1)
+            recalls = _moves_of_recalls(right, sides["before"].label, sample, possible)
+            moves = [
+                moves_of_a_mean(right, sample, possible),
+                recalls,
+                *(moves_of_a_mean(x, sample) for x in (nll, brier)),
+            ]
+        metrics[side] = {
+            name: sample.estimate(values[side][i], samples[:, i], moves[i], (-top if side == "change" else 0, top))
+            for i, (name, top) in enumerate(zip(names[:-1], _HIGHEST, strict=True))
+        }
+        ece = _ece_change_ends(gaps["before"], gaps["after"]) if side == "change" else _ece_ends(gaps[side])
+        metrics[side]["ece"] = Estimate(float(values[side][-1]), *ece)
     return TopClass(metrics, floors, num_bins, sample.resamples, without_a_class)
+
+
+def is_thin(sides: list[RowScores], sample: Sample) -> bool:
+    """Whether so few cases can carry a metric that its interval must allow for one more."""
+    fewest = min(sample.fewest(sides[0].label), *(sample.fewest(side.correct > 0) for side in sides))
+    return sample.is_weighted or sample.units < MANY_UNITS or fewest < _FEW_OF_A_KIND
+
+
+def moves_of_a_mean(values: np.ndarray, sample: Sample, possible: tuple[float, float] | None = None) -> np.ndarray:
+    """What one more of the heaviest cases adds to the mean of `values` [N], at either end of what is `possible`."""
+    weight, mean = sample.heaviest.max(), np.average(values, weights=sample.weights)
+    with np.errstate(invalid="ignore"):
+        return (np.array(possible or (values.min(), values.max())) - mean) * weight / (len(values) + weight)
+
+
+def _moves_of_recalls(right: np.ndarray, labels: np.ndarray, sample: Sample, possible: tuple[int, int]) -> np.ndarray:
+    labels = np.unique(labels, return_inverse=True)[1]
+    totals, weights = np.bincount(labels, sample.weights), np.zeros(labels.max() + 1)
+    np.maximum.at(weights, labels, sample.heaviest)
+    recalls = np.bincount(labels, sample.weights * right) / totals
+    return (np.array(possible)[:, None] - recalls) * weights / (totals + weights) / len(totals)
 
 
 def _with_change(sides: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

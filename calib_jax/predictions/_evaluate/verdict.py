@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from calib_jax._core.audit import Audit
 from calib_jax._core.words import any_of, isolated
@@ -15,6 +15,7 @@ from calib_jax.predictions._evaluate.risks import Risks
 ANSWERS = ("no", "unknown", "nearly", "yes")  # the worst first
 _MOST_NAMED = 6
 _GAP_THAT_MATTERS = 0.15  # of the rarer outcome's share
+_PLACES_ON_A_CURVE = 25  # the tests that its largest departure counts as
 
 
 class Finding(NamedTuple):
@@ -33,6 +34,17 @@ class _Test(NamedTuple):
     @property
     def is_a_fault(self) -> bool:
         return bool(self.estimate.side_of(1)) and not _within(self.estimate.value, self.matters)
+
+    @property
+    def luck(self) -> float:
+        """How often chance would put a fault's figure so far from 1, on either side."""
+        value, near_end = self.estimate.value, self.estimate[1 if self.estimate.side_of(1) > 0 else 2]
+        if value is None or near_end is None:
+            return 1.0
+        if value == 0 and self.scale is np.log:  # no positive case, whose chance falls exponentially with the risks
+            return 2 * 0.025 ** (1 / near_end)
+        value, near_end, ideal = self.scale([value, near_end, 1.0])
+        return 2 * float(ndtr(ndtri(0.025) * abs(value - ideal) / max(abs(value - near_end), 1e-12)))
 
 
 def verdict_of(figures: Figures, doubts: Sequence[str], doubts_when_fitted: Sequence[str]) -> list[Finding]:
@@ -106,15 +118,14 @@ def _within(value: float | None, factor: float) -> bool:
     return value is not None and 1 / factor <= value <= factor
 
 
-def _is_bent(risks: Risks) -> bool:
-    rarer = min(risks.prevalence, 1 - risks.prevalence)
-    return risks.curve_departs and (risks.average_gap or 0) > _GAP_THAT_MATTERS * rarer
-
-
-def answer_on(risks: Risks) -> str:
-    tests = _tests(risks)
-    if _is_bent(risks) or any(test.is_a_fault for test in tests):
-        return "no"
+def answer_on(risks: Risks, chance: float) -> str:
+    """One of ANSWERS, or "suspect" for a fault that matters and that sound risks would show with over that `chance`."""
+    tests, rarer = _tests(risks), min(risks.prevalence, 1 - risks.prevalence)
+    lucks = [2 * test.luck for test in tests if test.is_a_fault]
+    if risks._curves.smooth and risks.curve_departs and (risks.average_gap or 0) > _GAP_THAT_MATTERS * rarer:
+        lucks.append(_PLACES_ON_A_CURVE * 2 * ndtr(-risks._curves.smooth.departure))
+    if lucks:
+        return "no" if min(lucks) < chance else "suspect"
     if not all(_within(end, test.widest) for test in tests for end in test.estimate[1:]):
         return "unknown"
     return "nearly" if faults_of(risks) else "yes"
@@ -129,39 +140,32 @@ def faults_of(risks: Risks) -> str:
     return " and ".join(filter(None, [level, spread])) or "wrong in places" * risks.curve_departs
 
 
-def is_clearly_wrong(risks: Risks, looks: int) -> bool:
-    """Whether a fault that matters would seldom come by chance in any of so many subgroups."""
-    for estimate, _, _, scale in (x for x in _tests(risks) if x.is_a_fault and x.estimate.value is not None):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            value, near_end, ideal = scale([estimate.value, estimate[1 if estimate.side_of(1) > 0 else 2], 1.0])
-            errors = ndtri(0.975) * abs(value - ideal) / abs(value - near_end)
-        if not errors < ndtri(1 - 0.025 / (2 * looks)):  # as when nothing was observed at all
-            return True
-    return False
-
-
 def on_risks(figures: Figures) -> list[Finding]:
     """If any subgroup is wrong, the whole gets no praise."""
     if not figures.whole.risks:
         return []
     side, risks = figures.side, figures.whole.risks[figures.side]
-    answer, faults = answer_on(risks), faults_of(risks)
+    chance = (1 - figures.question.confidence) / 2  # the subgroups share the other half
+    answer, faults = answer_on(risks, chance), faults_of(risks)
     subject = f"{'calibrated ' * (side == 'after')}risks of {any_of(figures.positive)}"
     overall = {
         "yes": f"The {subject} can be trusted on cases like these.",
         "nearly": f"The {subject} are close, though slightly {faults}.",
         "no": f"The {subject} cannot be taken at face value: they are {faults}.",
         "unknown": f"These cases do not show whether the {subject} can be trusted.",
+        "suspect": f"The {subject} look {faults}, but these cases do not rule out chance.",
     }[answer]
+    answer = "unknown" if answer == "suspect" else answer
     subgroups = {
         _subgroup_called(column, part.name): part.risks[side]
         for column, part in figures.named_subgroups
         if len(figures.subgroups[column]) > 1
     }
-    suspect = {name: risks for name, risks in subgroups.items() if answer_on(risks) == "no"}
-    wrong = {name: risks for name, risks in suspect.items() if is_clearly_wrong(risks, len(subgroups))}
-    doubtful = {name: risks for name, risks in suspect.items() if name not in wrong}
-    found = [Finding(answer, overall)] if answer in ("no", "unknown") or not suspect else []
+    answers = {name: answer_on(risks, chance / len(subgroups)) for name, risks in subgroups.items()}
+    wrong, doubtful = (
+        {name: x for name, x in subgroups.items() if answers[name] == kind} for kind in ("no", "suspect")
+    )
+    found = [Finding(answer, overall)] if answer in ("no", "unknown") or not (wrong or doubtful) else []
     start = f"The {subject} are close to right on average, but" if not found else "They"
     if wrong:
         start = f"The {subject} are" if found else f"{start} are"

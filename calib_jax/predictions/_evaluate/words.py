@@ -17,7 +17,7 @@ from calib_jax.predictions._evaluate.verdict import Finding, faults_of, on_risks
 
 LABELS = {name: metric.label for name, metric in METRICS.items()}
 LABELS |= {"confidence_nll": "NLL of the confidence", "confidence_brier": "Brier of the confidence"}
-_FEW_UNITS, _MOST_AUDITS = 30, 12
+_MOST_AUDITS = 12
 Table = list[list[str]]  # with a header
 
 
@@ -137,14 +137,6 @@ def _about_intervals(top_class: TopClass, origin: Origin) -> str:
         text += (
             f" Rows are weighted by {isolated(origin.weight_column)}, which makes them worth about "
             f"{origin.effective_rows:,.0f} unweighted ones."
-        )
-        count = min(count, round(origin.effective_rows))
-    if count < _FEW_UNITS:
-        text += f" With only {count} of them, they are too narrow."
-    if lost := top_class.resamples_without_a_class:
-        text += (
-            f" {lost:,} of the {top_class.resamples:,} resamples left out a rare class, whose recall was then taken "
-            "as observed, so balanced accuracy is less certain than it looks."
         )
     return text
 
