@@ -83,6 +83,7 @@ def conformal_slack(allowed: float, units: np.ndarray) -> list[float]:
 
 
 VERDICTS = ("broken", "not shown", "met")  # the worst first
+_OPENINGS = {"broken": "Broken", "not shown": "Not shown either way", "met": "Met"}
 _OUT_OF_REACH = 1e7  # cases
 
 
@@ -156,6 +157,10 @@ class Audit:
     def __str__(self) -> str:
         return "\n".join(part._sentence for part in self.parts or [self])
 
+    @property
+    def _lacks_patients(self) -> bool:
+        return not self.counted and math.isinf(self.needed) and bool(self.name)
+
     def _as_json(self) -> dict[str, Any]:
         values = {name: value for name, value in vars(self).items() if name not in ("parts", "_sentence")}
         finite = {name: None for name in ("estimate", "promised", "needed") if not math.isfinite(values[name])}
@@ -169,6 +174,8 @@ class Units(NamedTuple):
     weights: np.ndarray
     per_patient: bool  # whether the promise is
     unnamed: bool = False  # whether it is, and nobody said who the patients are
+    in_doubt: bool = False  # whether the cases could flatter it, so that they can break it but not meet it
+    called: str = "patient"  # what a group is, such as "lesion"
 
 
 def audit_promises(
@@ -189,13 +196,13 @@ def audit_promises(
 
 
 def without_a_promise(unit: str) -> Audit:
-    sentence = "Not shown: this decision was not certified, so it refers every case and promises nothing."
+    sentence = "Not shown either way: this decision was not certified, so it refers every case and promises nothing."
     return Audit("not shown", math.nan, (0.0, 1.0), math.nan, "", 0, 0, unit, math.inf, _sentence=sentence)
 
 
 def _without_patients(promise: Promise) -> Audit:
     """Rows in place of patients would flatter a promise that any of a patient's cases can break."""
-    sentence = f"Not shown: the promised {promise}. {patients_are_needed()}"
+    sentence = f"Not shown either way: the promised {promise}. {patients_are_needed()}"
     about = {"promised": promise.level, "name": promise.name, "at_least": promise.at_least, "_sentence": sentence}
     return dataclasses.replace(without_a_promise("patient"), **about)  # type: ignore[arg-type]
 
@@ -219,6 +226,9 @@ def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Uni
     rate = rate_of(promise, counted, missed, units)
     low, high = rate.interval(confidence)
     verdict = _verdict(promise, low, high)
+    needed = _needed(promise, rate, count, confidence) if verdict == "not shown" else 0
+    if units.in_doubt and count and verdict != "broken":
+        verdict, needed = "not shown", math.inf
     audit = Audit(
         verdict=verdict,
         estimate=1 - rate.estimate if promise.at_least else rate.estimate,
@@ -231,10 +241,9 @@ def _audit(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Uni
         counted=count,
         missed=misses,
         unit="patient" if units.per_patient else "case",
-        needed=_needed(promise, rate, count, confidence) if verdict == "not shown" else 0,
+        needed=needed,
     )
-    is_weighted = len(np.unique(units.weights[units.weights > 0])) > 1
-    return dataclasses.replace(audit, _sentence=_in_words(audit, promise, is_weighted, low > promise.allowed))
+    return dataclasses.replace(audit, _sentence=_in_words(audit, promise, units, low > promise.allowed))
 
 
 def rate_of(promise: Promise, counted: np.ndarray, missed: np.ndarray, units: Units) -> Rate:
@@ -271,10 +280,12 @@ def _needed(promise: Promise, rate: Rate, count: int, confidence: float) -> floa
     return enough - count
 
 
-def _in_words(audit: Audit, promise: Promise, is_weighted: bool, clearly_short: bool) -> str:
-    opening, units = f"{audit.verdict.capitalize()}: the promised {promise}.", f"{audit.unit}s"
+def _in_words(audit: Audit, promise: Promise, rows: Units, clearly_short: bool) -> str:
+    unit = rows.called if rows.per_patient else "case"
+    opening, units = f"{_OPENINGS[audit.verdict]}: the promised {promise}.", f"{unit}s"
     if not audit.counted:
-        return f"{opening} No {audit.unit} here bears on it. It takes {audit.needed:,} that do, at the least."
+        return f"{opening} No {unit} here bears on it. It takes {audit.needed:,} that do, at the least."
+    is_weighted = np.ptp(rows.weights[rows.weights > 0]) > 0
     low, high = audit.interval
     text = (
         f"{opening} Here it is {audit.estimate:.1%}{' with the weights' * is_weighted} (interval {low:.1%} to "
@@ -282,6 +293,8 @@ def _in_words(audit: Audit, promise: Promise, is_weighted: bool, clearly_short: 
     )
     if audit.verdict != "not shown":
         return text
+    if rows.in_doubt:
+        return f"{text} These cases are in doubt, so they cannot bear it out."
     if clearly_short:
         text += " That falls short, but chance in the cases that it was fitted on could explain it."
     if math.isinf(audit.needed):

@@ -9,7 +9,7 @@ from scipy.special import log_softmax, ndtri
 from calib_jax._core.groups import FEWEST_UNITS
 from calib_jax._core.tables import find_name, find_names, listed, name_key
 from calib_jax._core.words import any_of, in_columns, option, percent
-from calib_jax.predictions._evaluate.entry import checked_thresholds, doubts_about, pooled_logits
+from calib_jax.predictions._evaluate.entry import checked_thresholds, pooled_logits
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample, plain
 from calib_jax.predictions._evaluate.result import Evaluation, Origin, as_json
 from calib_jax.predictions._evaluate.risks import (
@@ -21,17 +21,14 @@ from calib_jax.predictions._evaluate.risks import (
     odds_of,
 )
 from calib_jax.predictions._evaluate.top_class import RowScores
-from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._gate import cases_of
+from calib_jax.predictions._job.gate import faults_of
 from calib_jax.predictions._read import names
 from calib_jax.predictions._types import (
     Predictions,
     classes_named,
     column_text,
-    groups_of,
     place,
-    repeated_patients,
-    required_labels,
-    weights_in,
 )
 
 LABELS = {"auroc": "AUROC", "nll": "NLL", "brier": "Brier", "accuracy": "Accuracy"}
@@ -73,7 +70,8 @@ def compare(
         new: another's for the same cases, in any order. One of the two must have labels.
         id_column: names each case in both. The default is a column named like an id. Two sets of arrays that have
             none are taken to be in one order.
-        group: the column that names each row's patient, to resample whole patients.
+        group: the column that names each row's patient, to resample whole patients. The default is an id that
+            repeats.
         weight_column: the column that holds one over each case's chance of having been labelled.
         positive: the class whose risk AUROC, Brier and net benefit are about. Of two classes, it is the second.
         thresholds: the risks at or above which a case would be treated. The default is 5%, 10%, 20% and 50%.
@@ -91,24 +89,24 @@ def compare(
         raise ValueError("A comparison needs every class's score, and a file has the predicted class's only.")
     rows, classes = _row_order(old, new, id_column), _class_order(old, new)
     both = _with_labels_and_columns(old, new, rows, classes)
-    weights = weights_in(both, weight_column)
-    cases = Cases.of(pooled_logits(old), required_labels(both), groups_of(both, group), weights)
-    kept = slice(None) if weights is None else weights > 0
-    logits = {"old": cases.logits, "new": pooled_logits(new)[rows][:, classes][kept]}
+    cases = cases_of(both, group=group, weight_column=weight_column)
+    logits = {"old": pooled_logits(old)[cases.rows], "new": pooled_logits(new)[rows][:, classes][cases.rows]}
+    faults = faults_of(cases) or faults_of(dataclasses.replace(cases, logits=logits["new"], unlabelled=None))
+    origin = Origin.of(both, cases, faults)
     protected = classes_named(old, positive) or old.positive or (1,) * (len(classes) == 2)
     sample, cutoffs = Sample.of(cases.codes, cases.weights, seed), checked_thresholds(thresholds, protected)
-    doubts = doubts_about(both, logits["old"], cases.labels, weight_column)
-    origin = Origin.of(both, cases, group, weight_column, [*doubts, None if group else repeated_patients(both)])
     differences = _differences(logits, cases.labels, sample, protected, cutoffs)
+    if faults:
+        differences = [dataclasses.replace(each, verdict="not judged", is_clear=False) for each in differences]
     named = [old.class_names[c] for c in protected]
-    headline, table, method = _headline(differences), _table(differences), _method(origin, named)
+    headline, table, method = _headline(differences, origin), _table(differences), _method(origin, named)
     summary = as_json(origin) | {"headline": headline, "figures": as_json(differences), "positive": named}
     return Evaluation(
         summary | {"files": [str(old._origin), str(new._origin)] if old.paths and new.paths else []},
         logits,
         cases.labels,
         _verb="compare",
-        _text="\n".join([headline, *origin.doubts, "", in_columns(table), "", method]),
+        _text="\n".join([headline, *origin.doubts, *origin.cautions, "", in_columns(table), "", method]),
         _table=table,
         _findings=[headline, method],
         _notes=(*(f"Old: {note}" for note in old.notes), *(f"New: {note}" for note in new.notes)),
@@ -271,7 +269,9 @@ def _worse_and_better(rows: list[Difference]) -> str:
     return ", and ".join(f"{verdict} in {', '.join(names)}" for verdict, names in labels.items() if names)
 
 
-def _headline(rows: list[Difference]) -> str:
+def _headline(rows: list[Difference], origin: Origin) -> str:
+    if origin.doubts:
+        return "These cases cannot show which model is better."
     if all(row.verdict == "not judged" for row in rows):
         return "There are too few cases to compare the two models."
     clear = _worse_and_better([row for row in rows if row.is_clear])
@@ -290,7 +290,7 @@ def _table(rows: list[Difference]) -> list[list[str]]:
 
 
 def _method(origin: Origin, positive: list[str]) -> str:
-    units = f"{origin.units:,} groups ({origin.group})" if origin.group else "cases"
+    units = f"{origin.units:,} {origin.unit}s ({origin.group})" if origin.group else "cases"
     text = f"Both models were scored on the same {origin.rows:,} cases. Intervals resample the {units} for both."
     if positive:
         text += f" AUROC, Brier and net benefit are about the risk of {any_of(positive)}."

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from calib_jax._core.atomic import PathLike, write_text
+from calib_jax._core.atomic import PAGE, PathLike, write_text
 from calib_jax._core.words import isolated, percent, rounded_up, threshold
 from calib_jax.predictions._evaluate import words
 from calib_jax.predictions._evaluate.result import Evaluation
@@ -18,6 +18,7 @@ def write_html(path: PathLike, evaluation: Evaluation, *, title: str = "Calibrat
 
     An evaluation opens with its worst finding, and says what the model is and who the cases were. Then come the audit
     of each promise, the risks of any positive class, any sites and subgroups, and the metrics of the top class.
+    It returns nothing, and replaces no file but an HTML page.
     """
     if not isinstance(evaluation, Evaluation):
         raise TypeError(f"Pass what predictions.evaluate, compare or monitor gave, got {type(evaluation).__name__}.")
@@ -27,7 +28,7 @@ def write_html(path: PathLike, evaluation: Evaluation, *, title: str = "Calibrat
 def write_template(path: PathLike, template: str, result: Any, title: str, values: dict[str, Any]) -> None:
     values = values | {"title": title, "result": result, "summary": result.summary}
     values |= {"version": importlib.metadata.version("calib_jax"), "today": datetime.date.today().isoformat()}
-    write_text(path, _templates().get_template(template).render(values))
+    write_text(path, _templates().get_template(template).render(values), PAGE)
 
 
 def _templates() -> jinja2.Environment:

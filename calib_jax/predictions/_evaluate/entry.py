@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from calib_jax._core.checks import check_count, check_range, warn
+from calib_jax._core.checks import check_count, check_range
 from calib_jax._core.words import either, in_columns, option, setting
 from calib_jax.ensembles import mean_pool
 from calib_jax.predictions._evaluate import words
@@ -15,29 +15,23 @@ from calib_jax.predictions._evaluate.result import (
     Origin,
     about_the_model,
     as_json,
-    decisions_of,
+    knows_the_patients,
     positive_of,
     rules_in_words,
 )
-from calib_jax.predictions._evaluate.subgroups import strata_for
 from calib_jax.predictions._evaluate.verdict import verdict_of
+from calib_jax.predictions._gate import cases_of
 from calib_jax.predictions._job.calibrated import Calibrated
-from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.doubts import labels_are_predictions, labels_missing_by_score, rows_were_fitted_on
+from calib_jax.predictions._job.gate import faults_of
 from calib_jax.predictions._job.site import signs_of_drift, warn_of_drift
 from calib_jax.predictions._types import (
     Predictions,
-    carried_over,
     check_read_for,
     classes_named,
-    groups_of,
     names_in,
     numbers_in,
     place,
     remedy_for_drift,
-    repeated_patients,
-    required_labels,
-    weights_in,
 )
 from calib_jax.predictions._zeros import with_floor_of
 
@@ -66,7 +60,7 @@ def evaluate(
         predictions: labelled test predictions, from `read` or `from_arrays`. Members count as their mean pool "before".
         model: a `Model`, or a `Pipeline` without views. Without one, only "before" is given.
         group: the column that names each row's patient, to resample whole patients. The default is the one that the
-            model was fitted with.
+            model was fitted with, or else an id that repeats. A promise per patient gets no verdict without it.
         subgroup: a column to break the results down by, or several. Promises are audited in each subgroup too.
         num_bins: for ECE.
         seed: fixes the resamples: 1,000 of them, or 200 beyond 100,000 rows.
@@ -76,7 +70,7 @@ def evaluate(
         weight_column: the column that holds one over each case's chance of having been labelled. The default is the
             one that the model was fitted with, if these rows have it.
         site: the column that names each row's site, to compare the sites and give the range to expect at a new one.
-        confidence: with which the audits hold together. The figures' intervals are always of 95%.
+        confidence: with which the audits hold together, and a red verdict is no chance. Brackets stay at 95%.
 
     Returns:
         An `Evaluation` to print, or to give to `report.write_html`. Its `.summary` holds every figure.
@@ -107,15 +101,14 @@ def evaluation_of(
     if model is not None:
         check_read_for(model, predictions)
         predictions = with_floor_of(model, predictions)
-    group = group or carried_over(model, predictions, "group_column")
-    weight_column = weight_column or carried_over(model, predictions, "weight_column")
-    weights = weights_in(predictions, weight_column)
-    inputs = predictions.logits if predictions._views is None else predictions._views
-    cases = Cases.of(
-        inputs, required_labels(predictions), groups_of(predictions, group), weights, strata_for(model, predictions)
-    )
-    kept = slice(None) if weights is None else weights > 0
-    protected = classes_named(predictions, positive) or predictions.positive or positive_of(model)
+    cases = cases_of(predictions, model, group=group, weight_column=weight_column)
+    logits, calibrated, drift = {"before": pooled_logits(predictions)[cases.rows]}, None, []
+    if model is not None:
+        calibrated, logits["after"] = model._outputs(cases.logits)
+        drift = signs_of_drift(model, calibrated, logits["after"], cases)
+        warn_of_drift(model, drift, remedy_for_drift(predictions))
+    origin = Origin.of(predictions, cases, faults_of(cases, model and model.fitted_on, calibrated))
+    protected = classes_named(predictions, positive) or predictions.positive or (positive_of(model) if model else ())
     columns = [] if subgroup is None else np.ravel(subgroup).tolist()
     divisions = {name: _by_value(predictions, name) for name in [*filter(None, [site]), *columns]}
     divisions |= {name: _by_band(predictions, name, edges) for name, edges in (bands or {}).items()}
@@ -123,23 +116,17 @@ def evaluation_of(
         class_names=predictions.class_names,
         positive=protected if risks else (),
         thresholds=checked_thresholds(thresholds, protected),
-        decisions=decisions_of(model),
-        divisions={name: division._replace(codes=division.codes[kept]) for name, division in divisions.items()},
+        decisions=model._promising if model else (),
+        divisions={name: division._replace(codes=division.codes[cases.rows]) for name, division in divisions.items()},
         site=site,
         num_bins=num_bins,
         top_only=predictions.top_only,
         top_class=top_class,
         confidence=confidence,
         seed=seed,
+        patients=origin.unit if model and knows_the_patients(model, cases) else None,
+        in_doubt=bool(origin.doubts),
     )
-    logits, drift = {"before": pooled_logits(predictions)[kept]}, []
-    doubts = doubts_about(predictions, logits["before"], cases.labels, weight_column)
-    if model is not None:
-        calibrated, logits["after"] = model._outputs(cases.logits)
-        doubts.insert(0, rows_were_fitted_on(model.fitted_on, cases, calibrated))
-        drift = signs_of_drift(model, calibrated, logits["after"], cases)
-        warn_of_drift(model, drift, remedy_for_drift(predictions))
-    origin = Origin.of(predictions, cases, group, weight_column, doubts, cautions_about(predictions, model, group))
     figures = figures_of(logits, cases, question)
     evaluation = _in_words(figures, origin, model, drift, logits, cases.labels, predictions.notes)
     if divisions:
@@ -167,7 +154,7 @@ def _in_words(
     text, table, lines = words.as_text(figures, origin, verdict, drift), [], []
     if figures.top_class is not None:
         table = words.metric_table(figures.top_class)
-        lines = [words.whether_it_helped(figures.top_class, about["method"])] if model else []
+        lines = [words.whether_it_helped(figures.top_class, about["method"], origin)] if model else []
         lines += words.what_was_decided(figures)
         lines.append(words.about_the_method(figures.top_class, origin, bool(figures.whole.risks)))
         text = "\n".join([text, "", in_columns(table), *lines]).lstrip("\n")
@@ -230,23 +217,3 @@ def _by_band(predictions: Predictions, column: str, edges: Sequence[float] | Non
     inner = (f"{low:.10g} to under {high:.10g}" for low, high in itertools.pairwise(cuts))
     names = [f"under {cuts[0]:.10g}", *inner, f"{cuts[-1]:.10g} and over", ""]
     return Division(names, np.where(np.isnan(values), len(cuts) + 1, np.searchsorted(cuts, values, "right")))
-
-
-def doubts_about(
-    predictions: Predictions, logits: np.ndarray, labels: np.ndarray, weight_column: str | None
-) -> list[str | None]:
-    """Why these cases cannot show that all is well."""
-    return [
-        None if weight_column else labels_missing_by_score(predictions.logits, predictions.unlabelled_logits),
-        labels_are_predictions(logits, labels),
-    ]
-
-
-def cautions_about(predictions: Predictions, model: Calibrated | None, group: str | None) -> list[str | None]:
-    """What a reader must know about how the figures were made."""
-    cautions = [None if group else repeated_patients(predictions)]
-    if not group and any(decision._is_per_patient for decision in decisions_of(model)):
-        cautions.append("The promise is per patient, but no patients were named, so each row counts as another one.")
-        how = either(command="--group", python="group=, or give a pipeline groups=")
-        warn(f"{cautions[-1]} Name their column with {how}.")
-    return cautions

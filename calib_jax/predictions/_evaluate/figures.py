@@ -41,6 +41,8 @@ class Question(NamedTuple):
     top_class: bool  # whether to give its intervals, and the figures of each class
     confidence: float  # with which the verdicts hold together
     seed: int
+    patients: str | None = "patient"  # what a group is, or None if a promise per patient cannot be counted
+    in_doubt: bool = False  # whether the cases could flatter the model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,9 @@ def figures_of(logits: dict[str, np.ndarray], cases: Cases, question: Question) 
             if figures and decision._kind not in decided:
                 decided[decision._kind] = figures
             if looks:
-                units = Units(drawn.codes, drawn.weights, decision._is_per_patient)
+                units = Units(drawn.codes, drawn.weights, decision._is_per_patient, in_doubt=question.in_doubt)
+                if units.per_patient:
+                    units = units._replace(unnamed=question.patients is None, called=question.patients or "")
                 confidence = 1 - (1 - question.confidence) / (looks * len(judged))
                 audit = decision._audited(counted, missed, units, confidence, names)
                 audits += [(decision._kind, each) for each in audit.parts or [audit]]

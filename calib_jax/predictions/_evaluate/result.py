@@ -9,13 +9,14 @@ import numpy as np
 
 from calib_jax._core.weights import effective_size
 from calib_jax._core.words import either
-from calib_jax.base import Decision
 from calib_jax.monitoring.monitor import Monitor
 from calib_jax.predictions._cutoffs import raw_cutoffs
 from calib_jax.predictions._evaluate.resampling import Estimate
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._types import Predictions
+from calib_jax.predictions._types import Predictions, required_labels
+
+_UNITS = ("lesion", "slide", "visit", "patient", "subject", "participant")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,16 +82,10 @@ class Origin:
     cautions: list[str]  # about how the figures were made
 
     @classmethod
-    def of(
-        cls,
-        predictions: Predictions,
-        cases: Cases,
-        group: str | None,
-        weight_column: str | None,
-        doubts: Sequence[str | None],
-        cautions: Sequence[str | None] = (),
-    ) -> "Origin":
-        weightless = predictions.logits.shape[-2] - len(cases.labels)
+    def of(cls, predictions: Predictions, cases: Cases, doubts: Sequence[str]) -> "Origin":
+        unlabelled = int(np.sum(required_labels(predictions) < 0) - np.sum(cases.labels < 0))
+        weightless = predictions.logits.shape[-2] - len(cases.labels) - unlabelled
+        left_out = {"without a label": unlabelled, "with a weight of 0": weightless}
         averaged = predictions.num_members > 1 and (
             f"The scores of {predictions.num_members} models were averaged as the members of one ensemble, so no "
             "figure here is any one model's. "
@@ -102,13 +97,18 @@ class Origin:
             units=cases.units,
             members=predictions.num_members,
             scores=predictions.scores,
-            group=group,
-            weight_column=weight_column,
+            group=cases.group_column,
+            weight_column=cases.weight_column,
             effective_rows=round(float(effective_size(cases.weights)), 6),
-            left_out=predictions.left_out | ({"with a weight of 0": weightless} if weightless else {}),
-            doubts=[doubt for doubt in doubts if doubt],
-            cautions=[caution for caution in (*cautions, averaged) if caution],
+            left_out=predictions.left_out | {reason: count for reason, count in left_out.items() if count},
+            doubts=list(doubts),
+            cautions=[*cases.notes, averaged] if averaged else list(cases.notes),
         )
+
+    @property
+    def unit(self) -> str:
+        """What a group is, as far as its column's name says."""
+        return next((noun for noun in _UNITS if noun in (self.group or "").casefold()), "group")
 
 
 def as_json(figures: Any) -> Any:
@@ -124,13 +124,14 @@ def as_json(figures: Any) -> Any:
     return None if isinstance(figures, float) and not math.isfinite(figures) else figures
 
 
-def decisions_of(model: Calibrated | None) -> list[Decision]:
-    """Those that make promises. A user's `decision` may have returned anything else."""
-    return [each for each in (model.decisions if model else ()) if isinstance(each, Decision)]
+def positive_of(model: Calibrated) -> tuple[int, ...]:
+    return next(filter(None, [model.positive, *(each._positive for each in model._promising)]), ())
 
 
-def positive_of(model: Calibrated | None) -> tuple[int, ...]:
-    return next(filter(None, [model and model.positive, *(each._positive for each in decisions_of(model))]), ())
+def knows_the_patients(model: Calibrated, cases: Cases) -> bool:
+    """Whether the groups are those of a promise per patient. An id that merely repeats could be a lesion's."""
+    was_found, was_named = bool(cases.notes), bool(model.fitted_on and model.fitted_on.group_column)
+    return cases.groups is not None and not (was_found and was_named)
 
 
 def about_the_model(model: Calibrated) -> dict[str, Any]:
@@ -141,10 +142,10 @@ def about_the_model(model: Calibrated) -> dict[str, Any]:
             "fingerprint": model._fingerprint(),
             "fitted_on": None if record is None else record.as_json() | {"text": str(record)},
         },
-        "doubts_when_fitted": list(dict.fromkeys(doubt for each in decisions_of(model) for doubt in each.doubts)),
+        "doubts_when_fitted": list(dict.fromkeys(doubt for each in model._promising for doubt in each.doubts)),
     }
 
 
 def rules_in_words(model: Calibrated) -> tuple[str, ...]:
     """Each decision's rule and promise."""
-    return (*(decision.describe(model.class_names) for decision in decisions_of(model)), *raw_cutoffs(model))
+    return (*(decision.describe(model.class_names) for decision in model._promising), *raw_cutoffs(model))

@@ -219,7 +219,7 @@ def measure_risks(odds: np.ndarray, positive: np.ndarray, sample: Sample, thresh
     pooled, fewest = Tally(cell_odds, *(x[None] for x in count(sample.weights))), sample.fewest(positive)
     more = with_one_more(pooled, cell, positive, sample) if sample.is_weighted or fewest < MANY_UNITS else None
     reliable = resampled if fewest >= FEWEST_UNITS else None
-    curves, overall = _curves_of(exact, reliable), exact.overall()
+    curves, overall = _curves_of(exact, reliable, more), exact.overall()
     estimates = {name: Estimate(plain(value[0])) for name, value in overall.items()}
     rows, observed, expected = len(odds), float(sample.weights @ positive), float(sample.weights @ expit(odds))
     if reliable is not None:
@@ -282,7 +282,7 @@ def with_one_more(tally: Tally, cell: np.ndarray, positive: np.ndarray, sample: 
     by_outcome = heaviest.max(axis=1)
     # Cases that were picked by their outcome weigh as that outcome does. Otherwise they weigh as others of their risk.
     is_by_outcome = by_outcome.all() and (by_outcome[::-1] < lightest).any()
-    cells = np.unique(np.quantile(cell, _PLACES, weights=sample.weights, method="inverted_cdf"))
+    cells = np.unique([np.quantile(cell, _PLACES, weights=x, method="inverted_cdf") for x in (None, sample.weights)])
     weights = by_outcome[:, None].repeat(len(cells), axis=1) if is_by_outcome else [heaviest.max(axis=0)[cells]] * 2
     positives, negatives = (x[:, None] * (np.arange(len(tally.odds)) == cells[:, None]) for x in weights)
     added = np.vstack([positives, 0 * negatives]), np.vstack([0 * positives, negatives])
@@ -354,12 +354,12 @@ def net_benefit_of_all(prevalence: float, thresholds: Any) -> Any:
     return (prevalence - thresholds) / (1 - thresholds)
 
 
-def _curves_of(exact: Tally, resampled: Tally | None) -> Curves:
+def _curves_of(exact: Tally, resampled: Tally | None, more: Tally | None) -> Curves:
     risk, cases, positives, negatives = expit(exact.odds), exact.cases[0], exact.positives[0], exact.negatives[0]
     reach = np.quantile(risk, 0.998, weights=cases, method="inverted_cdf")
     edges = np.linspace(0, min(1.05 * reach + 1e-6, 1), 51)
     return Curves(
-        smooth=_smooth(exact, resampled),
+        smooth=_smooth(exact, resampled, more),
         tenths=_tenths(risk, cases, positives),
         histogram=np.array([np.histogram(risk, edges, weights=x)[0] for x in (positives, negatives)]),
         histogram_edges=edges,
@@ -383,7 +383,7 @@ def _roc(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     return curve[:, np.unique(kept)]
 
 
-def _smooth(exact: Tally, resampled: Tally | None) -> Smooth | None:
+def _smooth(exact: Tally, resampled: Tally | None, more: Tally | None) -> Smooth | None:
     """A logistic model of the outcome on a restricted cubic spline of the log-odds (Van Calster et al., 2016)."""
     cases, events = exact.cases[0], min(exact.positives.sum(), exact.negatives.sum())
 
@@ -405,9 +405,12 @@ def _smooth(exact: Tally, resampled: Tally | None) -> Smooth | None:
     if resampled is None:
         return Smooth(expit(grid), expit(fitted), None, gap, 0.0)
     samples = curve(resampled, grid)
-    low, high = percentile_ends(samples, 0.95)
+    moves = np.zeros_like(samples[:1]) if more is None else curve(more, grid) - fitted
+    down, up = moves.min(axis=0, initial=0), moves.max(axis=0, initial=0)
+    low, high = np.add(percentile_ends(samples, CONFIDENCE), [down, up])
+    error = samples.std(axis=0) + np.where(fitted > grid, -down, up) + _ROUNDING
     inner = (knots[0] <= grid) & (grid <= knots[-1])
-    departure = float((np.abs(fitted - grid) / (samples.std(axis=0) + _ROUNDING))[inner].max(initial=0))
+    departure = float((np.abs(fitted - grid) / error)[inner].max(initial=0))
     return Smooth(expit(grid), expit(fitted), (expit(low), expit(high)), gap, departure)
 
 

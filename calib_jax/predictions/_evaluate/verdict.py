@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from calib_jax._core.audit import Audit
+from calib_jax._core.audit import Audit, patients_are_needed
 from calib_jax._core.words import any_of, isolated
 from calib_jax.predictions._evaluate.figures import Figures
 from calib_jax.predictions._evaluate.resampling import Estimate
@@ -71,8 +71,9 @@ def _on_promises(figures: Figures) -> list[Finding]:
     ]
     in_subgroups.sort(key=lambda each: _margin(each[1]))
     broken = [(kind, audit, "") for kind, audit in figures.whole.audits if audit.verdict == "broken"] + in_subgroups
+    unit = figures.question.patients
     findings = [
-        Finding("no", f"The promise of the {_rule(kind)} is broken{where}: {_outcome(audit)}.")
+        Finding("no", f"The promise of the {_rule(kind)} is broken{where}: {_outcome(audit, unit)}.")
         for kind, audit, where in broken[:_MOST_NAMED]
     ]
     if len(broken) > _MOST_NAMED:
@@ -83,11 +84,13 @@ def _on_promises(figures: Figures) -> list[Finding]:
         worst = min(unsettled or audits, key=_margin)
         if not audits[0].name:
             findings.append(Finding("unknown", f"The {_rule(kind)} was not certified: it refers every case."))
+        elif worst._lacks_patients:
+            findings.append(Finding("unknown", f"The {_rule(kind)} gets no verdict. {patients_are_needed()}"))
         elif unsettled:
-            text = f"These cases do not show whether the {_rule(kind)} keeps its promise: {_outcome(worst)}."
+            text = f"These cases do not show whether the {_rule(kind)} keeps its promise: {_outcome(worst, unit)}."
             findings.append(Finding("unknown", text))
         elif not any(each[0] == kind for each in broken):
-            findings.append(Finding("yes", f"The {_rule(kind)} kept its promise: {_outcome(worst)}."))
+            findings.append(Finding("yes", f"The {_rule(kind)} kept its promise: {_outcome(worst, unit)}."))
     return findings
 
 
@@ -99,13 +102,13 @@ def _rule(kind: str) -> str:
     return {"triage": "triage", "referral": "referral rule", "sets": "rule for sets"}.get(kind, f"rule {kind}")
 
 
-def _outcome(audit: Audit) -> str:
+def _outcome(audit: Audit, patient: str | None) -> str:
+    unit = patient if audit.unit == "patient" else audit.unit
     if np.isnan(audit.estimate):
-        return f"no {audit.unit} here bears on its {audit.name}"
+        return f"no {unit} here bears on its {audit.name}"
     low, high = audit.interval
-    cases = f" ({audit.missed_cases:,} of {audit.counted_cases:,} cases)" * (audit.unit == "patient")
     return (
-        f"it failed {audit.missed:,} of {audit.counted:,} {audit.unit}s{cases}, so its {audit.name} is "
+        f"it failed {audit.missed:,} of {audit.counted:,} {unit}s, so its {audit.name} is "
         f"{audit.estimate:.1%} (interval {low:.1%} to {high:.1%}), where {100 * audit.promised:.6g}% was promised"
     )
 

@@ -17,6 +17,7 @@ from calib_jax.predictions._evaluate.verdict import Finding, faults_of, on_risks
 
 LABELS = {name: metric.label for name, metric in METRICS.items()}
 LABELS |= {"confidence_nll": "NLL of the confidence", "confidence_brier": "Brier of the confidence"}
+VERDICT_WORDS = {"met": "met", "not shown": "inconclusive", "broken": "broken"}
 _MOST_AUDITS = 12
 Table = list[list[str]]  # with a header
 
@@ -83,7 +84,10 @@ def site_table(figures: Figures) -> Table:
     if not figures.whole.audits:
         return table
     verdicts = (min((x.verdict for _, x in site.audits), key=VERDICTS.index) for site in figures.subgroups[column])
-    return [[*row, cell] for row, cell in zip(table, ["Promise", *verdicts, "", ""], strict=True)]
+    return [
+        [*row, cell]
+        for row, cell in zip(table, ["Promise", *(VERDICT_WORDS[x] for x in verdicts), "", ""], strict=True)
+    ]
 
 
 def about_the_sites(figures: Figures) -> str:
@@ -101,11 +105,13 @@ def about_the_sites(figures: Figures) -> str:
     return text
 
 
-def whether_it_helped(top_class: TopClass, method: str) -> str:
+def whether_it_helped(top_class: TopClass, method: str, origin: Origin) -> str:
     nll = "nll" if "nll" in top_class.metrics["change"] else "confidence_nll"
     before, after, change = (metrics[nll] for metrics in top_class.metrics.values())
     if change.low is None or change.high is None:
         verdict = "cannot be judged on so little"
+    elif origin.doubts:
+        verdict = "cannot be judged on cases that are in doubt"
     elif change.high < -1e-6:
         verdict = "helped"
     else:
@@ -129,7 +135,7 @@ def about_the_method(top_class: TopClass, origin: Origin, has_risks: bool) -> st
 
 
 def _about_intervals(top_class: TopClass, origin: Origin) -> str:
-    unit, count = f"groups ({isolated(origin.group)})" if origin.group else "rows", origin.units
+    unit, count = f"{origin.unit}s ({isolated(origin.group)})" if origin.group else "rows", origin.units
     if count < FEWEST_UNITS:
         return f"There are no intervals: they take at least {FEWEST_UNITS} {unit}, and this has {count}."
     text = f"Brackets are 95% bootstrap intervals over {unit}."
@@ -170,7 +176,10 @@ def direction(figures: Figures, origin: Origin) -> list[str]:
 
 def consequences(figures: Figures, origin: Origin) -> list[str]:
     risks = figures.whole.risks[figures.side]
-    return [_ranking(risks.auroc), *_at_thresholds(risks, any_of(figures.positive)), _advice(figures, origin)]
+    # Beside a triage, the misses at some other threshold would be taken for the triage's.
+    has_a_rule = any(each._positive and each._is_certified for each in figures.question.decisions)
+    acting = [] if has_a_rule else _at_thresholds(risks, any_of(figures.positive))
+    return [_ranking(risks.auroc), *acting, _advice(figures, origin)]
 
 
 def _ranking(auroc: Estimate) -> str:
@@ -198,6 +207,8 @@ def _at_thresholds(risks: Risks, name: str) -> list[str]:
 
 def _advice(figures: Figures, origin: Origin) -> str:
     answers = {finding.answer for finding in on_risks(figures)}
+    if origin.doubts:
+        return "Settle the doubt above before relying on these figures."
     if figures.audit_verdict == "broken":
         return "Do not rely on the rule where its promise is broken. Certify it again on labelled cases from there."
     if "no" in answers:
@@ -206,8 +217,8 @@ def _advice(figures: Figures, origin: Origin) -> str:
             f"Do not quote these risks or set thresholds on them as they are. {step} where they are wrong, and check "
             "on fresh cases."
         )
-    if origin.doubts:
-        return "Settle the doubt above before relying on these figures."
+    if "unknown" not in answers and figures.audit_verdict == "not shown":
+        return "The risks hold for cases like these, but do not take the rule's promise as confirmed."
     if "unknown" in answers:
-        return "Collect more cases before relying on them: about 200 positive and 200 negative ones."
+        return "Collect more cases before relying on them. It takes about 200 of each outcome, at the least."
     return "This holds for cases like these. Check again at each new site, and when equipment or patients change."
