@@ -1,8 +1,12 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
+from scipy import stats
+from scipy.special import expit
 
 import calib_jax as cj
 
@@ -112,5 +116,63 @@ def test_a_triage_counts_a_patient_as_missed_by_any_case():
     assert (
         "sensitivity" in cj.Monitor.start(triage).update(logits, np.ones(ROWS, int), groups=np.arange(ROWS) // 10).check
     )
-    with pytest.warns(cj.CalibrationWarning, match="per patient"):
-        assert not cj.Monitor.start(triage).update(logits, np.ones(ROWS, int)).alarm
+    with pytest.raises(ValueError, match=r"per patient.*groups="):
+        cj.Monitor.start(triage).update(logits, np.ones(ROWS, int))
+
+
+def exact_triage():
+    """Per case. It rules out exactly a tenth of the positives of `cohort`."""
+    odds = np.linspace(-12, 10, 20_001)
+    shares = np.cumsum(stats.norm.pdf(odds, -1, 2) * expit(odds))
+    fitted = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
+    triage = cj.referral.certify_triage(*fitted, positive=1, min_sensitivity=0.9)
+    return dataclasses.replace(triage, low=np.float32(odds[np.searchsorted(shares, 0.1 * shares[-1])]))
+
+
+def cohort(rng, each=1):
+    odds = rng.normal(-1, 2, ROWS // each).repeat(each)
+    return odds, np.int32(rng.random(ROWS) < expit(odds))
+
+
+def logits_of(odds):
+    return np.float32(np.stack([0 * odds, odds], axis=1))
+
+
+def test_a_missing_label_counts_as_the_one_that_suits_each_check_best():
+    rng, start = np.random.default_rng(0), cj.Monitor.start(exact_triage())
+    odds, labels = cohort(rng)
+    logits, known, ruled_out = logits_of(odds - 1), rng.random(ROWS) > 0.03, odds - 1 < exact_triage().low
+    found = start.update(logits, np.where(known, labels, -1), labelled=known)
+    for check, best in enumerate([~ruled_out, 0, 1, odds > 1, odds <= 1]):
+        filled = start.update(logits, np.int32(np.where(known, labels, best)))
+        assert found.evidence[check] == approx(float(filled.evidence[check]), rel=1e-3)
+    assert found.alarm and found.checked
+    blind = start.update(logits_of(odds), labels, labelled=np.arange(ROWS) % 2)
+    assert not blind.checked and not start.checked and str(blind).startswith("Could not check: 50%")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["negatives", "positives that were caught"])
+def test_missing_labels_raise_no_false_alarm_whatever_the_reason(lost):
+    rng, start, alarms = np.random.default_rng(0), cj.Monitor.start(exact_triage()), []
+    for _ in range(200):
+        odds, labels = cohort(rng)
+        known = ~((labels == 0 if lost == "negatives" else (labels == 1) & (odds > 0)) & (rng.random(ROWS) < 0.6))
+        alarms.append([start.update(logits_of(odds), labels, **{how: known}).alarm for how in ("labelled", "weights")])
+    kept, left_out = np.mean(alarms, axis=0)
+    assert kept <= 0.05 and left_out > 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", ["four images each", "more images of the sick"])
+def test_a_promise_per_case_stays_one_among_patients(design):
+    rng, start, alarms = np.random.default_rng(0), cj.Monitor.start(exact_triage()), []
+    for _ in range(200):
+        odds, labels = cohort(rng, 4 if design == "four images each" else 1)
+        groups = np.arange(ROWS) // 4
+        if design == "more images of the sick":  # whose positives that were caught come in fives
+            caught = (labels == 1) & (odds > float(start.decisions[0].low))
+            groups = np.where(caught, ROWS + np.cumsum(caught) // 5, np.arange(ROWS))
+        alarms.append(start.update(logits_of(odds), labels, groups=groups).alarm)
+    assert np.mean(alarms) <= 0.05
+    assert start.update(logits_of(odds - 1), labels, groups=groups).alarm

@@ -285,7 +285,7 @@ def _in_words(audit: Audit, promise: Promise, rows: Units, clearly_short: bool) 
     opening, units = f"{_OPENINGS[audit.verdict]}: the promised {promise}.", f"{unit}s"
     if not audit.counted:
         return f"{opening} No {unit} here bears on it. It takes {audit.needed:,} that do, at the least."
-    is_weighted = np.ptp(rows.weights[rows.weights > 0]) > 0
+    is_weighted = bool(np.ptp(rows.weights[rows.weights > 0]))
     low, high = audit.interval
     text = (
         f"{opening} Here it is {audit.estimate:.1%}{' with the weights' * is_weighted} (interval {low:.1%} to "
