@@ -10,7 +10,8 @@ import jax
 
 T = TypeVar("T")
 KINDS: dict[str, type] = {}
-_MODULES_WITH_KINDS = ("calibrators", "predictions", "pipeline", "multilabel")  # and those that they import
+# With those that they import. The later ones are imported only for a kind that the earlier ones lack.
+_MODULES_WITH_KINDS = ("calibrators", "predictions", "pipeline", "multilabel", "uncertainty", "posterior")
 
 
 def class_of(kind: str) -> type | None:

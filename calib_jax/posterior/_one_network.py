@@ -1,0 +1,168 @@
+"""An ensemble in one network: BatchEnsemble, and distillation."""
+
+import contextvars
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.guard import on_logits
+from calib_jax._core.types import Array, ArrayLike
+from calib_jax.ensembles import mean_pool
+
+if TYPE_CHECKING:
+    from calib_jax.training import Recipe
+
+_FIRST_SPREAD = 0.5  # of the members' factors, round 1
+
+
+@dataclasses.dataclass
+class _Pass:
+    """What a `BatchEnsemble` tells its layers, however deep they lie. Row i belongs to member i mod K."""
+
+    members: int
+    rows: int
+    layers: int = 0
+
+
+_CURRENT: contextvars.ContextVar[_Pass | None] = contextvars.ContextVar("batch_ensemble", default=None)
+
+
+class BatchEnsemble(nn.Module):
+    """K members that share a Linen network's kernels, and each scale the inputs and outputs of its layers.
+
+    It trains as one ordinary network, in which the members share out the rows of each batch. In evaluation mode,
+    calling it gives their mean probabilities as log-probabilities [B, C], and its method `members` gives them apart.
+
+    Attributes:
+        network: called as `network(inputs, train=...)`, with `BatchEnsembleDense` and `BatchEnsembleConv` among its
+            layers. Its other layers are shared.
+        num_members: K.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> class Network(nn.Module):
+        ...     @nn.compact
+        ...     def __call__(self, x, train=False):
+        ...         return cj.posterior.BatchEnsembleDense(3)(nn.relu(cj.posterior.BatchEnsembleDense(16)(x)))
+        >>> model, rows = cj.posterior.BatchEnsemble(Network(), num_members=4), jnp.ones((5, 2))
+        >>> model.apply(model.init(jax.random.key(0), rows), rows, method="members").shape
+        (4, 5, 3)
+
+    References:
+        Wen, Tran and Ba, BatchEnsemble: an alternative approach to efficient ensemble and lifelong learning, 2020.
+    """
+
+    network: nn.Module
+    num_members: int = 4
+
+    def __call__(self, inputs: Any, train: bool = False) -> Array:
+        return self._shared_out(inputs, train=True) if train else mean_pool(self.members(inputs))
+
+    def members(self, inputs: Any) -> Array:
+        """Run every member on every row, in evaluation mode.
+
+        Returns:
+            Logits [K, B, C].
+        """
+        logits = self._shared_out(jax.tree.map(lambda x: jnp.repeat(x, self.num_members, axis=0), inputs), train=False)
+        return logits.reshape(-1, self.num_members, *logits.shape[1:]).swapaxes(0, 1)
+
+    def _shared_out(self, inputs: Any, *, train: bool) -> Array:
+        check_count("num_members", self.num_members)
+        current = _Pass(self.num_members, len(jax.tree.leaves(inputs)[0]))
+        if 1 < current.rows < current.members:  # a single row is an example for shapes
+            raise ValueError(f"A batch of {current.rows} rows leaves some of {current.members} members untrained.")
+        token = _CURRENT.set(current)
+        try:
+            logits = self.network(inputs, train=train)
+        finally:
+            _CURRENT.reset(token)
+        if not current.layers:
+            raise ValueError(
+                "network has no BatchEnsembleDense or BatchEnsembleConv, so all members would be the same. "
+                "Put those in place of nn.Dense and nn.Conv."
+            )
+        return logits
+
+
+class BatchEnsembleDense(nn.Module):
+    """`nn.Dense` within a `BatchEnsemble`: member k gives ((x r_k) W) s_k + b_k, for inputs [B, ..., D]."""
+
+    features: int
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return _by_member(self, nn.Dense(self.features, use_bias=False, name="shared"), x)
+
+
+class BatchEnsembleConv(nn.Module):
+    """`nn.Conv` within a `BatchEnsemble`. Each member scales the channels before and after it, and has its own bias."""
+
+    features: int
+    kernel_size: int | Sequence[int]
+    strides: int | Sequence[int] = 1
+    padding: Any = "SAME"
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shared = nn.Conv(self.features, self.kernel_size, self.strides, self.padding, use_bias=False, name="shared")
+        return _by_member(self, shared, x)
+
+
+def _by_member(layer: BatchEnsembleDense | BatchEnsembleConv, shared: nn.Module, x: Array) -> Array:
+    if (current := _CURRENT.get()) is None:
+        raise ValueError(f"{type(layer).__name__} needs its members: use posterior.BatchEnsemble(network).")
+    if x.ndim < 2 or len(x) != current.rows:
+        raise ValueError(f"{type(layer).__name__} needs the batch's {current.rows} rows on axis 0, got {x.shape}.")
+    current.layers += 1
+
+    def own(name: str, width: int, spread: float) -> Array:
+        values = layer.param(name, nn.initializers.normal(spread), (current.members, width))
+        return values[np.arange(len(x)) % current.members].reshape(len(x), *(1,) * (x.ndim - 2), width)
+
+    # A factor is stored less 1, so that weight decay draws the members to the shared kernel, and not to 0.
+    y = shared(x * (1 + own("before", x.shape[-1], _FIRST_SPREAD))) * (1 + own("after", layer.features, _FIRST_SPREAD))
+    return y + own("bias", layer.features, 0.0) if layer.use_bias else y
+
+
+def distil(key: Array, model: Any, rows: Any, teacher: ArrayLike, recipe: "Recipe", **options: Any) -> Any:
+    """Train `model` to give a teacher's probabilities, such as those of a pooled and calibrated ensemble.
+
+    The rows need no labels. A teacher is nearly sure of the rows that it was trained on, so add others if you can.
+    An augmented row keeps the target of the plain one.
+
+    Args:
+        key: a JAX random key.
+        model: the student, as for `training.train_ensemble`.
+        rows: its inputs.
+        teacher: logits or log-probabilities [N, C] for those rows.
+        recipe: the training settings.
+        options: further keywords of `training.train_ensemble`.
+
+    Returns:
+        The trained student as `training.train_ensemble` gives it: an ensemble of one.
+
+    References:
+        Hinton, Vinyals and Dean, Distilling the knowledge in a neural network, 2015.
+    """
+    from calib_jax.training import train_ensemble  # which loads Orbax
+
+    if np.ndim(teacher) > 2:
+        raise ValueError(
+            f"teacher must have shape [N, C], got {np.shape(teacher)}. Pool the members first, with a fit from "
+            "ensembles.fit_pool_then_calibrate or with ensembles.mean_pool."
+        )
+    targets = on_logits(_probabilities, as_logits(teacher, "N, C", "teacher"))
+    return train_ensemble(key, model, rows, np.asarray(targets), recipe, **options)
+
+
+def _probabilities(logits: Array) -> Array:
+    return jax.nn.softmax(logits)
