@@ -7,11 +7,11 @@ from pytest import approx
 from scipy import stats
 from scipy.special import logit, logsumexp
 from scipy.stats import entropy
-from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 import calib_jax as cj
 from calib_jax.uncertainty import bootstrap, ece_floor
-from support import allows, compilations, members, probs, synthetic
+from support import compilations, members, nll, probs, synthetic
 
 LOGITS, LABELS = synthetic(rows=400)
 
@@ -56,11 +56,69 @@ def test_a_statistic_that_reads_a_variable_is_read_anew():
     assert compiled == []
 
 
-@allows("under 5 rows or groups")
-def test_a_rare_class_stays_in_a_mean_over_classes():
-    logits, labels = np.float32([[2, 0]] * 400), (np.arange(400) < 2).astype(int)
-    assert_allclose(bootstrap(cj.metrics.balanced_accuracy, logits, labels), [0.5] * 3)
-    assert bootstrap(cj.metrics.accuracy, logits, labels).high == 1
+def test_a_class_of_two_rows_gets_no_interval_and_a_share_gets_clopper_and_pearsons():
+    logits, labels = np.float32([[2, 0, 0, 0]] * 400), np.int32(np.arange(400) < 2)
+    with pytest.warns(cj.CalibrationWarning, match="Class 1 has under 5"):
+        assert_allclose(bootstrap(cj.metrics.balanced_accuracy, logits, labels), [0.5, np.nan, np.nan])
+    for misses in (0, 2):
+        expected = stats.binomtest(400 - misses, 400).proportion_ci()
+        assert_allclose(bootstrap(cj.metrics.accuracy, logits, labels * misses // 2)[1:], expected, atol=2e-3)
+
+
+def coverage(statistic, draw, truth):
+    intervals = [
+        bootstrap(statistic, *arrays, **options, num_resamples=300) for *arrays, options in map(draw, range(200))
+    ]
+    return np.mean([low <= truth <= high for _, low, high in intervals])
+
+
+def calibrated(seed, rows, classes):
+    rng = np.random.default_rng(seed)
+    logits = np.float32(rng.normal(0, 2.5, (rows, classes)))
+    return logits, np.int32((logits + rng.gumbel(size=logits.shape)).argmax(axis=1))
+
+
+def own_ece(logits, labels, *, weights):
+    return cj.metrics.ece(logits, labels, num_bins=10, weights=weights)
+
+
+@pytest.mark.slow
+def test_the_interval_of_ece_holds_a_true_0_and_still_shows_a_fault():
+    assert coverage(own_ece, lambda seed: (*calibrated(seed, 400, 4), {}), 0) >= 0.93
+    logits, labels = calibrated(0, 400, 4)
+    assert bootstrap(cj.metrics.ece, logits, labels).low == 0 < bootstrap(cj.metrics.ece, 4 * logits, labels).low
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["equal_mass_ece", "classwise_ece", "debiased_ece", "smooth_ece"])
+def test_the_intervals_of_its_kin_hold_a_true_0(name):
+    assert coverage(getattr(cj.metrics, name), lambda seed: (*calibrated(seed, 400, 4), {}), 0) >= 0.93
+
+
+@pytest.mark.slow
+def test_weighted_intervals_cover():
+    def draw(seed):
+        return *calibrated(seed, 200, 4), {"weights": np.random.default_rng([seed, 1]).lognormal(size=200)}
+
+    assert coverage(cj.metrics.nll, draw, nll(*calibrated(999, 400_000, 4))) >= 0.93
+
+
+@pytest.mark.release
+def test_the_interval_of_auroc_covers_with_six_positives():
+    labels = np.int32(np.arange(100) < 6)
+
+    def draw(seed):
+        return np.float32(np.outer(np.random.default_rng(seed).normal(2 * labels), [0, 1])), labels, {}
+
+    assert coverage(cj.metrics.auroc, draw, stats.norm.cdf(2 / np.sqrt(2))) >= 0.93
+
+
+def test_weights_count_and_those_of_0_leave_their_rows_out():
+    weights = np.arange(400) % 3
+    interval = bootstrap(cj.metrics.nll, np.where(weights[:, None], LOGITS, np.nan), LABELS, weights=weights)
+    assert interval.low < interval.estimate == approx(nll(LOGITS.repeat(weights, 0), LABELS.repeat(weights)), rel=1e-5)
+    with pytest.raises(TypeError, match="would replace"):
+        bootstrap(functools.partial(cj.metrics.nll, weights=weights), LOGITS, LABELS)
 
 
 def test_images_are_resampled_whole():
@@ -71,8 +129,10 @@ def test_images_are_resampled_whole():
 def test_intervals_that_mislead_say_so():
     with pytest.warns(cj.CalibrationWarning, match="at least 5"):
         assert np.isnan(bootstrap(cj.metrics.nll, LOGITS, LABELS, groups=np.zeros(400))[1:]).all()
-    with pytest.warns(cj.CalibrationWarning, match="lies too high"):
-        bootstrap(functools.partial(cj.metrics.ece, num_bins=5), LOGITS, LABELS, num_resamples=2)
+    with pytest.warns(cj.CalibrationWarning, match="inflates"):
+        assert np.isnan(bootstrap(functools.partial(cj.metrics.mce, num_bins=5), LOGITS, LABELS)[1:]).all()
+    with pytest.warns(cj.CalibrationWarning, match=r"count as 1\.8"):
+        assert np.isnan(bootstrap(cj.metrics.nll, LOGITS, LABELS, weights=[1200] + [1] * 399)[1:]).all()
     with pytest.warns(cj.CalibrationWarning, match=r"NaN in 3\d\d of 1,000 resamples, which were left out"):
         assert bootstrap(lambda x, *, weights: x[0] * weights[0] / weights[0], np.ones(400)).low == 1
 
@@ -119,5 +179,12 @@ def test_detection_matches_sklearn(decimals):
     familiar, unfamiliar = (np.float32(rng.normal(mean, 1, size).round(decimals)) for mean, size in ((0, 200), (2, 90)))
     is_familiar, scores = np.arange(290) < 200, -np.concatenate([familiar, unfamiliar])
     fpr, tpr, _ = roc_curve(is_familiar, scores, drop_intermediate=False)
-    expected = roc_auc_score(is_familiar, scores), fpr[np.argmax(tpr >= 0.95)]
+    expected = (
+        roc_auc_score(is_familiar, scores),
+        fpr[np.argmax(tpr >= 0.95)],
+        average_precision_score(~is_familiar, -scores),
+    )
     np.testing.assert_allclose(cj.uncertainty.detection(familiar, unfamiliar), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        cj.uncertainty.detection(*(1 + 1e-9 * np.float64(x) for x in (familiar, unfamiliar))), expected, atol=1e-6
+    )

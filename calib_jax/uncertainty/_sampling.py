@@ -1,5 +1,6 @@
 """How much of a metric is sampling noise."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -18,9 +19,29 @@ from calib_jax._core.guard import ROWS, on_logits
 from calib_jax._core.numerics import bin_index, confidence
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.types import ArrayLike
-from calib_jax.metrics import METRICS, auroc, balanced_accuracy, smooth_ece
+from calib_jax._core.weights import effective_size, sampling_weights
+from calib_jax.metrics import (
+    accuracy,
+    auroc,
+    balanced_accuracy,
+    brier,
+    classwise_ece,
+    debiased_ece,
+    ece,
+    equal_mass_ece,
+    mce,
+    nll,
+    smooth_ece,
+)
 
 _SCORES_AT_ONCE = 8_000_000
+_MANY_UNITS, _FEWEST_WEIGHTED_UNITS = 300, 20
+# A resample doubles the noise's variance, so it shows sqrt(2) - 1 of the inflation: a factor of 2.4 on average, and
+# more in the very samples whose noise is largest. A bias under this share of the resamples' spread is left alone.
+_BIAS_FACTOR, _LEAST_BIAS = 4, 0.15
+_SHARES = (accuracy, balanced_accuracy, auroc)
+_NOT_NEGATIVE = (nll, brier, ece, equal_mass_ece, classwise_ece, debiased_ece, smooth_ece)
+_WITHOUT_INTERVAL = (mce,)
 
 
 class Interval(NamedTuple):
@@ -33,26 +54,34 @@ def bootstrap(
     statistic: Callable[..., Any],
     *arrays: ArrayLike,
     groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     num_resamples: int = 1000,
     confidence: float = 0.95,
     seed: int = 0,
 ) -> Interval:
-    """`.estimate`, `.low` and `.high` of `statistic(*arrays, weights=...)`, by the percentile bootstrap.
+    """An interval for `statistic(*arrays, weights=...)`, by the percentile bootstrap. Not for use under `jit`.
 
     A resample is a vector of row weights, so a statistic that compares two models on the same rows gets a
-    paired interval. It may return a pytree. Not for use under `jit`.
+    paired interval. Plain percentiles are too narrow in two cases, and are then widened:
 
-    Under five rows or groups, the ends are NaN. Resamples in which the statistic is NaN are left out, with a
-    warning. Noise inflates ECE and its kin, so their interval lies too high; `predictions.evaluate` corrects that.
+    - A few rows carry the figure, as with weights, under 300 rows or groups, or the AUROC of a rare class. Each end
+      then allows for one more row of the most telling kind.
+    - Noise inflates the figure, as it does ECE. The resamples then lie above the estimate, and the lower end moves
+      down by four times that bias.
 
     Args:
-        statistic: a metric, or a function of metrics that passes `weights` on.
+        statistic: a metric, or a function of metrics that passes `weights` on. It may return a pytree.
         arrays: its arguments. The last, usually the labels, gives the number of rows. With labels
             [N, H, W], an image is a row: a metric of ours spreads its weight over the pixels.
         groups: [N] patient ids, to resample whole patients.
+        weights: [N] sampling weights. Pass them here: the interval cannot allow for any that hide in `statistic`.
         num_resamples: how many resamples.
         confidence: the interval's level.
         seed: fixes the resamples.
+
+    Returns:
+        `.estimate`, `.low` and `.high`, each shaped like the statistic. Where no interval would hold its level, the
+        ends are NaN, and a warning says why.
 
     Examples:
         >>> logits, labels = [[1.0, -1.0]] * 100, [0] * 80 + [1] * 20
@@ -64,39 +93,128 @@ def bootstrap(
     check_range("confidence", confidence, 0, 1)
     if not arrays:
         raise TypeError("bootstrap needs the statistic's arguments, as in bootstrap(metrics.nll, logits, labels).")
+    if isinstance(statistic, functools.partial) and statistic.keywords.get("weights") is not None:
+        raise TypeError("The resamples would replace the statistic's own weights. Pass them as bootstrap(weights=...).")
     arrays = tuple(np.asarray(x) if isinstance(x, list) else x for x in arrays)
     function, labels = getattr(statistic, "func", statistic), _labels_among(arrays)
     if labels is not None and labels.ndim > 1 and not is_builtin(function):
         labels = None  # a statistic of the user's gets one weight an image
-    shape = (len(arrays[-1]),) if labels is None else labels.shape
-    codes = np.repeat(group_codes(groups, shape[0]), math.prod(shape[1:]))
-    estimate = jax.tree.map(np.asarray, statistic(*arrays, weights=np.ones(shape, np.float32)))
-    if (units := codes.max() + 1) < FEWEST_UNITS:
-        warn(f"An interval takes at least {FEWEST_UNITS} rows or groups, got {units}. Its ends are NaN.")
+    rows = _Rows.of((len(arrays[-1]),) if labels is None else labels.shape, labels, groups, weights)
+    estimate = jax.tree.map(np.asarray, statistic(*arrays, weights=rows.spread(1).astype(np.float32)))
+    if reason := _why_no_interval(function, rows):
+        warn(f"{reason} So there is no interval, and its ends are NaN.")
         unknown = jax.tree.map(lambda x: np.full(x.shape, np.nan), estimate)
         return Interval(estimate, unknown, unknown)
-    if function is smooth_ece or any(metric.binned and metric.function is function for metric in METRICS.values()):
-        warn("Noise inflates this metric, so its interval lies too high and can miss the truth. See ece_floor.")
-    if labels is not None and (rare := _rare_class(function, labels.ravel(), codes)) is not None:
-        warn(
-            f"Class {rare} has under {FEWEST_UNITS} rows or groups. Resamples cannot show how much so few vary, "
-            "so the interval is too narrow for any statistic that rests on that class."
-        )
-    resamples = (weights.reshape(shape) for weights, _ in resampled_weights(codes, labels, seed))
-    samples = _resampled(statistic, arrays, resamples, num_resamples)
-    undefined = max(np.isnan(x).sum(axis=0).max() for x in jax.tree.leaves(samples))
-    if undefined:
+    resamples = (rows.spread(copies) for copies, _ in resampled_weights(rows.codes, rows.labels, seed))
+    samples = _resampled(statistic, arrays, resamples, num_resamples, num_resamples)
+    if undefined := max(np.isnan(x).sum(axis=0).max() for x in jax.tree.leaves(samples)):
         warn(f"The statistic was NaN in {undefined:,} of {num_resamples:,} resamples, which were left out.")
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's word for the same
-        low, high = (jax.tree.map(lambda x, end=end: percentile_ends(x, confidence)[end], samples) for end in (0, 1))
-    return Interval(estimate, low, high)
+    if function in _SHARES:
+        with_one_more = _with_a_hit_or_a_miss(function, estimate, rows)
+    elif rows.are_few:
+        heaviest = np.argsort(-rows.unit_weights, kind="stable")[:num_resamples]
+        doubled = (rows.spread(1 + (rows.codes == unit)) for unit in heaviest)
+        with_one_more = _resampled(statistic, arrays, doubled, len(heaviest), num_resamples)
+    else:
+        with_one_more = jax.tree.map(lambda x: x[None], estimate)
+    ends = functools.partial(_ends, level=_as_students(confidence, rows), seed=seed)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's word for a NaN
+        both = jax.tree.map(ends, estimate, samples, with_one_more)
+    if function in (*_SHARES, *_NOT_NEGATIVE):
+        both = both.clip(0, np.inf if function is nll else 2 if function is brier else 1)
+    return Interval(estimate, *(jax.tree.map(lambda x, end=end: x[end], both) for end in (0, 1)))
 
 
-def _rare_class(function: Callable[..., Any], labels: np.ndarray, codes: np.ndarray) -> int | None:
-    """Among many classes a rare one matters only to a statistic that gives each the same weight."""
-    classes, units = np.unique(np.unique(np.stack([labels, codes]), axis=1)[0], return_counts=True)
-    matters = len(classes) == 2 or function in (auroc, balanced_accuracy)
-    return int(classes[units.argmin()]) if matters and units.min() < FEWEST_UNITS else None
+class _Rows(NamedTuple):
+    """The rows, or pixels, of weight above 0, flat. A unit is a row or a group, and is resampled whole."""
+
+    used: np.ndarray  # in the shape of the statistic's weights
+    codes: np.ndarray  # of their units, from 0
+    weights: np.ndarray
+    labels: np.ndarray | None
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], labels: Any, groups: ArrayLike | None, weights: ArrayLike | None) -> "_Rows":
+        given = np.ones(shape[0]) if weights is None else sampling_weights(weights, shape[0])
+        codes, each = (np.repeat(x, math.prod(shape[1:])) for x in (group_codes(groups, shape[0]), given))
+        used = each > 0
+        codes = np.unique(codes[used], return_inverse=True)[1]
+        return cls(used.reshape(shape), codes, each[used], None if labels is None else labels.ravel()[used])
+
+    def spread(self, copies: Any) -> np.ndarray:
+        """The statistic's weights, for so many copies of each row."""
+        weights = np.zeros(self.used.shape)
+        weights[self.used] = copies * self.weights
+        return weights
+
+    @property
+    def unit_weights(self) -> np.ndarray:
+        return np.bincount(self.codes, self.weights)
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(np.ptp(self.weights) > 0)
+
+    @property
+    def are_few(self) -> bool:
+        return self.is_weighted or effective_size(self.unit_weights) < _MANY_UNITS
+
+    def by_class(self) -> dict[int, np.ndarray]:
+        """For each class, the weights of the units that have it."""
+        labels = np.zeros_like(self.codes) if self.labels is None else self.labels
+        totals = {int(c): np.bincount(self.codes[labels == c], self.weights[labels == c]) for c in np.unique(labels)}
+        return {label: x[x > 0] for label, x in totals.items()}
+
+
+def _why_no_interval(function: Callable[..., Any], rows: _Rows) -> str | None:
+    if (units := len(rows.unit_weights)) < FEWEST_UNITS:
+        return f"An interval takes at least {FEWEST_UNITS} rows or groups, got {units}."
+    if rows.is_weighted and (effective := effective_size(rows.unit_weights)) < _FEWEST_WEIGHTED_UNITS:
+        return f"With their weights, the rows count as {effective:.1f}, and it takes {_FEWEST_WEIGHTED_UNITS}."
+    if function in _WITHOUT_INTERVAL:
+        return "Noise inflates this metric by more than resamples show. Use ece, or predictions.evaluate."
+    # Among many classes, a rare one matters only to a statistic that gives each the same weight.
+    has_two_classes = rows.labels is not None and len(np.unique(rows.labels)) == 2
+    if function in (auroc, balanced_accuracy) or (has_two_classes and function is not accuracy):
+        rarest, count = min(((label, len(x)) for label, x in rows.by_class().items()), key=lambda pair: pair[1])
+        if count < FEWEST_UNITS:
+            return f"Class {rarest} has under {FEWEST_UNITS} rows or groups, and resamples cannot show how so few vary."
+    return None
+
+
+def _with_a_hit_or_a_miss(function: Callable[..., Any], estimate: np.ndarray, rows: _Rows) -> np.ndarray:
+    """A share with one more unit that scores 0 or 1, which the sample may lack. It is as heavy as the heaviest."""
+    parts = [rows.unit_weights] if function is accuracy else list(rows.by_class().values())
+    pull = max(x.max() / (x.sum() + x.max()) for x in parts)
+    if function is balanced_accuracy or len(parts) > 2:  # a mean over the classes
+        return estimate + pull / len(parts) * np.array([-1, 1])
+    return estimate + pull * (np.array([0, 1]) - estimate)
+
+
+def _as_students(confidence: float, rows: _Rows) -> float:
+    """The level at which the percentiles of few units reach as far as Student's interval does."""
+    from scipy.special import ndtr, stdtrit
+
+    if not rows.are_few:
+        return confidence
+    count = max(effective_size(rows.unit_weights), 2)
+    return 2 * ndtr(stdtrit(count - 1, (1 + confidence) / 2) * math.sqrt(count / (count - 1))) - 1
+
+
+def _ends(estimate: Any, samples: np.ndarray, with_one_more: np.ndarray, *, level: float, seed: int) -> np.ndarray:
+    """[2, ...]. The further unit has the exponential weight that makes a share's interval Clopper and Pearson's."""
+    from scipy.special import ndtri
+
+    estimate, samples = np.asarray(estimate, float), np.asarray(samples, float)
+    moves = np.nan_to_num(with_one_more - estimate, posinf=0, neginf=0)
+    copies = np.random.default_rng(seed).exponential(size=(len(samples),) + (1,) * estimate.ndim)
+    low = percentile_ends(samples + copies * moves.min(axis=0, initial=0), level)[0]
+    high = percentile_ends(samples + copies * moves.max(axis=0, initial=0), level)[1]
+    bias, spread = np.nanmean(samples, axis=0) - estimate, np.nanstd(samples, axis=0)
+    is_biased = (np.abs(bias) > max(_LEAST_BIAS, 3 / math.sqrt(len(samples))) * spread) & (spread > 0)
+    far_end = estimate - _BIAS_FACTOR * bias - np.sign(bias) * ndtri((1 + min(level, 1 - 1e-9)) / 2) * spread
+    far_end = np.where(is_biased, far_end, np.nan)
+    return np.stack([np.fmin(low, far_end), np.fmax(high, far_end)])
 
 
 def _labels_among(arrays: tuple) -> np.ndarray | None:
@@ -106,17 +224,22 @@ def _labels_among(arrays: tuple) -> np.ndarray | None:
     return last if last.dtype.kind in "biu" and has_logits else None
 
 
-def _resampled(statistic: Callable[..., Any], arrays: tuple, resamples: Iterator[np.ndarray], count: int) -> Any:
+def _resampled(
+    statistic: Callable[..., Any], arrays: tuple, resamples: Iterator[np.ndarray], count: int, most: int
+) -> Any:
+    """The statistic for `count` vectors of weights. Calls with the same `most` at a time share a compilation."""
+
     def of_each(arrays: tuple, weights: jax.Array) -> Any:
         return jax.vmap(lambda row_weights: statistic(*arrays, weights=row_weights))(weights)
 
-    at_once = int(np.clip(_SCORES_AT_ONCE // sum(map(np.size, jax.tree.leaves(arrays))), 1, count))
+    at_once = int(np.clip(_SCORES_AT_ONCE // sum(map(np.size, jax.tree.leaves(arrays))), 1, most))
     arrays = jax.device_put(arrays)
 
     def results(bar: Any) -> Iterator[Any]:
         run = None
         for _ in range(0, count, at_once):
             weights = np.array(list(itertools.islice(resamples, at_once)), np.float32)
+            weights = np.resize(weights, (at_once, *weights.shape[1:]))
             run = run or snapshot(of_each, arrays, weights)
             yield run(arrays, weights)
             bar.update(at_once)
@@ -131,6 +254,9 @@ def ece_floor(logits: ArrayLike, *, num_bins: int = 15, num_draws: int = 200, se
 
     Outcomes are drawn from the confidences themselves. A measured ECE near this floor is no sign of
     miscalibration. Not for use under `jit`.
+
+    Returns:
+        One number.
 
     Examples:
         >>> round(cj.uncertainty.ece_floor(cj.from_binary_probs([0.8] * 100)), 2)

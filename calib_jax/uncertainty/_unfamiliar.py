@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from calib_jax._core.checks import all_within, as_logits, as_row_scores, is_concrete, warn
 from calib_jax._core.compiling import compiled
@@ -25,13 +26,15 @@ class Decomposition(NamedTuple):
 class Detection(NamedTuple):
     auroc: Array
     fpr_at_95_tpr: Array
+    aupr: Array
 
 
 def decompose(logits: ArrayLike) -> Decomposition:
-    """Split the uncertainty of members [K, N, C] into parts [N], in nats.
+    """Split the uncertainty of members [K, N, C] into parts, in nats.
 
-    `.total` is the entropy of their mean probabilities, and `.aleatoric` the mean of their own entropies.
-    `.epistemic` is the rest, the mutual information of member and class: it is 0 where they agree.
+    Returns:
+        Three arrays [N]. `.total` is the entropy of their mean probabilities, and `.aleatoric` the mean of their own
+        entropies. `.epistemic` is the rest, the mutual information of member and class: it is 0 where they agree.
 
     Examples:
         >>> parts = cj.uncertainty.decompose([[[0.0, 0.0], [9.0, -9.0]], [[0.0, 0.0], [-9.0, 9.0]]])
@@ -53,6 +56,9 @@ def unfamiliarity(logits: ArrayLike, *, score: str = "entropy", members: bool = 
             "entropy" is in nats. "energy" is -logsumexp, which needs the network's own logits: that of
             log-probabilities, such as a calibrator's, is always 0. "disagreement" is `decompose`'s `.epistemic`.
         members: the first axis holds them. Their probabilities, or their energies, are averaged.
+
+    Returns:
+        Scores [...], one for each row.
 
     Examples:
         >>> print(cj.uncertainty.unfamiliarity([[0.0, 0.0], [9.0, -9.0]]).round(2))
@@ -76,15 +82,22 @@ def unfamiliarity(logits: ArrayLike, *, score: str = "entropy", members: bool = 
 def detection(familiar: ArrayLike, unfamiliar: ArrayLike) -> Detection:
     """How well a score, higher for the unfamiliar, tells two sets of inputs apart. They may have any shapes.
 
-    `.auroc` counts ties as half. `.fpr_at_95_tpr` is the share of the unfamiliar inputs that get through the lowest
-    threshold that lets 95% of the familiar ones through.
+    Returns:
+        Three numbers. `.auroc` counts ties as half. `.fpr_at_95_tpr` is the share of the unfamiliar inputs that get
+        through the lowest threshold that lets 95% of the familiar ones through. `.aupr` is the area under the
+        precision-recall curve, as the average precision with the unfamiliar inputs as the positives. A useless score
+        has their share of all inputs as its `.aupr`.
 
     Examples:
         >>> found = cj.uncertainty.detection([0.1, 0.2, 0.3, 0.4], [0.35, 0.9])
-        >>> float(found.auroc), float(found.fpr_at_95_tpr)
-        (0.875, 0.5)
+        >>> float(found.auroc), float(found.fpr_at_95_tpr), round(float(found.aupr), 3)
+        (0.875, 0.5, 0.833)
     """
-    return compiled(_detection, as_row_scores("familiar", familiar), as_row_scores("unfamiliar", unfamiliar))
+    scores = [as_row_scores("familiar", familiar), as_row_scores("unfamiliar", unfamiliar)]
+    if is_concrete(scores) and max(x.itemsize for x in scores) > 4:  # float32 would tie what these tell apart
+        ranks = np.unique(np.concatenate([np.ravel(x) for x in scores]), return_inverse=True)[1]
+        scores = np.split(ranks.astype(np.int32), [scores[0].size])
+    return compiled(_detection, *scores)
 
 
 def _log_probs(logits: Array) -> Array:
@@ -118,11 +131,13 @@ def _unfamiliarity(logits: Array, *, score: str) -> Array:
 
 def _detection(familiar: Array, unfamiliar: Array) -> Detection:
     def measure(familiar: Array, unfamiliar: Array) -> Detection:
-        known, new = jnp.sort(familiar.ravel()), unfamiliar.ravel()
+        known, new = jnp.sort(familiar.ravel()), jnp.sort(unfamiliar.ravel())
         dtype = jnp.promote_types(jnp.result_type(known, new), jnp.float32)
         below = sum(jnp.searchsorted(known, new, side).astype(dtype) for side in ("left", "right"))
         through = new <= known[math.ceil(0.95 * len(known) - 1e-9) - 1]
-        found = Detection(jnp.mean(below) / (2 * len(known)), through.astype(dtype).mean())
+        caught, false_alarms = (len(x) - jnp.searchsorted(x, new, "left").astype(dtype) for x in (new, known))
+        precision = caught / (caught + false_alarms)  # with each unfamiliar input's score as the threshold
+        found = Detection(jnp.mean(below) / (2 * len(known)), through.astype(dtype).mean(), precision.mean())
         return spoilt_unless(~(jnp.isnan(known).any() | jnp.isnan(new).any()), found)
 
     return with_automatic_axes(measure, familiar, unfamiliar)
