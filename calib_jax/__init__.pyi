@@ -39,7 +39,9 @@ from .base import guarded as guarded
 from .base import register as register
 from .base import static as static
 from .comparison import Comparison as Comparison
+from .comparison import Ranking as Ranking
 from .comparison import compare as compare
+from .comparison import compare_across as compare_across
 from .monitoring.monitor import Monitor as Monitor
 from .pipeline import Pipeline as Pipeline
 from .pipeline import fit_pipeline as fit_pipeline

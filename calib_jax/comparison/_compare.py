@@ -1,9 +1,12 @@
 """The experiment: draw a validation set, fit every method on it, and score the other rows."""
 
+import collections
+import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,37 +20,58 @@ from calib_jax._core.checks import (
     check_range,
     raise_for_values,
     warn,
+    warn_if_probabilities,
 )
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.groups import FEWEST_UNITS, assign_folds, group_codes
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.status import Status, status_of
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.comparison._result import Comparison, Row
+from calib_jax.comparison._result import Comparison, Row, Scores, paired_change
 from calib_jax.metrics import METRICS
 
 _SCORES_AT_ONCE = 4_000_000
+_PARTS = 10  # of the jackknife
 
 
-def predictions(name: str, fit: Any, logits: np.ndarray, labels: np.ndarray, draws: np.ndarray) -> Iterator[np.ndarray]:
-    """For each row of `draws`, the log-probabilities [N, C] that a fit on those rows gives all rows."""
+class _Test(NamedTuple):
+    logits: np.ndarray
+    labels: np.ndarray
+    scored: dict[int, np.ndarray]  # for each size, the rows [draws, N] that each draw is scored on
+    kept: np.ndarray  # [1 + parts, N]: all rows, then all but each part
+
+
+def _predictions(
+    name: str, fit: Any, logits: np.ndarray, labels: np.ndarray, draws: np.ndarray, tests: Sequence[np.ndarray]
+) -> Iterator[list[np.ndarray]]:
+    """For each row of `draws`, the log-probabilities [N, C] that a fit on those rows gives each of `tests`."""
     unconverged, gave_probabilities = 0, False
     for number, fitted in enumerate(_fits(fit, logits, labels, draws)):
-        output = _output(fitted, logits)
-        if output.shape != logits.shape[-2:]:
-            raise ValueError(f"{name!r} must give log-probabilities {list(logits.shape[-2:])}, got {output.shape}.")
-        if (output >= 0).all() and np.allclose(output.sum(axis=1), 1, atol=1e-3):
-            output, gave_probabilities = _log(output), True
-        try:
-            raise_for_values(output)
-        except ValueError as error:
-            raise ValueError(f"In the output of {name!r}, draw {number} of {draws.shape[1]} rows: {error}") from error
+        outputs = []
+        for test in tests:
+            output = _output(fitted, test)
+            if output.shape != test.shape[-2:]:
+                raise ValueError(f"{name!r} must give log-probabilities {list(test.shape[-2:])}, got {output.shape}.")
+            if (output >= 0).all() and np.allclose(output.sum(axis=1), 1, atol=1e-3):
+                output, gave_probabilities = _log(output), True
+            with named(f"the output of {name!r}, draw {number} of {draws.shape[1]} rows"):
+                raise_for_values(output)
+            outputs.append(output.astype(np.float32))
         unconverged += bool(np.any(status_of(fitted) == Status.NOT_CONVERGED.value))
-        yield output
+        yield outputs
     if gave_probabilities:
         warn(f"{name!r} gave probabilities where log-probabilities were expected, so their logarithm was scored.")
     if unconverged:
         warn(f"{name!r} did not converge on {unconverged} of {len(draws)} draws of {draws.shape[1]} rows.")
+
+
+@contextlib.contextmanager
+def named(place: str) -> Iterator[None]:
+    """Say where a mistake lies."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"In {place}: {error}") from error
 
 
 def _fits(fit: Any, logits: np.ndarray, labels: np.ndarray, draws: np.ndarray) -> Iterator[Any]:
@@ -88,9 +112,6 @@ def _log(probs: np.ndarray) -> np.ndarray:
         return np.log(probs)
 
 
-_PARTS = 10  # of the jackknife
-
-
 def compare(
     fits: Mapping[str, Any],
     logits: ArrayLike,
@@ -101,6 +122,7 @@ def compare(
     metrics: Sequence[str] | Mapping[str, Callable[..., Array]] = ("nll", "brier", "ece", "accuracy"),
     baseline: str | None = None,
     groups: ArrayLike | None = None,
+    tests: Mapping[str, tuple] | None = None,
     confidence: float = 0.95,
     seed: int = 0,
     progress: bool = True,
@@ -121,9 +143,15 @@ def compare(
         metrics: names from `metrics.METRICS`, or by name a JAX function `metric(logits, labels, *, weights)`.
         baseline: the name of the fit that the others are compared with. The default is the first.
         groups: [N] patient ids. Whole patients are drawn, and none is both fitted and scored.
+        tests: by name, further `(logits, labels)` or `(logits, labels, groups)` to score each fit on, such as shifted
+            sets. One with the very same labels is taken for the same cases in another form, so each draw's fitted rows
+            are left out of it. Where both sides have groups, the fitted groups are left out instead.
         confidence: the intervals' level.
         seed: fixes the draws.
         progress: show a bar on long runs.
+
+    Returns:
+        A `Comparison`, with a row for each test set, size, method and metric.
 
     Examples:
         >>> fits = {"none": cj.calibrators.fit_identity, "TS": cj.calibrators.fit_temperature}
@@ -131,42 +159,94 @@ def compare(
         >>> result.rows[1].method, result.rows[1].high < 0
         ('TS', True)
     """
-    baseline, functions = _checked_baseline(fits, baseline), _metric_functions(metrics)
+    baseline, functions = _checked_baseline(fits, baseline), metric_functions(metrics)
     check_count("draws", draws, least=2)
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
-    logits = np.asarray(as_logits(logits, "K, N, C" if np.ndim(logits) == 3 else "N, C"))
-    labels = np.asarray(as_labels(labels, logits.shape[-2]))
-    raise_for_values(logits, labels)
-    labels, codes = labels.astype(np.int32), group_codes(groups, len(labels))
+    logits, labels = checked_rows(logits, labels)
+    codes = group_codes(groups, len(labels))
     if np.ndim(sizes) != 1 or not len(sizes):
         raise TypeError(f"sizes must be a sequence of row counts, such as (50, 200), got {sizes!r}.")
     splits = {size: _splits(codes, size, draws, seed) for size in sizes}
-    parts = assign_folds(codes, _PARTS, seed + draws)
-    kept = np.arange(-1, parts.max() + 1)[:, None] != parts  # all rows, then all but each part
-    example = np.zeros(logits.shape[-2:], np.float32), labels, kept
-    score = snapshot(functools.partial(_scores, functions), *example)
-    scores = {}  # [draws, 1 + parts] for each size, method and metric
-    with progress_bar("Comparing", len(splits) * len(fits) * draws, progress) as bar:
-        for size, (validation, test) in splits.items():
-            for method, fit in fits.items():
-                found = []
-                for draw, output in enumerate(predictions(method, fit, logits, labels, validation)):
-                    found.append(np.asarray(score(output.astype(np.float32), labels, kept & test[draw]), float))
-                    bar.update()
-                for metric, values in zip(functions, np.moveaxis(np.array(found), -1, 0), strict=True):
-                    scores[int(size), method, metric] = values
-    rows = (
-        Row(
-            size,
-            method,
-            metric,
-            float(x[:, 0].mean()),
-            *_change(x, scores[size, baseline, metric], confidence),
-            x[:, 0],
+    rest = _Test(logits, labels, {size: x for size, (_, x) in splits.items()}, _jackknife(codes, seed + draws))
+    sets: dict[str | None, _Test] = {None: rest}
+    for name, parts in named_sets("tests", tests).items() if tests is not None else ():
+        with named(f"tests[{name!r}]"):
+            sets[str(name)] = _further_test(parts, rest, groups, seed + draws)
+    scores = _all_scores(fits, sets, {size: x for size, (x, _) in splits.items()}, functions, progress)
+    rows = []
+    for (test, size, method, metric), x in scores.items():
+        change = paired_change(x, scores[test, size, baseline, metric], confidence)
+        rows.append(Row(size, method, metric, float(x[:, 0].mean()), *change, x[:, 0], test))
+    return Comparison(tuple(rows), baseline, confidence, scores)
+
+
+def checked_rows(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    logits = np.asarray(as_logits(logits, "K, N, C" if np.ndim(logits) == 3 else "N, C"))
+    labels = np.asarray(as_labels(labels, logits.shape[-2]))
+    raise_for_values(logits, labels)
+    warn_if_probabilities(logits)
+    return logits, labels.astype(np.int32)
+
+
+def named_sets(argument: str, sets: Any) -> dict[str, tuple]:
+    """Each as (logits, labels, groups)."""
+    if not isinstance(sets, Mapping) or not all(
+        isinstance(x, tuple | list) and len(x) in (2, 3) for x in sets.values()
+    ):
+        raise TypeError(f"{argument} must be a dict from names to (logits, labels) or (logits, labels, groups).")
+    return {name: (*parts, None)[:3] for name, parts in sets.items()}
+
+
+def _jackknife(codes: np.ndarray, seed: int) -> np.ndarray:
+    parts = assign_folds(codes, _PARTS, seed)
+    return np.arange(-1, parts.max() + 1)[:, None] != parts
+
+
+def _further_test(parts: tuple, rest: _Test, fitted_groups: ArrayLike | None, seed: int) -> _Test:
+    """A fit is never scored on a case that it has seen, be that in another form."""
+    (logits, labels), groups = checked_rows(*parts[:2]), parts[2]
+    if logits[..., 0, :].shape != rest.logits[..., 0, :].shape:
+        expected = ", ".join(map(str, [*rest.logits.shape[:-2], "N", rest.logits.shape[-1]]))
+        raise ValueError(f"logits must have shape [{expected}], as those that are fitted do, got {logits.shape}.")
+    if (groups is None or fitted_groups is None) and np.array_equal(labels, rest.labels):
+        kept = rest.kept if groups is None else _jackknife(group_codes(groups, len(labels)), seed)
+        return rest._replace(logits=logits, kept=kept)
+    codes = group_codes(groups, len(labels))
+    scored = {size: np.ones((len(x), len(labels)), bool) for size, x in rest.scored.items()}
+    if groups is not None and fitted_groups is not None:
+        fitted_groups = np.asarray(fitted_groups)
+        scored = {
+            size: np.array([~np.isin(groups, fitted_groups[~row]) for row in x]) for size, x in rest.scored.items()
+        }
+    if (left := min(len(np.unique(codes[row])) for x in scored.values() for row in x)) < FEWEST_UNITS:
+        raise ValueError(f"Only {left} rows or groups are left to test on, and it takes {FEWEST_UNITS}.")
+    return _Test(logits, labels, scored, _jackknife(codes, seed))
+
+
+def _all_scores(
+    fits: Mapping[str, Any],
+    sets: dict[str | None, _Test],
+    validation: dict[int, np.ndarray],
+    functions: Mapping[str, Callable[..., Array]],
+    progress: bool,
+) -> Scores:
+    scorers = {
+        name: snapshot(
+            functools.partial(_scores, functions), np.zeros(x.logits.shape[-2:], np.float32), x.labels, x.kept
         )
-        for (size, method, metric), x in scores.items()
-    )
-    return Comparison(tuple(rows), baseline, confidence)
+        for name, x in sets.items()
+    }
+    found: dict[Any, dict] = {name: collections.defaultdict(list) for name in sets}
+    logits, labels, tested = sets[None].logits, sets[None].labels, [test.logits for test in sets.values()]
+    with progress_bar("Comparing", len(fits) * sum(map(len, validation.values())), progress) as bar:
+        for (size, rows), (method, fit) in itertools.product(validation.items(), fits.items()):
+            for draw, outputs in enumerate(_predictions(method, fit, logits, labels, rows, tested)):
+                for (name, test), output in zip(sets.items(), outputs, strict=True):
+                    by_part = np.asarray(scorers[name](output, test.labels, test.kept & test.scored[size][draw]), float)
+                    for metric, values in zip(functions, by_part.T, strict=True):
+                        found[name][int(size), method, metric].append(values)
+                bar.update()
+    return {(name, *key): np.array(values) for name in sets for key, values in found[name].items()}
 
 
 def _checked_baseline(fits: Mapping[str, Any], baseline: str | None) -> str:
@@ -177,7 +257,7 @@ def _checked_baseline(fits: Mapping[str, Any], baseline: str | None) -> str:
     return next(iter(fits)) if baseline is None else baseline
 
 
-def _metric_functions(metrics: Sequence[str] | Mapping[str, Callable[..., Array]]) -> dict[str, Callable[..., Array]]:
+def metric_functions(metrics: Sequence[str] | Mapping[str, Callable[..., Array]]) -> dict[str, Callable[..., Array]]:
     names = [metrics] if isinstance(metrics, str) else list(metrics)
     if not names or not (isinstance(metrics, Mapping) or all(name in METRICS for name in names)):
         raise ValueError(f"metrics must be among {', '.join(METRICS)}, or a dict of functions, got {metrics!r}.")
@@ -205,17 +285,3 @@ def _scores(functions: Mapping[str, Callable[..., Array]], log_probs: Array, lab
         return jnp.stack([metric(log_probs, labels, weights=mask.astype(float)) for metric in functions.values()])
 
     return jax.lax.map(on_rows, masks)
-
-
-def _change(scores: np.ndarray, baseline: np.ndarray, confidence: float) -> tuple[float, float, float]:
-    """The mean paired difference, and Welch's interval from its two sources of noise."""
-    from scipy.special import stdtrit
-
-    with np.errstate(invalid="ignore"):  # an infinite NLL has no interval
-        differences = scores - baseline
-        by_draw, without_part = differences[:, 0], differences[:, 1:].mean(axis=0)
-        freedom = np.array([len(by_draw), len(without_part)]) - 1
-        variances = np.array([by_draw.var() / freedom[0], without_part.var() * freedom[1]])
-        degrees = variances.sum() ** 2 / np.sum(variances**2 / freedom) if variances.any() else 1
-        reach, change = stdtrit(degrees, (1 + confidence) / 2) * np.sqrt(variances.sum()), by_draw.mean()
-        return float(change), float(change - reach), float(change + reach)
