@@ -1,7 +1,6 @@
 """The `calib-jax` command."""
 
 import contextlib
-import importlib
 import re
 import sys
 import warnings
@@ -15,18 +14,19 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 0, 1 after a message about the input, or 3 for a monitor's alarm.
+    """Run a command. Without `argv` the process is taken to be the command's own, and gets a compilation cache.
 
-    Without `argv` the process is taken to be the command's own, and gets a compilation cache.
+    Returns:
+        The exit status: 0, or 1 after a message about the input, 3 after a monitor's alarm or drift in `apply`, and 4
+        if a monitor could not check.
     """
     flags = build_parser().parse_args(argv)
     try:
         with naming_flags(), warnings.catch_warnings(), quick_start() if argv is None else contextlib.nullcontext():
-            # Only now, so that help and usage errors come at once.
-            module = "_multilabel" if getattr(flags, "multi_label", False) else "_commands"
-            commands = importlib.import_module(f"calib_jax.cli.{module}")
+            from calib_jax.cli import _commands  # only now, so that help and usage errors come at once
+
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            return getattr(commands, flags.command)(flags) or 0
+            return vars(_commands)[flags.command](flags) or 0
     except KeyboardInterrupt:
         return 130
     except (MemoryError, RuntimeError) as error:

@@ -12,14 +12,19 @@ from typing import Any
 import numpy as np
 
 import calib_jax as cj
-from calib_jax._core.atomic import check_output
+from calib_jax._core.atomic import PAGE, SAVED, Kind, check_output
 from calib_jax._core.tables import find_name
-from calib_jax.base import Decision
-from calib_jax.cli._parser import ALARM, MAX_ERROR
+from calib_jax._core.words import option
+from calib_jax.cli._parser import ALARM, MAX_ERROR, NOT_CHECKED
 from calib_jax.conformal._sets import empty_and_full_in_words
+from calib_jax.predictions import Evaluation, Model, Predictions
+from calib_jax.predictions._apply import CALIBRATED, check_suffix
 from calib_jax.predictions._cutoffs import AmbiguousCutoffError, raw_cutoffs
-from calib_jax.predictions._findings_model import FindingsModel
-from calib_jax.predictions._model import Model
+from calib_jax.predictions._evaluate.findings import evaluate_findings, monitor_findings
+from calib_jax.predictions._findings_job import fit_findings, write_findings
+from calib_jax.predictions._findings_model import FindingsModel, promise_in_words
+from calib_jax.predictions._gate import carried_weight_column
+from calib_jax.predictions._read.multi_label import read_multi_label
 from calib_jax.predictions._types import classes_named
 
 # The flags that are keywords of `predictions.read`.
@@ -27,6 +32,9 @@ _READING = (
     *("scores", "score_column", "classes", "positive", "label_column", "labels", "labels_from", "id_column"),
     *("case", "member_column", "drop_missing", "drop_label", "sheet", "uncalibrated"),
 )
+# The flags for one class a case, with their defaults.
+_NOT_FOR_FINDINGS = dict.fromkeys(("positive", "labels_from", "max_risk", "coverage", "coverage_by"))
+_NOT_FOR_FINDINGS |= {"method": "auto", "coverage_by_class": False, "keep_top_class": False, "bins": 15}
 
 
 def demo(flags: argparse.Namespace) -> None:
@@ -36,29 +44,27 @@ def demo(flags: argparse.Namespace) -> None:
 
 
 def check(flags: argparse.Namespace) -> None:
-    _read(flags, None if flags.model is None else _load(flags.model))
+    _read(flags, _load(flags))
 
 
 def fit(flags: argparse.Namespace) -> None:
-    check_output(flags.output, filter(None, [*flags.files, flags.labels]))
+    _check_output(flags, flags.output, SAVED)
+    options = _keywords(flags, "min_sensitivity", "min_specificity", "confidence", "group", "weight_column", "seed")
     predictions = _read(flags, None, flags.group, flags.weight_column, flags.coverage_by)
-    model, selection = cj.predictions.fit(
-        predictions,
-        method=flags.method,
-        max_risk=flags.max_risk,
-        confidence=flags.confidence,
-        group=flags.group,
-        seed=flags.seed,
-        min_sensitivity=flags.min_sensitivity,
-        min_specificity=flags.min_specificity,
-        coverage=flags.coverage,
-        coverage_by_class=flags.coverage_by_class,
-        coverage_by=flags.coverage_by,
-        keep_top_class=flags.keep_top_class,
-        weight_column=flags.weight_column,
-    )
-    cj.save(flags.output, model)
-    print(selection)
+    if flags.multi_label:
+        model: Any = fit_findings(predictions, **options)
+        cj.save(flags.output, model)
+        print(model)
+    else:
+        options |= _keywords(flags, "method", "max_risk", "coverage", "coverage_by_class", "coverage_by")
+        model, selection = cj.predictions.fit(predictions, keep_top_class=flags.keep_top_class, **options)
+        cj.save(flags.output, model)
+        print(selection)
+        _print_decisions(model)
+    print(f"Wrote {flags.output}, whose fingerprint is {model._fingerprint()}.")
+
+
+def _print_decisions(model: Model) -> None:
     if model.decisions and model.fitted_on and model.fitted_on.is_weighted:
         print(
             f"A guarantee needs cases that all had the same chance of being labelled. The file was thinned to such "
@@ -72,85 +78,86 @@ def fit(flags: argparse.Namespace) -> None:
             print(f"That counts this part alone: the whole file needs {1 / model.decision_share:.2f} times as many.")
     for sentence in raw_cutoffs(model):
         print(sentence)
-    print(f"Wrote {flags.output}, whose fingerprint is {model._fingerprint()}.")
 
 
 def evaluate(flags: argparse.Namespace) -> None:
-    _check_page(flags, *flags.files, flags.model)
-    model = None if flags.model is None else _load(flags.model)
-    lists = {text: text.split(",") for text in flags.subgroup}
+    _check_output(flags, flags.html, PAGE)
+    model, lists = _load(flags), {text: text.split(",") for text in flags.subgroup}
     named = flags.group, flags.weight_column, flags.site, *lists, *itertools.chain(*lists.values()), *dict(flags.bands)
     predictions = _read(flags, model, *named)
     # A column's own name may hold a comma.
     subgroups = [
         names if find_name(text, list(predictions.columns)) is None else [text] for text, names in lists.items()
     ]
-    evaluation = cj.predictions.evaluate(
+    evaluation = (evaluate_findings if flags.multi_label else cj.predictions.evaluate)(
         predictions,
         model,
-        group=flags.group,
         subgroup=[name.strip() for names in subgroups for name in names],
         num_bins=flags.bins,
-        seed=flags.seed,
-        thresholds=flags.thresholds,
         bands=dict(flags.bands),
-        weight_column=flags.weight_column,
-        site=flags.site,
+        **_keywords(flags, "group", "weight_column", "site", "thresholds", "seed"),
     )
     _report(flags, evaluation, f"Calibration report: {flags.files[0].name}")
 
 
 def compare(flags: argparse.Namespace) -> None:
-    _check_page(flags, flags.old, flags.new)
-    old, new = (_read(flags, None, flags.group, flags.weight_column, files=[path]) for path in (flags.old, flags.new))
-    options = {name: getattr(flags, name) for name in ("id_column", "group", "weight_column", "thresholds", "seed")}
+    flags.files = [flags.old, flags.new]
+    _check_output(flags, flags.html, PAGE)
+    old, new = (_read(flags, None, flags.group, flags.weight_column, files=[path]) for path in flags.files)
+    options = _keywords(flags, "id_column", "group", "weight_column", "thresholds", "seed")
     _report(flags, cj.predictions.compare(old, new, **options), f"{flags.new.name} against {flags.old.name}")
 
 
 def monitor(flags: argparse.Namespace) -> int:
-    _check_page(flags, *flags.files, flags.model)
-    model = _load(flags.model)
-    predictions = _read(flags, model, flags.group, flags.date, allow_unlabelled=True)
-    options = {name: getattr(flags, name) for name in ("date", "group", "label_delay", "confidence", "seed")}
-    replay = cj.predictions.monitor(predictions, model, **options)
+    _check_output(flags, flags.html, PAGE)
+    model = _load(flags)
+    predictions = _read(flags, model, flags.group, flags.weight_column, flags.date, allow_unlabelled=True)
+    options = _keywords(flags, "date", "group", "weight_column", "label_delay", "confidence", "seed")
+    replay = (monitor_findings if flags.multi_label else cj.predictions.monitor)(predictions, model, **options)
     _report(flags, replay, f"Monitoring report: {flags.files[0].name}")
-    return ALARM if replay.summary["alarm"] else 0
+    return ALARM if replay.summary["alarm"] else 0 if replay.summary["checked"] else NOT_CHECKED
 
 
-def _check_page(flags: argparse.Namespace, *inputs: Path | None) -> None:
+def _report(flags: argparse.Namespace, result: Evaluation, title: str) -> None:
     if flags.html:
-        check_output(flags.html, filter(None, [*inputs, flags.labels]))
+        from calib_jax.report import _findings, write_html  # only now, because they load Matplotlib
 
-
-def _report(flags: argparse.Namespace, result: Any, title: str) -> None:
-    if flags.html:
-        cj.report.write_html(flags.html, result, title=title)
+        (_findings.write_page if flags.multi_label else write_html)(flags.html, result, title=title)
         print(f"Wrote {flags.html}", file=sys.stderr)
     print(json.dumps(result.summary, indent=2, allow_nan=False) if flags.json else f"\n{result}")
 
 
-def apply(flags: argparse.Namespace) -> None:
-    check_output(flags.output, [*flags.files, flags.model])
-    model = _load(flags.model)
+def apply(flags: argparse.Namespace) -> int:
+    _check_output(flags, flags.output, CALIBRATED)
+    check_suffix(flags.output)
     flags.drop_missing |= flags.refer_missing
+    model = _load(flags)
     predictions = _read(flags, model, with_labels=False)
-    added = cj.predictions.write_calibrated(flags.output, predictions, model, refer_missing=flags.refer_missing)
-    for column in (name for name in ("decision", "referral") if name in added):
-        counts = ", ".join(f"{name} {count:,}" for name, count in zip(*np.unique_counts(added[column]), strict=True))
-        print(
-            f"{np.sum(added[column] == 'refer'):,} of {len(added[column]):,} cases are referred ({column}: {counts})."
-        )
-    for decision in (each for each in model.decisions if isinstance(each, Decision)):
-        print(decision._explained(model.class_names))
+    if flags.multi_label:
+        added = write_findings(flags.output, predictions, model, despite_drift=flags.despite_drift)
+        promises = promise_in_words(model)
+        if unscored := np.sum(~predictions.scored):
+            print(f"{unscored:,} scores are missing. Their risks are blank, and any triage refers them.")
+    else:
+        options = _keywords(flags, "refer_missing", "despite_drift")
+        added = cj.predictions.write_calibrated(flags.output, predictions, model, **options)
+        promises = [decision._explained(model.class_names) for decision in model._promising]
+    for column, cells in added.items():
+        if column == "referral" or column.startswith("decision"):
+            counts = ", ".join(f"{name} {count:,}" for name, count in zip(*np.unique_counts(cells), strict=True))
+            print(f"{np.sum(cells == 'refer'):,} of {len(cells):,} cases are referred ({column}: {counts}).")
+    for sentence in ["The predictions have drifted, so no promise holds."] if promises and added.stopped else promises:
+        print(sentence)
     if "set_size" in added:
         empty, full = (float(np.mean(added["set_size"] == size)) for size in (0, len(model.class_names)))
         print(f"In this file: {empty_and_full_in_words(empty, full) or 'hardly any set is empty or full.'}")
     print(f"Wrote {flags.output}")
+    return ALARM if added.stopped else 0
 
 
 def update(flags: argparse.Namespace) -> None:
-    check_output(flags.output, filter(None, [*flags.files, flags.labels, flags.model]))
-    old, prevalence = _load(flags.model), flags.prevalence
+    _check_output(flags, flags.output, SAVED)
+    old, prevalence = _load(flags), flags.prevalence
     if flags.positive:
         old = dataclasses.replace(old, positive=classes_named(old, flags.positive))
     if flags.labels and flags.no_labels:
@@ -167,8 +174,7 @@ def update(flags: argparse.Namespace) -> None:
         if classes[0] < 0 or len(classes) < len(old.class_names):
             print("The labels are not used, because some row lacks one or some class has none.")
             predictions = dataclasses.replace(predictions, labels=None)
-    options = {name: getattr(flags, name) for name in ("prevalence", "group", "seed", "weight_column")}
-    model = cj.predictions.update(old, predictions, **options)
+    model = cj.predictions.update(old, predictions, **_keywords(flags, "prevalence", "group", "seed", "weight_column"))
     cj.save(flags.output, model)
     if old.adaptation is not None:
         print("This replaces the model's earlier update.")
@@ -177,7 +183,8 @@ def update(flags: argparse.Namespace) -> None:
         was, now = (np.asarray(each.mean_probs)[c] for each in (old, model))
         here = f"is {now:.1%} here" if predictions else "is not known here without the site's predictions"
         print(f"The mean probability of {old.class_names[c]} {here}, and was {was:.1%} at the old site.")
-    print(_what_an_update_assumes(predictions, prevalence is not None, flags.weight_column is not None))
+    is_weighted = bool(predictions and (flags.weight_column or carried_weight_column(old, predictions)))
+    print(_what_an_update_assumes(predictions, prevalence is not None, is_weighted))
     print(
         (
             "The old certificate no longer holds, so this model makes no decisions."
@@ -189,7 +196,7 @@ def update(flags: argparse.Namespace) -> None:
     print(f"Wrote {flags.output}")
 
 
-def _what_an_update_assumes(predictions: "cj.predictions.Predictions | None", stated: bool, weighted: bool) -> str:
+def _what_an_update_assumes(predictions: Predictions | None, stated: bool, weighted: bool) -> str:
     if predictions is None:
         return "This takes the site to differ in its prevalence alone."
     if predictions.labels is None:
@@ -251,27 +258,51 @@ def _export_table(flags: argparse.Namespace) -> None:
     print(*found.notes(), f"Wrote {flags.output} ({len(found.risks):,} rows), and test cases in {tests}", sep="\n")
 
 
-def _load(path: Path) -> Model:
-    model = cj.load(path)
+def _keywords(flags: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: vars(flags)[name] for name in names}
+
+
+def _check_output(flags: argparse.Namespace, path: Path | None, kind: Kind) -> None:
+    """Before the work starts, so that none is wasted."""
+    inputs = [*flags.files, *(vars(flags).get(name) for name in ("model", "labels"))]
+    if path is not None:
+        check_output(path, filter(None, inputs), kind)
+
+
+def _load(flags: argparse.Namespace) -> Any:
+    """A `Model`, with --multi-label a `FindingsModel`, or None if the command names none."""
+    if flags.model is None:
+        return None
+    model, path = cj.load(flags.model), flags.model
+    if isinstance(model, FindingsModel if flags.multi_label else Model):
+        return model
     if isinstance(model, FindingsModel):
-        raise ValueError(f"{path} is a multi-label model. check, evaluate and apply take it, with --multi-label.")
-    if not isinstance(model, Model):
         raise ValueError(
-            f"{path} holds a {type(model).__name__}, not a model for files with their class names. "
-            "Use calib_jax.load on it, or make a model with calib-jax fit."
+            f"{path} is a multi-label model. check, evaluate, apply and monitor take it, with --multi-label."
         )
-    return model
+    if isinstance(model, Model):
+        raise ValueError(f"{path} was not made by calib-jax fit --multi-label. Leave that flag out, or fit with it.")
+    raise ValueError(
+        f"{path} holds a {type(model).__name__}, not a model for files with their class names. "
+        "Use calib_jax.load on it, or make a model with calib-jax fit."
+    )
 
 
 def _read(
-    flags: argparse.Namespace,
-    model: Model | None,
-    *other_columns: str | None,
-    files: Sequence[Path] = (),
-    **options: Any,
-) -> "cj.predictions.Predictions":
-    stated = {name: value for name, value in vars(flags).items() if name in _READING and value is not None}
-    ignore = [*flags.ignore, *filter(None, other_columns)]
-    predictions = cj.predictions.read(*(files or flags.files), model=model, ignore=ignore, **stated, **options)
-    print("\n".join(predictions.notes), file=sys.stderr if getattr(flags, "json", False) else sys.stdout, flush=True)
+    flags: argparse.Namespace, model: Any, *other_columns: str | None, files: Sequence[Path] = (), **options: Any
+) -> Any:
+    """`Predictions`, or with --multi-label `Findings`."""
+    given = vars(flags)
+    for name, default in _NOT_FOR_FINDINGS.items():
+        if flags.multi_label and given.get(name, default) != default:
+            raise ValueError(
+                f"{option(name)} does not go with --multi-label. Leave it out, or read one finding at a time with "
+                "--score-column and --label-column."
+            )
+    options |= {name: value for name, value in given.items() if name in _READING and value is not None}
+    read: Any = read_multi_label if flags.multi_label else cj.predictions.read
+    predictions = read(
+        *(files or flags.files), model=model, ignore=[*flags.ignore, *filter(None, other_columns)], **options
+    )
+    print("\n".join(predictions.notes), file=sys.stderr if given.get("json") else sys.stdout, flush=True)
     return predictions

@@ -13,7 +13,7 @@ METHODS = (
     *("structured-matrix", "dirichlet", "matrix", "histogram", "venn-abers", "isotonic", "temperature+isotonic"),
 )
 KINDS = ("logits", "probs", "percent", "confidence")
-ALARM = 3  # an exit status: 1 is for bad input, and 2 for bad usage
+ALARM, NOT_CHECKED = 3, 4  # exit statuses: 1 is for bad input, and 2 for bad usage
 MAX_ERROR = 0.001
 _FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY, up to 2 GiB each; several files are members of an ensemble"
 _EXAMPLES = {
@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # abbreviations would turn every new flag into a break for someone
         )
-        sub.set_defaults(command=name)
+        sub.set_defaults(command=name, multi_label=False)
         sub._negative_number_matcher = re.compile(r"-\.?\d")  # so that a list such as -1,9 is a value, not a flag
         return sub
 
@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     goals.add_argument("--min-specificity", type=float, help="also rule in, sparing this share of the negatives")
     goals.add_argument("--confidence", type=float, default=0.95, help="of those guarantees (default: %(default)s)")
     goals.add_argument("--coverage", type=float, help="give sets of classes that hold the true one this often")
-    goals.add_argument("--coverage-by-class", action="store_true", help="and do so for each class")
+    goals.add_argument("--coverage-by-class", action="store_true", help="for each class, as is done with --positive")
     goals.add_argument("--coverage-by", metavar="COLUMN", help="and within each value of a column, such as the site")
     goals.add_argument("--keep-top-class", action="store_true", help="put the top class in every set, so none is empty")
 
@@ -103,7 +103,8 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("old", type=Path, help="one model's predictions")
     compare.add_argument("new", type=Path, help="the other's, joined by id")
 
-    monitor = command("monitor", f"Replay a log of cases in time order. The exit status is {ALARM} after an alarm.")
+    statuses = f"The exit status is {ALARM} after an alarm, and {NOT_CHECKED} if it could not check."
+    monitor = command("monitor", f"Replay a log of cases in time order. {statuses}")
     monitor.add_argument("files", type=Path, nargs="+", help=_FILES)
     monitor.add_argument("--model", type=Path, required=True, metavar="MODEL.npz")
     monitor.add_argument("--date", required=True, metavar="COLUMN", help="when each case was seen, as in 2026-01-31")
@@ -114,13 +115,16 @@ def build_parser() -> argparse.ArgumentParser:
         "--confidence", type=float, default=0.95, help="of never raising a false alarm (default: %(default)s)"
     )
 
-    apply = command("apply", "Calibrate new predictions with a model.")
+    apply = command("apply", f"Calibrate new predictions with a model. The exit status is {ALARM} after drift.")
     apply.add_argument("model", type=Path)
     apply.add_argument("files", type=Path, nargs="+", help=_FILES)
     apply.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".csv, .tsv or .npz")
     apply.add_argument("--refer-missing", action="store_true", help="keep the rows that lack a score, as referred")
+    apply.add_argument(
+        "--despite-drift", action="store_true", help="decide even after drift, with no promise (default: refer all)"
+    )
 
-    update = command("update", "Move a model to a new site, from its prevalence, its predictions or a few labels.")
+    update = command("update", "Move a model to a new site, from its prevalence or a few labels.")
     update.add_argument("model", type=Path)
     update.add_argument("files", type=Path, nargs="*", help="the site's predictions; their labels are used, if any")
     update.add_argument("-o", "--output", type=Path, required=True, metavar="MODEL.npz")
@@ -139,7 +143,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--max-error", type=float, help=f"of a table's risks (default: {MAX_ERROR})")
     export.add_argument("--float64", action="store_true", help="make the graph's input float64, not float32")
 
-    for sub in (check, fit, evaluate, apply):
+    for sub in (check, fit, evaluate, monitor, apply):
         sub.add_argument("--multi-label", action="store_true", help="each score is a finding, with labels of its own")
     for sub in (evaluate, compare, monitor):
         sub.add_argument("--json", action="store_true", help="print JSON instead of text")
@@ -151,8 +155,7 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (demo, fit, evaluate, compare, monitor, update):
         sub.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     for sub in (fit, evaluate, compare, monitor, update):
-        sub.add_argument("--group", metavar="COLUMN", help="names each row's patient, who is then the unit")
-    for sub in (fit, evaluate, compare, update):
+        sub.add_argument("--group", metavar="COLUMN", help="names each row's patient (default: an id that repeats)")
         sub.add_argument("--weight-column", metavar="COLUMN", help="holds 1 / each case's chance of being in the file")
     for sub in (check, fit, evaluate, compare, monitor, apply, update):
         _add_reading(sub, labelled=sub is not apply, with_model=sub not in (fit, compare))

@@ -1,133 +1,183 @@
-"""From a multi-label file to a model, and from a model to calibrated columns."""
+"""Several findings a case, as a loop of the ordinary verbs over each finding's two-class table."""
 
 import dataclasses
-from collections.abc import Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import log_expit, logsumexp
 
-from calib_jax._core.checks import warn
-from calib_jax._core.groups import group_codes
+from calib_jax._core.atomic import PathLike
+from calib_jax._core.checks import CalibrationWarning, warn
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.tables import TEXT, find_name, listed, name_key
+from calib_jax._core.tables import TEXT
 from calib_jax._core.weights import weights_as_evidence
-from calib_jax._core.words import isolated, setting
 from calib_jax.multilabel._guard import Entries
 from calib_jax.multilabel._scaling import findings_called, fit_named
-from calib_jax.predictions._findings_model import FindingsModel, as_two_classes
+from calib_jax.predictions._apply import Written, after_drift, applied, write_columns
+from calib_jax.predictions._findings_model import FindingsModel
+from calib_jax.predictions._fit import check_requests, fit
+from calib_jax.predictions._gate import cases_of
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.doubts import labels_are_predictions, labels_missing_by_score
-from calib_jax.predictions._job.job import with_equal_chances
 from calib_jax.predictions._job.record import FittedOn
-from calib_jax.predictions._read.cells import is_missing, place_of, weights_of
-from calib_jax.predictions._read.members import repeated_cases
+from calib_jax.predictions._job.site import Drift
+from calib_jax.predictions._model import Model
 from calib_jax.predictions._read.multi_label import Findings
-from calib_jax.predictions._read.source import text_of
+from calib_jax.predictions._types import Predictions
 from calib_jax.referral import Triage, certify_triage
 
-
-def cases_of(findings: Findings, group: str | None, weight_column: str | None) -> Cases:
-    """Gather every row's patient and weight. The labels of these `Cases` are placeholders: each finding has its own."""
-    rows, groups, weights = len(findings.odds), None, np.ones(len(findings.odds))
-    if group is not None:
-        groups = text_of(findings.path, findings.columns, group)
-        missing = is_missing(groups)
-        if missing.any():
-            place = place_of(findings.path, group, int(missing.argmax()), None)
-            raise ValueError(f"{place} names no group. Fill it in.")
-    if weight_column is not None:
-        weights = weights_of(findings.path, weight_column, text_of(findings.path, findings.columns, weight_column))
-    return Cases(findings.odds, np.zeros(rows, int), group_codes(groups, rows), weights, groups)
+Result = TypeVar("Result")
+MOST_NAMED = 8
+_FEWEST_UNITS = 4  # on which `fit` makes a decision
 
 
-def doubts_about(findings: Findings, group: str | None) -> list[str]:
-    repeated = repeated_cases(findings.columns) if group is None else None
-    if repeated is None:
-        return []
-    name, count = repeated
-    return [
-        f"The {len(findings.odds):,} rows have only {count:,} values of {name!r}, but each row counts as an "
-        f"independent case, which claims more certainty than there is. "
-        f"If those are patients, pass {setting(group=name)}."
-    ]
+class Tables:
+    """A file's findings as two-class tables, with any members pooled as the mean of their probabilities."""
+
+    def __init__(self, findings: Findings, model: FindingsModel | None = None) -> None:
+        self.members = len(findings.odds) if findings.odds.ndim == 3 else 1
+        if model is not None and self.members != model.num_members:
+            raise ValueError(
+                f"The model was fitted on the scores of {model.num_members} member(s), and these are of "
+                f"{self.members}. Give the same members' scores, or fit again."
+            )
+        self.findings = dataclasses.replace(findings, odds=_pooled(findings.odds))
+        self._exact = dataclasses.replace(findings, odds=_pooled(findings.exact_odds), finest_gaps=())
+
+    def for_risks(self, finding: int) -> Predictions:
+        """A probability of 0 is taken as rounded."""
+        return self._table(self.findings, finding)
+
+    def raw(self, finding: int) -> Predictions:
+        """A probability of 0 stays so, and lies below every other."""
+        return self._table(self._exact, finding)
+
+    def whole(self) -> Predictions:
+        """All rows, to settle the patients and weights once. A row's label says whether it has any finding."""
+        found, rows = self.findings, len(self.findings.labels)
+        return dataclasses.replace(
+            self.for_risks(0),
+            logits=np.zeros((rows, 2), np.float32),
+            labels=found.labels.max(axis=1),
+            columns=found.columns,
+            left_out=found.left_out,
+            unlabelled_logits=None,
+            rows=None,
+        )
+
+    def each(self, description: str, work: Callable[[int], Result]) -> list[Result]:
+        """`work(finding)` for each. An error names its finding, and equal warnings are given once."""
+        results, warned = [], []
+        with progress_bar(description, len(self.findings.names)) as bar:
+            for finding, name in enumerate(self.findings.names):
+                with warnings.catch_warnings(record=True, action="always", category=CalibrationWarning) as caught:
+                    try:
+                        results.append(work(finding))
+                    except ValueError as error:
+                        raise ValueError(f"For {findings_called([name])}: {error}") from error
+                warned.append([str(each.message) for each in caught or ()])
+                bar.update()
+        for sentence in gathered(self.findings.names, warned):
+            warn(sentence)
+        return results
+
+    def _table(self, findings: Findings, finding: int) -> Predictions:
+        name = findings.names[finding]
+        return dataclasses.replace(findings.table(name), class_names=(f"not {name}", name), _looks=len(findings.names))
 
 
-def doubts_about_labels(findings: Findings, finding: int, *, is_weighted: bool) -> list[str]:
-    logits, labels = as_two_classes(findings.odds[:, finding]), findings.labels[:, finding]
-    known, unknown = labels >= 0, (labels < 0) & findings.scored[:, finding]
-    doubts = [
-        labels_are_predictions(logits[known], labels[known]),
-        None if is_weighted else labels_missing_by_score(logits[known], logits[unknown], "Label a random sample."),
-    ]
-    return list(filter(None, doubts))
+def _pooled(odds: np.ndarray) -> np.ndarray:
+    return odds if odds.ndim == 2 else logsumexp(log_expit(odds), axis=0) - logsumexp(log_expit(-odds), axis=0)
 
 
-def fit_model(
-    findings: Findings, goals: dict[str, float], *, group: str | None, weight_column: str | None, seed: int
+def gathered(names: Sequence[str], sentences: Iterable[Iterable[str]]) -> list[str]:
+    """Each finding's sentences, of which equal ones stand once, after their findings unless they hold for all."""
+    about = defaultdict(list)
+    for name, own in zip(names, sentences, strict=True):
+        for sentence in dict.fromkeys(own):
+            about[sentence].append(name)
+    found = [x if len(some) == len(names) else f"For {findings_called(some)}: {x}" for x, some in about.items()]
+    more = len(found) - MOST_NAMED
+    return found[:MOST_NAMED] + [f"There are {more:,} more such remarks on single findings."] * (more > 0)
+
+
+def fit_findings(
+    findings: Findings, *, group: str | None, weight_column: str | None, seed: int, **goals: Any
 ) -> FindingsModel:
-    """`goals` are the keywords of `certify_triage`, or empty for no triage."""
-    cases, is_labelled = cases_of(findings, group, weight_column), findings.labels >= 0
-    if not (is_labelled & (cases.weights > 0)[:, None]).any():
-        raise ValueError(f"{findings.path} has no label left to fit on.")
-    counts = weights_as_evidence(cases.weights)[:, None] * is_labelled
-    calibrator = fit_named(Entries(findings.odds, findings.labels, counts), findings.names)
-    record = FittedOn.of(cases, (), files=(findings.path.name,), group_column=group, weight_column=weight_column)
-    positives = tuple(zip(findings.names, (findings.labels == 1).sum(axis=0).tolist(), strict=True))
+    """`goals` are `min_sensitivity`, `min_specificity` and `confidence`, as `fit` takes them."""
+    check_requests(goals, goals["confidence"], (1,), {})
+    tables, names, has_triage = Tables(findings), findings.names, goals["min_sensitivity"] is not None
+    cases = cases_of(tables.whole(), group=group, weight_column=weight_column)
+    for note in cases.notes:
+        warn(note)
+    odds, labels = tables.findings.odds[cases.rows], findings.labels[cases.rows]
+
+    def fit_one(finding: int) -> tuple[Model | None, Any]:
+        model = None
+        if len(np.unique(cases.codes[labels[:, finding] >= 0])) >= _FEWEST_UNITS:
+            columns = {"group": cases.group_column, "weight_column": cases.weight_column}
+            model = fit(tables.raw(finding), method="none", seed=seed, **columns, **goals)[0]
+        triage = (model.triage if model else _referring_all(cases, goals)) if has_triage else None
+        return model and dataclasses.replace(model, triage=None), triage
+
+    baselines, triages = zip(*tables.each("Fitting the findings", fit_one), strict=True)
+    if lacking := [name for name, x in zip(names, triages, strict=True) if has_triage and not x.certified]:
+        warn(f"The triage is not certified for {findings_called(lacking)}, so every case is referred there.")
+    record = FittedOn.of(cases, (), files=tuple(path.name for path in findings.paths))
+    positives = tuple(zip(names, (labels == 1).sum(axis=0).tolist(), strict=True))
     return FindingsModel(
-        calibrator=calibrator,
-        triages=_triages(findings, cases, goals, seed, doubts_about(findings, group)) if goals else (),
-        names=findings.names,
+        calibrator=fit_named(Entries(odds, labels, weights_as_evidence(cases.weights)[:, None] * (labels >= 0)), names),
+        triages=triages if has_triage else (),
+        names=names,
         score_columns=findings.score_columns,
         scores=findings.scores,
         percent=findings.percent,
         finest_gaps=findings.finest_gaps,
-        fitted_on=dataclasses.replace(record, class_counts=positives, left_out=tuple(findings.left_out.items())),
+        fitted_on=dataclasses.replace(  # the baselines' own records know the rows
+            record, class_counts=positives, left_out=tuple(findings.left_out.items()), digest=None, tally=()
+        ),
+        num_members=tables.members,
+        baselines=baselines,
     )
 
 
-def _triages(
-    findings: Findings, cases: Cases, goals: dict[str, float], seed: int, doubts: Sequence[str]
-) -> tuple[Triage, ...]:
-    usable, triages = with_equal_chances(cases, seed), []
-    codes = None if cases.groups is None else cases.codes
-    with progress_bar("Certifying", len(findings.names)) as bar:
-        for i, name in enumerate(findings.names):
-            odds, labels = findings.exact_odds[:, i], findings.labels[:, i]
-            rows = usable & (labels >= 0)
-            if rows.any():
-                triage = certify_triage(as_two_classes(odds), labels, positive=1, groups=codes, weights=rows, **goals)
-            else:  # one negative case gives a triage that is not certified
-                triage = certify_triage(as_two_classes(odds[:1]), [0], positive=1, **goals)
-                triage = dataclasses.replace(triage, negatives=0 * triage.negatives, grouped=codes is not None)
-            own = doubts_about_labels(findings, i, is_weighted=cases.is_weighted) if rows.any() else []
-            triages.append(dataclasses.replace(triage, doubts=(*doubts, *(f"{isolated(name)}: {x}" for x in own))))
-            bar.update()
-    lacking = [name for name, triage in zip(findings.names, triages, strict=True) if not triage.certified]
-    if lacking:
-        warn(f"The triage is not certified for {findings_called(lacking)}, so every case is referred there.")
-    return tuple(triages)
+def _referring_all(cases: Cases, goals: dict[str, Any]) -> Triage:
+    """One negative case gives a triage that is not certified."""
+    triage = certify_triage([[0.0, -1.0]], [0], positive=1, **goals)
+    return dataclasses.replace(triage, negatives=0 * triage.negatives, grouped=cases.groups is not None)
 
 
-def calibrated_columns(findings: Findings, model: FindingsModel) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The risks [N, L], which are NaN without a score, and the columns that follow them."""
-    risks = np.where(findings.scored, expit(np.asarray(model(findings.odds), float)), np.nan)
+def write_findings(path: PathLike, findings: Findings, model: FindingsModel, *, despite_drift: bool) -> Written:
+    """Write `p_NAME` and any `decision_NAME` for each finding, and `prediction`. Returns the columns after the risks.
+
+    The findings share their images and their network, so drift in one of them stops every triage.
+    """
+    tables, scored = Tables(findings, model), findings.scored
+    risks, decided = np.full(scored.shape, np.nan), np.full(scored.shape, "refer", TEXT)
+
+    def apply_one(finding: int) -> Drift:
+        rows = scored[:, finding]
+        if not rows.any():
+            return Drift([], False)
+        risks[rows, finding] = applied(tables.for_risks(finding), model.for_risks(finding)).probs[:, 1]
+        found = applied(tables.raw(finding), model.on_raw_scores(finding), despite_drift=True)
+        decided[rows, finding] = found.added.get("decision", "refer")
+        return found.drift
+
+    drifts = tables.each("Calibrating the findings", apply_one)
+    stops = any(drift.stops for drift in drifts)
+    if signs := gathered(model.names, ([f"{x[0].upper()}{x[1:]}." for x in drift.signs] for drift in drifts)):
+        outcome = after_drift(despite_drift) if stops and model.triages else "The risks may be miscalibrated."
+        warn(" ".join(["The raw scores have drifted from those that the model was fitted on.", *signs, outcome]))
+    if not model.baselines:
+        warn("This model holds no summary of its cases, so it cannot notice drift. Fit it again to get that check.")
     names = np.array(model.names, object)
-    added = {"prediction": np.array([" | ".join(names[row]) for row in risks >= 0.5], TEXT)}
-    for name, triage, odds, scored in zip(
-        model.names, model.triages, findings.exact_odds.T, findings.scored.T, strict=False
-    ):
-        added[f"decision_{name}"] = np.where(scored, triage.columns(as_two_classes(odds))["decision"], "refer")
-    return risks, added
-
-
-def check_not_calibrated(findings: Findings, model: FindingsModel) -> None:
-    """Refuse a file that has the columns that `calibrated_columns` gives."""
-    if find_name("prediction", list(findings.columns)) is None:
-        return
-    written = [name_key(f"p_{name}") for name in model.names]
-    if list(map(name_key, findings.score_columns)) in ([], written) and findings.scores == "probs":
-        raise ValueError(
-            f"{findings.path} has the risks of {listed(model.names)} and a column 'prediction', as the output of apply "
-            "does, so it may be calibrated already. "
-            f"Give the raw scores, or if these are raw, pass {setting(uncalibrated=True)}."
-        )
+    written = Written(prediction=np.array([" | ".join(names[row]) for row in risks >= 0.5], TEXT))
+    written.drifted, written.stopped = stops, stops and not despite_drift
+    if model.triages:
+        decided[:] = "refer" if written.stopped else decided
+        written.update({f"decision_{name}": cells for name, cells in zip(model.names, decided.T, strict=True)})
+    write_columns(path, findings.columns, model.names, risks, written)
+    return written

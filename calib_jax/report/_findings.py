@@ -1,11 +1,11 @@
-"""The page of a multi-label evaluation. Its curves are drawn in the template, which stays quick for many findings."""
+"""The page for several findings. Its curves are drawn in the template, which stays quick for many findings."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from calib_jax._core.atomic import PathLike
-from calib_jax.predictions._evaluate.findings import FindingsEvaluation
+from calib_jax.predictions._evaluate.result import Evaluation
 from calib_jax.predictions._evaluate.risks import Curves
 from calib_jax.report._page import write_template
 
@@ -21,9 +21,8 @@ class Sketch(NamedTuple):
     dots: list[list[float]]
 
 
-def write_page(path: PathLike, evaluation: FindingsEvaluation, title: str) -> None:
-    sketches = [_sketch(curves) if curves else None for curves in evaluation._curves]
-    write_template(path, "findings.html", evaluation, title, {"sketches": sketches})
+def write_page(path: PathLike, evaluation: Evaluation, *, title: str) -> None:
+    write_template(path, "findings.html", evaluation, title, {"sketch_of": _sketch})
 
 
 def _sketch(sides: dict[str, Curves]) -> Sketch:
