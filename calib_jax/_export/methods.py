@@ -109,6 +109,8 @@ def _bayesian(fitted: calibrators.BayesianAverage) -> list[Step]:
 
 
 def _adaptation(fitted: Adaptation) -> list[Step]:
+    if fitted._changes_nothing:
+        return []
     basis = fitted.method if fitted.method in ("labels", "share matching") else f"the {fitted.method} of the classes"
     binary = _logistic((fitted.sharpness, "x"), (fitted.bias[1] - fitted.bias[0], ""))
     coefficients = {"s": fitted.sharpness, "b": fitted.bias}

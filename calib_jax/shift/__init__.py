@@ -1,7 +1,8 @@
-"""A new site: has it shifted, and what can be done there without labels?
+"""A new site: has it shifted, and what can be done there?
 
-`fit_reference` works on calibrated predictions. Its `test` finds a shift, and its `adapt` corrects confidence.
-`fit_feature_reference` works inside a network with BatchNorm. Its `match` can also win back accuracy.
+`fit_reference` works on calibrated predictions. Its `test` finds a shift, and its `adapt` corrects the risks from
+stated class shares or a few labels. `fit_feature_reference` works inside a network with BatchNorm. Its `match` needs
+no labels, and can also win back accuracy.
 """
 
 from calib_jax.shift._adaptation import Adaptation

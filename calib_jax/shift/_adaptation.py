@@ -1,6 +1,5 @@
 """The calibrator for a new site, and fitting it from a few labels with a prior centred on leaving the risks alone."""
 
-import enum
 from typing import NamedTuple
 
 import jax
@@ -13,24 +12,9 @@ from calib_jax._core.numerics import HUGE, along_last, at_label, finite, keep_to
 from calib_jax._core.solvers.lbfgs import lbfgs
 from calib_jax._core.types import Array
 from calib_jax._core.weights import evidence
+from calib_jax._core.words import either
 from calib_jax.base import Calibrator
 from calib_jax.calibrators._temperature import tempered
-
-
-class Refusal(enum.IntEnum):
-    """Why share matching left a shifted site alone. Saved files hold these numbers."""
-
-    NONE = 0
-    NEAR_CHANCE = 1
-    OTHER_SHARES = 2
-    SHIFT_TOO_SMALL = 3
-
-
-_REASONS = {
-    Refusal.NEAR_CHANCE: "it would put the model's accuracy near chance, as a site with a single class does",
-    Refusal.OTHER_SHARES: "the predictions cluster as if some classes had become more common",
-    Refusal.SHIFT_TOO_SMALL: "the shift is too small to have piled the predictions up so much",
-}
 
 
 @register("adaptation")
@@ -39,8 +23,8 @@ class Adaptation(Calibrator):
 
     Attributes:
         shifted: whether the test fired. It is False where none was needed.
-        method: "share matching", "stated shares", "estimated shares" or "labels".
-        refusal: above 0 if share matching found its own result implausible, and so changed nothing.
+        method: "stated shares", "estimated shares", "labels" or "none". Files of format 2 and 3 may also hold
+            "share matching", which lowered confidence without shares or labels.
     """
 
     sharpness: Array
@@ -48,7 +32,7 @@ class Adaptation(Calibrator):
     shifted: Array
     method: str = static()
     num_classes: int = static()
-    refusal: Array | None = None
+    refusal: Array | None = None  # only files with share matching hold one
 
     def apply(self, logits: Array) -> Array:
         scaled, no_bias = tempered(logits, 1 / self.sharpness), (self.bias == 0).all()
@@ -60,27 +44,28 @@ class Adaptation(Calibrator):
 
     def _is_sound(self) -> bool:
         fits = np.shape(self.bias) == (*np.shape(self.sharpness), self.num_classes)
-        fits &= self.refusal is None or bool(np.isin(self.refusal, list(Refusal)).all())
         return fits and all_within(self.sharpness, 1e-38, HUGE) and all_within(self.bias, -HUGE, HUGE)
+
+    @property
+    def _changes_nothing(self) -> bool:
+        """Whether it was fitted without shares or labels, and leaves all as it is."""
+        is_unaided = self.method in ("none", "share matching") or bool(self.shifted)
+        return is_unaided and bool(self.sharpness == 1)
 
     def __str__(self) -> str:
         if not is_concrete(self) or np.ndim(self.sharpness):
             return repr(self)
         if self.method == "labels":
             return f"From the labels, logits are multiplied by {self.sharpness:.2f} and each class gets a bias."
-        if self.refusal is not None and self.refusal > 0:
-            reason = _REASONS[Refusal(int(self.refusal))]
+        if self._changes_nothing:
             return (
-                f"The test found a shift, but share matching was refused as implausible, because {reason}. "
-                "Nothing changes, and confidence may be too high. The site's class shares may differ: state them, or "
-                "label 50 random cases."
+                f"The test found {'a' if self.shifted else 'no'} shift. Nothing changes, because predictions alone "
+                "cannot tell lost accuracy from other class shares. To adapt, state the site's class shares "
+                f"({either(command='--prevalence', python='shares=, or prevalence= for a table')}), or label 50 "
+                "random cases."
             )
-        if self.shifted and self.sharpness > 0.995:
-            return "The test found a shift, but no ground for lowering all confidences. Label some cases to know more."
-        if self.shifted:
-            return f"The test found a shift, so logits are multiplied by {self.sharpness:.2f}. Predictions stay."
         if self.method == "share matching":
-            return "The test found no shift, so nothing changes."
+            return f"The test found a shift, so logits are multiplied by {self.sharpness:.2f}. Predictions stay."
         factor = f", and logits are multiplied by {self.sharpness:.2f}" if abs(self.sharpness - 1) > 0.005 else ""
         return f"Predictions are moved to the {self.method} of the classes{factor}."
 

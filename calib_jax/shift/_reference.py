@@ -1,5 +1,6 @@
 """What is kept of a validation set, in order to judge other sites."""
 
+import dataclasses
 from typing import Literal, NamedTuple
 
 import jax
@@ -14,16 +15,15 @@ from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_unlabelled, spoi
 from calib_jax._core.numerics import HUGE, as_counts, materialised
 from calib_jax._core.status import Status, status_if
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.shift._adaptation import Adaptation, Refusal, most_probable_update
-from calib_jax.shift._mixture import LIMIT, ClassMeans, features_of
-from calib_jax.shift._plausibility import refusal_of
-from calib_jax.shift._share_matching import Typical, match_shares, spread_of
+from calib_jax.shift._adaptation import Adaptation, most_probable_update
+from calib_jax.shift._mixture import FEWEST_CASES, LIMIT, ClassMeans, centred_logits, features_of
 from calib_jax.shift._shares import (
     are_shares,
     as_stated_shares,
     bayes_bias,
     bayes_rule_suffices,
     estimated_bias,
+    mean_probs,
     sharpness_after_bias,
     stated_bias,
 )
@@ -40,19 +40,30 @@ class ShiftTest(NamedTuple):
     limit: Array
 
 
+@register("typical_predictions")
+class Typical:
+    """What the validation set's predictions look like."""
+
+    shares: Array  # each class's mean probability
+    spread: Array  # of the logits, from row to row
+    # Only the files that took the mean of every class, however rare, hold these two.
+    variances: Array | None = None
+    rows: Array | None = None
+
+
 @register("shift_reference")
 class Reference:
-    """A summary of a validation set, from `fit_reference`. It holds no single row.
+    """A summary of a validation set, from `fit_reference`. It holds no case, and no average of fewer than five.
 
     Attributes:
-        limit: the statistic above which `test` fires. It is infinite for a single row or group.
+        limit: the statistic above which `test` fires. It is infinite for fewer than five rows or groups.
     """
 
     classes: ClassMeans
     typical: Typical
     limit: Array
     num_classes: int = static()
-    sharpness_after_bias: Array | None = None  # for stated shares; release 0.2 has none
+    sharpness_after_bias: Array | None = None  # for stated shares; format 2 has none
 
     def test(self, new_log_probs: ArrayLike, *, weights: ArrayLike | None = None) -> ShiftTest:
         """Whether calibrated predictions [N, C] differ from the validation set's by more than their class shares.
@@ -75,16 +86,15 @@ class Reference:
     ) -> Adaptation:
         """A calibrator for the new site, to apply after the old one.
 
-        By default it matches shares: if `test` fires, confidence is lowered to the accuracy that the pile-up of
-        predictions on a few classes implies. Predicted classes stay. If `test` does not fire, nothing changes.
-        Nor does it if the pile-up looks like a change of class shares: a warning then says why.
+        It needs `shares` or `labels`. Without either it changes nothing, because a site with other class shares
+        and a model that has lost accuracy can give the same predictions. If `test` fires, it then warns.
 
         Args:
             new_log_probs: the site's calibrated predictions [N, C]. With stated shares it may be None, for
                 Bayes' rule alone.
             shares: the site's class shares [C], if you know them. Predictions then move so that their mean is
                 that, and their temperature is corrected to suit. "estimate" finds them by EM, which is safe only
-                without a shift: with one, it warns and does the default.
+                without a shift: with one, it warns and changes nothing.
             labels: [N], if the rows have them. Fifty suffice to update a temperature and a bias for each class.
             weights: [N]. Weight 0 leaves a row out.
 
@@ -103,10 +113,8 @@ class Reference:
         if labels is not None:
             return from_labels(self._checked(new_log_probs), labels, weights)
         adapted = on_unlabelled(_unaided, self._checked(new_log_probs), weights, self, estimate=shares is not None)
-        if is_concrete(adapted) and adapted.refusal:
-            warn(str(adapted))
-        elif shares is not None and is_concrete(adapted) and adapted.shifted:
-            warn("The site has shifted, so its class shares cannot be estimated. Only confidence was adapted.")
+        if is_concrete(adapted) and adapted.shifted:
+            warn("The class shares of a shifted site cannot be estimated. " * (shares is not None) + str(adapted))
         return adapted
 
     def _checked(self, log_probs: ArrayLike) -> ArrayLike:
@@ -117,10 +125,22 @@ class Reference:
             )
         return log_probs
 
+    def _without_cases(self) -> "Reference":
+        """For one from a file that took the mean of every class, however rare."""
+        if self.typical.rows is None or (classes := self.classes.without_rare_classes()) is self.classes:
+            return self
+        # The spread holds the distances between the classes, from which a rare one's mean could be worked out.
+        between = classes.variance_between(classes.shares) - self.classes.variance_between(classes.shares)
+        spread = jnp.sqrt(jnp.maximum(self.typical.spread**2 + between, 1e-12))
+        enough = self.typical.rows >= FEWEST_CASES
+        typical = Typical(_coarse_unless(enough, self.typical.shares), spread)
+        return dataclasses.replace(self, classes=classes, typical=typical, limit=jnp.where(enough, self.limit, jnp.inf))
+
     def _is_sound(self) -> bool:
         fits = np.shape(self.classes.means)[:-1] == np.shape(self.classes.counts) == np.shape(self.typical.shares)
-        added = (self.classes.group_sizes, self.sharpness_after_bias)
-        sizes = (*vars(self.typical).values(), self.classes.counts, *(x for x in added if x is not None))
+        sizes = jax.tree.leaves(
+            (self.typical, self.classes.counts, self.classes.group_sizes, self.sharpness_after_bias)
+        )
         positive = all(all_within(x, 1e-38, HUGE) for x in sizes)
         return fits and positive and all_within(self.limit, 0, np.inf)
 
@@ -131,7 +151,6 @@ def fit_reference(
     *,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
-    seed: int = 0,
 ) -> Reference:
     """Summarise calibrated validation predictions, to `test` and `adapt` at other sites.
 
@@ -140,10 +159,10 @@ def fit_reference(
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
         groups: [N] patient ids, whose rows the test then counts as one.
-        seed: has no effect, because nothing here is random.
 
     Returns:
-        A `Reference`, which holds class means and spreads and no single row.
+        A `Reference`, which holds class means and spreads. A class of under five cases or patients gets a guess in
+        place of its mean.
 
     Examples:
         >>> calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
@@ -168,19 +187,32 @@ def from_labels_at(
 
 
 def _fit(logits: Array, labels: Array, weights: Array, groups: Array) -> Reference:
-    classes = ClassMeans.of(features_of(logits), labels, as_counts(weights), groups)
-    several_groups = ((weights > 0) & (groups != groups[weights.argmax()])).any()
+    classes, features = ClassMeans.of(features_of(logits), labels, as_counts(weights), groups)
+    enough = (jax.ops.segment_sum(weights, groups, len(groups)) > 0).sum() >= FEWEST_CASES
+    spread = _spread_of(features[:, : logits.shape[-1]], weights)
     return Reference(
         classes,
-        Typical.of(logits, weights),
-        jnp.where(several_groups, LIMIT, jnp.inf).astype(logits.dtype),
+        Typical(_coarse_unless(enough, mean_probs(logits, weights)), spread),
+        jnp.where(enough, LIMIT, jnp.inf).astype(logits.dtype),
         logits.shape[-1],
-        sharpness_after_bias(logits, labels, weights, classes.shares),
+        jnp.where(enough, sharpness_after_bias(logits, labels, weights, classes.shares), 1),
     )
 
 
+def _coarse_unless(enough: Array, shares: Array) -> Array:
+    """The mean prediction of a handful of cases is kept to within a factor of two only."""
+    coarse = jnp.exp2(jnp.round(jnp.log2(shares)))
+    return jnp.where(enough, shares, coarse / coarse.sum())
+
+
+def _spread_of(centred: Array, weights: Array) -> Array:
+    shares = (weights / weights.sum())[:, None]
+    deviations = centred - jnp.sum(shares * centred, axis=0, keepdims=True)
+    return jnp.sqrt(jnp.sum(shares * deviations**2) / centred.shape[-1] + 1e-12)
+
+
 def _test(logits: Array, weights: Array, reference: Reference) -> ShiftTest:
-    statistic = reference.classes.departure(logits, weights, reference.limit).statistic
+    statistic = reference.classes.departure(logits, weights, reference.limit)
     return ShiftTest(statistic, statistic > reference.limit, reference.limit)
 
 
@@ -189,23 +221,11 @@ def _log_probs(logits: Array) -> Array:
 
 
 def _unaided(logits: Array, weights: Array, reference: Reference, *, estimate: bool) -> Adaptation:
-    log_probs, departure = _log_probs(logits), reference.classes.departure(logits, weights, reference.limit)
-    shifted, matched = departure.statistic > reference.limit, match_shares(log_probs, weights, reference.typical)
-    refusal = refusal_of(matched, log_probs, weights, reference.classes, departure)
-    bias = (
-        estimated_bias(log_probs, weights, reference.typical.shares)
-        if estimate
-        else jnp.zeros_like(reference.typical.shares)
-    )
-    adapted = Adaptation(
-        jnp.where(shifted & (refusal == Refusal.NONE.value), matched.sharpness, 1),
-        jnp.where(shifted, 0, bias),
-        shifted,
-        "estimated shares" if estimate else "share matching",
-        reference.num_classes,
-        jnp.where(shifted, refusal, Refusal.NONE.value),
-    )
-    return spoilt_unless(~jnp.isnan(departure.statistic), adapted)
+    test, old = _test(logits, weights, reference), reference.typical.shares
+    bias = jnp.where(test.shifted, 0, estimated_bias(_log_probs(logits), weights, old)) if estimate else 0 * old
+    method = "estimated shares" if estimate else "none"
+    adapted = Adaptation(jnp.ones((), bias.dtype), bias, test.shifted, method, reference.num_classes)
+    return spoilt_unless(~jnp.isnan(test.statistic), adapted)
 
 
 def _with_bias(sharpness: Array, bias: Array, converged: Array | bool, shares: Array) -> Adaptation:
@@ -231,7 +251,7 @@ def _sharpness_at(shares: Array, log_probs: Array, weights: Array, reference: Re
     """What suited the validation set after a bias, and more where a shift has shrunk the logits."""
     classes, at_home = reference.classes, reference.typical.spread**2
     expected = at_home + classes.variance_between(shares) - classes.variance_between(classes.shares)
-    shrinkage = jnp.sqrt(jnp.maximum(expected, 1e-12)) / spread_of(log_probs, weights)
+    shrinkage = jnp.sqrt(jnp.maximum(expected, 1e-12)) / _spread_of(centred_logits(log_probs), weights)
     regained = shrinkage.clip(1 / _MOST_SHRINKAGE, _MOST_SHRINKAGE) ** _REGAINED
     sharpness = jnp.where(_test(log_probs, weights, reference).shifted, regained, 1)
     return sharpness if reference.sharpness_after_bias is None else sharpness * reference.sharpness_after_bias

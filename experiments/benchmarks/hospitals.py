@@ -46,7 +46,6 @@ def main() -> None:
         rows = {
             "uncalibrated": figures(site.logits, site),
             "as fitted": figures(model(site.logits), site),
-            "no labels": figures(cj.predictions.update(model, unlabelled)(site.logits), site),
             "prevalence": figures(cj.predictions.update(model, unlabelled, prevalence=prevalence)(site.logits), site),
             f"{LABELS} labels": pd.DataFrame(from_labels(model, site, seed) for seed in range(DRAWS)).mean().to_dict(),
         }

@@ -15,13 +15,11 @@ _SKEWS = ("even", "half in one class", "one class")
 _RARE = ((0.05, 0.3), (0.01, 1.0), (0.002, 1.0))
 _REAL_ROWS, _SPLITS = 1000, 10
 _FEW_LABELS = 50
-_NOTICEABLE = 0.5  # points of ECE
 
 
 class Corrupted(NamedTuple):
     clean_fires: bool
     fires: np.ndarray
-    refused: np.ndarray
     ece: dict[str, np.ndarray]  # by method, in percent for each set
 
 
@@ -93,16 +91,17 @@ def real_false_alarms(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.reshape(fired, (_SPLITS, len(_SKEWS), -1))
 
 
-def with_skewed_classes(val: Any, val_labels: Any, shifted: Any, labels: Any, **_: Any) -> np.ndarray:
-    """For three skewed draws of each corrupted set: [skews, draws, (refused, NLL as a multiple of leaving alone)]."""
+def with_stated_shares(val: Any, val_labels: Any, shifted: Any, labels: Any, **_: Any) -> np.ndarray:
+    """NLL as a multiple of leaving alone, for three draws of each corrupted set: [skews, draws]."""
     rng, calibrator, found = np.random.default_rng(0), cj.calibrators.fit_temperature(val, val_labels), []
     reference = cj.shift.fit_reference(calibrator(val), val_labels)
-    for skew, logits in itertools.product(_SKEWS[1:], [*shifted] * 3):
-        weights = np.isin(np.arange(len(labels)), rows_at(rng, labels, skewed_shares(rng, val.shape[1], skew)))
-        adapted = reference.adapt(calibrated := calibrator(logits), weights=weights)
+    for skew, logits in itertools.product(_SKEWS[:2], [*shifted] * 3):
+        shares, calibrated = skewed_shares(rng, val.shape[1], skew), calibrator(logits)
+        weights = np.isin(np.arange(len(labels)), rows_at(rng, labels, shares))
+        adapted = reference.adapt(calibrated, shares=shares, weights=weights)
         after, before = (cj.metrics.nll(z, labels, weights=weights) for z in (adapted(calibrated), calibrated))
-        found.append([bool(adapted.refusal), float(after / before)])
-    return np.reshape(found, (2, -1, 2))
+        found.append(float(after / before))
+    return np.reshape(found, (2, -1))
 
 
 def on_corrupted_sets(val: Any, val_labels: Any, clean: Any, shifted: Any, labels: Any, **_: Any) -> Corrupted:
@@ -112,7 +111,6 @@ def on_corrupted_sets(val: Any, val_labels: Any, clean: Any, shifted: Any, label
     sets, ece = [calibrator(logits) for logits in shifted], {}
     for method, fit in {
         "TS": lambda z: lambda z: z,
-        "adapted": reference.adapt,
         "stated shares": lambda z: reference.adapt(z, shares=shares),
         "50 labels": lambda z: reference.adapt(z, labels=labels, weights=few),
         "TS on all labels": lambda z: cj.calibrators.fit_temperature(z, labels),
@@ -120,15 +118,11 @@ def on_corrupted_sets(val: Any, val_labels: Any, clean: Any, shifted: Any, label
         scored = ~few if method == "50 labels" else np.ones_like(few)
         ece[method] = np.array([100 * float(cj.metrics.ece(fit(z)(z), labels, weights=scored)) for z in sets])  # type: ignore[operator]
     fires = np.array([reference.test(z).shifted for z in sets])
-    refused = np.array([bool(reference.adapt(z).refusal) for z in sets])
-    return Corrupted(bool(reference.test(calibrator(clean)).shifted), fires, refused, ece)
+    return Corrupted(bool(reference.test(calibrator(clean)).shifted), fires, ece)
 
 
 def table_row(name: str, found: Corrupted) -> str:
-    harm = found.ece["adapted"] - found.ece["TS"]
-    cells = [name, f"{found.fires.sum()} of {len(harm)}", f"{found.refused.sum()}"]
-    cells += [f"{x.mean():.2f}" for x in found.ece.values()]
-    cells += [f"{(harm > 0.005).sum()}", f"{(harm > _NOTICEABLE).sum()}", f"{max(harm.max(), 0):.1f}"]
+    cells = [name, f"{found.fires.sum()} of {len(found.fires)}", *(f"{x.mean():.2f}" for x in found.ece.values())]
     return f"| {' | '.join(cells)} |" + " The test fires on clean images." * found.clean_fires
 
 
@@ -142,12 +136,12 @@ def main() -> None:
     flags = parser.parse_args()
     warnings.simplefilter("ignore", cj.CalibrationWarning)
     paths = sorted(path for folder in flags.folders for path in folder.glob("*.npz"))
-    print("| Network | Fires | Refused | TS | Adapted | Stated | 50 labels | All labels | Worse | By 0.5 | Most |")
+    print("| Network | Fires | TS | Stated | 50 labels | All labels |")
     for path in paths:
         print(table_row(path.stem, on_corrupted_sets(**np.load(path))), flush=True)
-    skewed = np.concatenate([with_skewed_classes(**np.load(path)) for path in paths], axis=1)
-    for skew, (refused, nll) in zip(_SKEWS[1:], skewed.transpose(0, 2, 1), strict=True):
-        print(f"Corrupted and {skew}: {refused.sum():.0f} of {len(nll)} refused; NLL {nll.mean() - 1:+.1%} on average,")
+    stated = np.concatenate([with_stated_shares(**np.load(path)) for path in paths], axis=1)
+    for skew, nll in zip(_SKEWS[:2], stated, strict=True):
+        print(f"Corrupted, {skew}, shares stated: NLL {nll.mean() - 1:+.1%} on average over {len(nll)} draws,")
         print(f"  over 5% worse in {(nll > 1.05).sum()}, and at worst {nll.max() - 1:+.0%}", flush=True)
     for path in sorted(flags.classifiers.glob("*.npz")) if flags.classifiers else ():
         data = np.load(path)
