@@ -201,3 +201,13 @@ def test_coverage_within_a_small_hard_stratum_in_simulation():
     within, pooled = (np.asarray(run(logits, labels, strata)) for strata in (1 * hard, 0 * hard))
     assert pooled[:, hard[120:]].mean() < 0.8
     assert_allclose([within[:, rows].mean() for rows in (hard[120:], ~hard[120:])], [28 / 31, 82 / 91], atol=0.008)
+
+
+@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_large_negative_number_masks_an_option_as_minus_infinity_does(score, mask):
+    labels, is_masked = np.arange(120) % 3, np.arange(4)[None] == 3
+    masked, impossible = (np.float32(np.where(is_masked, x, LOGITS)) for x in (mask, -np.inf))
+    found, expected = (conformal.fit(z, labels, alpha=0.1, score=score)(z) for z in (masked, impossible))
+    assert_array_equal(found, expected)
+    assert not found[:, 3].any()

@@ -164,3 +164,17 @@ def test_bad_input_certifies_nothing():
     assert not found.certified and np.isnan(found.threshold)
     with pytest.raises(ValueError, match="max_risk"):
         certify(logits, labels, max_risk=5)
+
+
+@pytest.mark.parametrize("spread", [lambda x: 1 + 1e-12 * x, lambda x: 1e-60 * x, lambda x: 1e60 * x])
+def test_a_float64_score_is_ranked_with_all_its_digits(spread, tmp_path):
+    rng, logits = np.random.default_rng(0), np.float32([[3, 0], [0, 3]] * 600)
+    ranks = rng.permutation(1200)
+    labels = (np.arange(1200) % 2) ^ (ranks >= 1000)
+    expected = certify(logits, labels, max_risk=0.1, uncertainty=np.float32(ranks))
+    cj.save(tmp_path / "a.npz", certify(logits, labels, max_risk=0.1, uncertainty=spread(ranks)))
+    found = cj.load(tmp_path / "a.npz")
+    accepted = found.accepts(logits, uncertainty=spread(ranks))
+    assert accepted.mean() > 0.85 and (accepted == expected.accepts(logits, uncertainty=np.float32(ranks))).all()
+    assert (accepted == (spread(ranks) < found.exact_threshold)).all() and repr(found.exact_threshold) in str(found)
+    assert not (found.accepts(logits, uncertainty=np.float32(spread(ranks).clip(max=1e38))) & ~accepted).any()

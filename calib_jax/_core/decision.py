@@ -20,6 +20,7 @@ from calib_jax._core.checks import (
 from calib_jax._core.frozen import frozen
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS
+from calib_jax._core.own_labels import doubt_about_labels
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import numbered
 
@@ -51,6 +52,7 @@ class Decision:
 
     Attributes:
         doubts: sentences about the data that it was fitted on, which are printed with it.
+        class_names: for its words, if whatever fitted it knew them.
 
     Examples:
         >>> class TrustsTheTopClass(cj.Decision):
@@ -64,6 +66,7 @@ class Decision:
     """
 
     doubts: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
+    class_names: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
     # Whether on one binary score it picks the same cases after any map that keeps their order.
     _needs_order_alone: ClassVar[bool] = False
 
@@ -138,14 +141,15 @@ class Decision:
         Args:
             logits: [N, C], from the same model and calibrator. N may be any leading shape.
             labels: [N].
-            groups: [N] patient ids. A promise per patient is then counted in patients. One per case is still counted
-                in cases, and its interval allows for a patient's cases being alike.
+            groups: [N] patient ids. A promise per patient is counted in patients, and has no verdict without them. One
+                per case is still counted in cases, and its interval allows for a patient's cases being alike.
             weights: [N], one over each case's chance of having been labelled. Weight 0 leaves a row out.
             confidence: with which the intervals of all its promises hold together.
             options: what the decision needs to decide, such as `uncertainty`, `key` or `strata`.
 
         Returns:
-            An `Audit`, whose `.verdict` is "met", "not shown" or "broken".
+            An `Audit`, whose `.verdict` is "met", "not shown" or "broken". It is "not shown" for labels that are the
+            model's own predictions.
         """
         check_range("confidence", confidence, 0.5, 1 - 1e-9)
         logits = np.asarray(as_logits(logits, ROWS))
@@ -153,9 +157,11 @@ class Decision:
         labels, weights = np.asarray(as_labels(labels, shape)), as_weights(weights, shape)
         raise_for_values(logits, labels, weights)
         weights = np.ones(labels.size) if weights is None else np.asarray(weights, float).ravel()
-        units = Units(group_codes(groups, shape), weights, self._is_per_patient)
-        if self._is_per_patient and groups is None:
-            warn("This promise is per patient, and without groups each row is taken to be another patient.")
+        per_patient = self._is_per_patient
+        units = Units(group_codes(groups, shape), weights, per_patient, unnamed=per_patient and groups is None)
+        if doubt := doubt_about_labels(logits, labels, weights, units.codes):
+            unjudged = without_a_promise("patient" if per_patient else "case")
+            return dataclasses.replace(unjudged, _sentence=f"Not shown. {doubt}")
         used = weights > 0
         logits = np.where(used[:, None], logits.reshape(-1, classes), np.zeros((), logits.dtype))
         counted, missed = self._checked_misses(logits, np.where(used, labels.ravel(), 0).astype(np.int32), **options)
@@ -210,7 +216,7 @@ class Decision:
         return is_concrete(self)
 
     def _named(self, class_names: Sequence[str]) -> Sequence[str]:
-        return tuple(class_names) or numbered(self._classes)
+        return tuple(class_names) or self.class_names or numbered(self._classes)
 
     # What it says of itself.
 

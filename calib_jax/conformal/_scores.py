@@ -18,6 +18,7 @@ class Score(NamedTuple):
     name: str
     penalty: float  # for each rank past `free_classes`
     free_classes: int
+    impossible_depth: float
 
     def at_labels(self, logits: Array, labels: Array, draws: Array) -> Array:
         """`draws` [N] is how much of its own probability counts against a class."""
@@ -25,7 +26,7 @@ class Score(NamedTuple):
         if self.name == "lac":
             return depth + _log_normaliser(logits)
         # An impossible class ranks last, or it would tie with the least probable of the others.
-        return jnp.where(depth < HUGE, self._at_depth(_Row.of(logits), depth, draws), HUGE)
+        return jnp.where(depth < self.impossible_depth, self._at_depth(_Row.of(logits), depth, draws), HUGE)
 
     def within(self, logits: Array, thresholds: Array, draws: Array) -> Array:
         """Whether each class scores at most its threshold. `thresholds` is [C] or [1], or has those for each row."""
@@ -43,7 +44,7 @@ class Score(NamedTuple):
         """An impossible class stays in a set only if so many labels fell on such classes that coverage needs it."""
         if self.name == "lac":  # whose score sees to that
             return members
-        return members & ((_depths(logits) < HUGE) | (_for_each_row(thresholds) >= HUGE))
+        return members & ((_depths(logits) < self.impossible_depth) | (_for_each_row(thresholds) >= HUGE))
 
     def _at_depth(self, row: "_Row", depth: Array, draws: Array) -> Array:
         """APS's score less 1, which is minus the probability that lies deeper, and RAPS's penalty."""

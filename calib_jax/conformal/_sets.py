@@ -15,7 +15,8 @@ from calib_jax._core.decision import Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
-from calib_jax._core.numerics import below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
+from calib_jax._core.numerics import HUGE, below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
+from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, class_called, either, percent, setting, threshold
@@ -24,6 +25,7 @@ from calib_jax.conformal._scores import NAMES, Score, with_rounding
 from calib_jax.conformal._strata import named_strata, positions_in, strata_called
 
 _MOST_NAMED, _MOST_LISTED, _ENOUGH_TO_TELL = 10, 12, 30
+_MASKED = 900.0  # the probability this far below the top is 0 even in float64, so such a logit is a mask
 _FOR_FULL_SETS = "Smaller sets take a lower coverage, more labelled cases or a better model"
 _WORTH_SAYING, _NEARLY_ALL = 0.005, 0.99  # shares of sets that are empty or full
 
@@ -53,10 +55,11 @@ class Sets(Decision):
     randomised: bool = static()
     num_classes: int = static()
     grouped: bool = static()
-    class_units: Array | None = None  # shaped like the thresholds; None if saved by release 0.2
+    class_units: Array | None = None  # shaped like the thresholds; None in files of format 2
     strata: tuple[str, ...] = static(default=())
     empty_share: Array | None = None
     full_share: Array | None = None
+    impossible_depth: float = static(default=HUGE)  # how far below the top logit a class counts as impossible
 
     @property
     def by_class(self) -> bool:
@@ -313,8 +316,8 @@ def fit(
 
     A set has the classes whose score is at most the ceil((N + 1)(1 - alpha))-th smallest of the true classes' scores
     here. The rows must not have been used to train the model or to fit its calibrator. With too few, every set has
-    every class, and outside `jit` there is a warning. A class whose logit is -inf is left out, unless so many labels
-    fell on such classes that the coverage needs them. docs/decisions.md has the argument.
+    every class, and outside `jit` there is a warning. A class whose logit is -inf, or a mask such as -1e9, is left out,
+    unless so many labels fell on such classes that the coverage needs them. docs/decisions.md has the argument.
 
     Args:
         logits: [N, C], where N may be any leading shape.
@@ -337,6 +340,9 @@ def fit(
     Returns:
         A `Sets`. Calling it on logits [..., C] gives booleans [..., C], which say whether each class is in each row's
         set.
+
+    Raises:
+        ValueError: outside `jit`, if the labels look like the model's own predictions.
 
     Examples:
         >>> logits = cj.from_probs([[0.6, 0.3, 0.1]] * 20)
@@ -370,10 +376,11 @@ def fit(
         exact_rows=_draws_depend_on_count(key),
         names=names,
         alpha=float(alpha),
-        score=Score(score, float(penalty), int(free_classes)),
+        score=Score(score, float(penalty), int(free_classes), _MASKED),
         by_class=bool(by_class),
         keep_top_class=bool(keep_top_class),
     )
+    check_true_labels(logits, labels, weights, codes)
     sets._warn()
     return sets
 
@@ -391,13 +398,14 @@ def _members(logits: Array, sets: Sets, key: Array | None, strata: Array | None)
         draws = jnp.full_like(rows[:, 0], not sets.randomised)
     else:
         draws = jax.random.uniform(jax.random.fold_in(key, 1), rows.shape[:1], rows.dtype)
-    score, thresholds = Score(sets.score, sets.penalty, sets.free_classes), sets.thresholds.astype(rows.dtype)
+    score = Score(sets.score, sets.penalty, sets.free_classes, sets.impossible_depth)
+    thresholds = sets.thresholds.astype(rows.dtype)
 
     def of_block(rows: Array, draws: Array, *strata: Array) -> Array:
         # The last row, which position -1 picks, is for a new stratum. It is NaN if the fit was spoilt.
         limits = jnp.concatenate([thresholds, jnp.abs(thresholds[:1]) + jnp.inf])[strata] if strata else thresholds
         members = score.within(rows, limits, draws)
-        if sets.class_units is not None:  # release 0.2 did not rank impossible classes last
+        if sets.class_units is not None:  # sets of format 2 do not rank impossible classes last
             members = score.without_impossible(members, rows, limits)
         return members | ((below_top(rows) == 0) & (sets.units > 0)) if sets.keep_top_class else members
 
@@ -456,7 +464,10 @@ def _fit(
         thresholds[:-1].reshape(shape),
         units.sum(dtype=jnp.int32),
         alpha,
-        *score,
+        score.name,
+        score.penalty,
+        score.free_classes,
+        impossible_depth=score.impossible_depth,
         keep_top_class=keep_top_class,
         randomised=key is not None,
         num_classes=classes,

@@ -1,5 +1,6 @@
 """A certified limit on the errors among accepted cases, and which classes pay for it."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +25,8 @@ from calib_jax._core.decision import Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
-from calib_jax._core.numerics import finite, rounding, top_log_odds
+from calib_jax._core.numerics import HUGE, finite, rounding, top_log_odds
+from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.solvers.binomial import least_trials
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
@@ -75,7 +77,8 @@ class Certificate(Decision):
         coverage: the share of validation rows accepted.
         risk_bound: the upper bound on the error among accepted cases that the threshold was tested by. If not
             certified, the lowest found. The promise itself is about `max_risk`.
-        class_accepted: [C], the accepted validation rows of each true class. None if saved by release 0.1.
+        class_accepted: [C], the accepted validation rows of each true class. None in files of format 1.
+        exact_threshold: `threshold` with all its digits, for an `uncertainty` that float32 could not rank.
         class_errors: [C], those among them that were wrong.
         units: the number of rows, or of groups.
         least_units: the fewest that could be certified at all, were none of them wrong.
@@ -96,6 +99,7 @@ class Certificate(Decision):
     class_accepted: Array | None = None
     class_errors: Array | None = None
     by_uncertainty: bool = static(default=False)
+    exact_threshold: float | None = static(default=None)
 
     def accepts(self, logits: ArrayLike, *, uncertainty: ArrayLike | None = None) -> Array:
         """For logits [..., C] from the same model and calibrator, whether each case is accepted.
@@ -112,6 +116,8 @@ class Certificate(Decision):
         logits = as_logits(logits)
         if uncertainty is not None:
             uncertainty = as_row_scores("uncertainty", uncertainty, logits.shape[:-1])
+        if self.exact_threshold is not None and _is_wide(uncertainty):
+            uncertainty = np.where(uncertainty < self.exact_threshold, -np.inf, np.inf)
         return on_logits(_accepts, logits, PerRow(uncertainty), self.log_odds)
 
     def decide(self, logits: ArrayLike, *, uncertainty: ArrayLike | None = None) -> Array:
@@ -157,7 +163,7 @@ class Certificate(Decision):
         goal = f"at most {percent(self.max_risk)} errors with {percent(self.confidence)} confidence"
         if self.certified:
             measure = "uncertainty below" if self.by_uncertainty else "confidence above"
-            level = threshold(float(self.threshold), up=not self.by_uncertainty)
+            level = self._stated_threshold()
             rule = f"cases with {measure} {level}" if self.log_odds > -np.inf else "every case"
             per = (
                 "The promise is per patient (group): each one with an accepted case counts once, by their error rate."
@@ -179,6 +185,11 @@ class Certificate(Decision):
             advice = f"At the error rates seen it would take about {self.needed_units:,.0f} {unit}."
         return f"Not certified: {counted} cannot show {goal}. {advice}"
 
+    def _stated_threshold(self) -> str:
+        if self.exact_threshold is not None:
+            return repr(self.exact_threshold)
+        return threshold(float(self.threshold), up=not self.by_uncertainty)
+
     def _warning(self, names: Sequence[str]) -> str | None:
         if self.class_errors is None or self.units < 0:
             return None
@@ -194,7 +205,7 @@ class Certificate(Decision):
     def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
         if self.log_odds == -np.inf:
             return {}, "Every case is accepted."
-        limit = float(threshold(float(self.threshold), up=not self.by_uncertainty))
+        limit = float(self._stated_threshold())
         measure, side = ("uncertainty", "below") if self.by_uncertainty else ("calibrated confidence", "above")
         return {"accept": {side: limit}}, f"On the {measure}, accept {side} {limit!r}."
 
@@ -252,12 +263,16 @@ def certify(
         groups: [N] patient ids, of any type, when rows are not independent. The risk is then the mean,
             over patients with an accepted case, of the error rate among their accepted cases.
         uncertainty: [N], a score of your own to use in place of confidence, such as
-            `uncertainty.decompose(members).epistemic`. Cases with a high one are referred.
+            `uncertainty.decompose(members).epistemic`. Cases with a high one are referred. NumPy's float64 is ranked
+            with all its digits.
         weights: [N] of 0 and 1, to leave rows out. Unequal weights are refused, because the bound counts cases.
 
     Returns:
         A `Certificate`. Its `.certified` says whether a threshold was found, and `.accepts(logits)` gives a boolean for
         each row. If none was found, it accepts no row.
+
+    Raises:
+        ValueError: outside `jit`, if the labels look like the model's own predictions.
 
     Examples:
         >>> print(cj.referral.certify([[3.0, 0.0]] * 40, [0] * 40, max_risk=0.05))
@@ -268,19 +283,38 @@ def certify(
     logits = as_logits(logits, ROWS)
     codes = None if groups is None else group_codes(groups, np.shape(labels))
     check_mask(weights, THINNING)
-    found = on_labelled(
-        _certify,
-        logits,
-        labels,
-        weights,
-        PerRow(codes),
-        PerRow(None if uncertainty is None else _where_used(uncertainty, weights, np.shape(labels))),
-        max_risk=float(max_risk),
-        confidence=float(confidence),
-        most_groups=_rounded_group_count(codes),
-    )
+    uncertainty = None if uncertainty is None else _where_used(uncertainty, weights, np.shape(labels))
+    # Inside jit even constants give a traced result, which cannot be put back on the scale.
+    levels = _levels_lost_in_float32(uncertainty) if is_concrete(jax.device_put(0.0), logits, labels, weights) else None
+    goal = {"max_risk": float(max_risk), "confidence": float(confidence), "most_groups": _rounded_group_count(codes)}
+    ranked = uncertainty if levels is None else np.searchsorted(levels, uncertainty).astype(np.float32)
+    found = on_labelled(_certify, logits, labels, weights, PerRow(codes), PerRow(ranked), **goal)
+    check_true_labels(logits, labels, weights, codes)
     found._warn()
-    return found
+    return found if levels is None else _from_ranks(found, levels)
+
+
+def _is_wide(scores: Any) -> bool:
+    return isinstance(scores, np.ndarray) and scores.itemsize == 8
+
+
+def _levels_lost_in_float32(uncertainty: Any) -> np.ndarray | None:
+    """The distinct values in order, if float32 would take some of them for ties."""
+    if not _is_wide(uncertainty):
+        return None
+    levels = np.unique(uncertainty).astype(float)
+    sizes = np.abs(levels[np.isfinite(levels)])
+    is_tied = np.diff(levels) < 4 * rounding(np.dtype(np.float32)) * np.abs(levels[1:]).clip(1 / HUGE, HUGE)
+    return levels if is_tied.any() or sizes.max(initial=0) > HUGE else None
+
+
+def _from_ranks(found: Certificate, levels: np.ndarray) -> Certificate:
+    """A certificate on the positions among `levels`, put back on their scale."""
+    if np.isinf(rank := float(found.threshold)):
+        return found
+    exact = float(levels[max(math.ceil(rank), 0)])
+    below = np.nextafter(np.float32(np.clip(exact, -HUGE, HUGE)), -np.float32(np.inf))  # the safe side
+    return dataclasses.replace(found, threshold=jnp.asarray(below), log_odds=jnp.asarray(-below), exact_threshold=exact)
 
 
 def _where_used(uncertainty: ArrayLike, weights: ArrayLike | None, shape: tuple[int, ...]) -> Any:

@@ -22,6 +22,7 @@ from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import log_odds_of, tie_width
+from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.sharding import repeat
 from calib_jax._core.solvers.binomial import least_trials, log_tail
 from calib_jax._core.types import Array, ArrayLike
@@ -255,6 +256,9 @@ def certify_triage(
         A `Triage`. Its `.certified` says whether there were enough cases, and `.decide(logits)` gives 0 (rule out), 1
         (refer) or 2 (rule in) for each row. If there were too few, it refers every row.
 
+    Raises:
+        ValueError: outside `jit`, if the labels look like the model's own predictions.
+
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.1] * 60 + [0.7] * 60), [0] * 60 + [1] * 60
         >>> triage = cj.referral.certify_triage(logits, labels, positive=1, min_sensitivity=0.95)
@@ -270,17 +274,20 @@ def certify_triage(
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
     logits = as_logits(logits, ROWS)
     check_mask(weights, THINNING)
-    return on_labelled(
+    codes = None if groups is None else group_codes(groups, np.shape(labels))
+    triage = on_labelled(
         _certify,
         logits,
         labels,
         weights,
-        PerRow(None if groups is None else group_codes(groups, np.shape(labels))),
+        PerRow(codes),
         positive=as_positive_classes(positive, logits.shape[-1]),
         min_sensitivity=float(min_sensitivity),
         min_specificity=None if min_specificity is None else float(min_specificity),
         confidence=float(confidence),
     )
+    check_true_labels(logits, labels, weights, codes)
+    return triage
 
 
 def _failure(confidence: float, min_specificity: float | None) -> float:

@@ -46,7 +46,7 @@ def _sets(sets: Sets, log_probs: Tensor, margin: float) -> Tensor:
     thresholds = np.asarray(sets.thresholds, np.float32)
     limits = thresholds + 8 * nx.ROUNDING * np.abs(thresholds)
     if sets.score != "lac" and sets.class_units is not None:  # an impossible class ranks last
-        scores = where(depths < HUGE, scores, HUGE)
+        scores = where(depths < sets.impossible_depth, scores, HUGE)
     left_out = scores > (_for_each_stratum(limits, log_probs) if sets.strata else limits)
     return left_out & (depths > 0) if sets.keep_top_class else left_out
 
