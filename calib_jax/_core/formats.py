@@ -1,5 +1,6 @@
-"""Reading a table from text, a workbook, Parquet or JSON lines, gzipped or not."""
+"""Reading a table from text, a workbook, Parquet or JSON, gzipped or not, and writing one as text."""
 
+import csv
 import dataclasses
 import gzip
 import io
@@ -8,92 +9,137 @@ import json
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from calib_jax._core import tables
 from calib_jax._core.atomic import PathLike
-from calib_jax._core.delimited import split_lines
-from calib_jax._core.tables import MAX_BYTES, TEXT, Table, as_cell, from_rows, listed, name_key
+from calib_jax._core.tables import TEXT, Rows, Table, as_cell, check_extent, check_limit, from_rows, listed, name_key
 from calib_jax._core.words import option
 
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]  # the first that decodes counts
+MAX_BYTES = 2**30
+MAX_JSON_VALUES, MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES = 20_000_000, 10_000_000, 2**29
 _LINES = {".jsonl", ".ndjson"}
+_DELIMITERS, _BLANK = ",;\t|", " \t\xa0\x1a"
+_ONE_NUMBER = re.compile(r"\s*[-+]?\d*[.,]?\d*([eE][-+]?\d+)? ?%?\s*")
 _FRACTION = re.compile(r"\s*-?\d*[.,]\d+([eE][-+]?\d+|%)?\s*")
+_FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]+)(\d+)["'][^>]*(?<!/)>(?!</)""")
+_FORMULA = re.compile(r"(?![+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*\Z)[=+\-@]")  # but not a plain number
 
 
 def read_table(
     path: PathLike, known_columns: Collection[str] = (), sheet: str | None = None, number_columns: Collection[str] = ()
 ) -> Table:
-    """`known_columns` are names that mark the header when a title stands above it. `Table` explains the numbers."""
+    """`known_columns` mark the header when a title stands above it. `number_columns` are kept as floats."""
     path = Path(path)
-    check_size(path, path.stat().st_size)
-    data = path.read_bytes()
-    zipped = data.startswith(b"\x1f\x8b")
-    if zipped:
-        data = _unzipped(path, data)
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return _workbook(path, data, known_columns, sheet)
-    if data.startswith(b"PAR1"):
-        return _parquet(path, data)
-    if data.startswith((b"\x80\x04", b"\x80\x05")):
-        raise ValueError(f"{path} is a pickle, which is never opened. Save the table as CSV.")
-    encoding = _encoding(path, data)
-    file = io.BytesIO(data) if zipped or not path.is_file() else path.open("rb")
-    with io.TextIOWrapper(file, encoding, newline="") as lines:
-        del data  # a large file's bytes would double the memory
-        return _text(path, lines, known_columns, number_columns)
+    check_limit(path, path.stat().st_size, MAX_BYTES, "bytes")
+    with path.open("rb") as opened:
+        file: Any = opened if opened.seekable() else io.BytesIO(opened.read(MAX_BYTES + 1))
+        file = gzip.GzipFile(fileobj=file) if _start(file).startswith(b"\x1f\x8b") else file
+        counts, start = _survey(path, file), _start(file)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            return _workbook(path, io.BytesIO(file.read()), known_columns, sheet)
+        if start.startswith(b"PAR1"):
+            return _parquet(path, io.BytesIO(file.read()))
+        if start.startswith((b"\x80\x04", b"\x80\x05")):
+            raise ValueError(f"{path} is a pickle, which is never opened. Save the table as CSV.")
+        if re.match(rb'[^!-~]*(\[[^!-~]*)?{[^!-~]*"', start) or {".json", *_LINES} & set(path.suffixes):
+            check_limit(path, counts[","] + counts["\n"], MAX_JSON_VALUES, "values in JSON")
+            return _json(path, _lines(path, file), known_columns)
+        rows = max(counts["\n"], counts["\r"], 2) - 1
+        check_extent(path, rows, max(counts[mark] for mark in _DELIMITERS) // (rows + 1))
+        return from_rows(path, _split(path, _lines(path, file)), rows, known_columns, set(number_columns))
 
 
-def _text(path: Path, lines: Iterator[str], known_columns: Collection[str], number_columns: Collection[str]) -> Table:
-    first = next(lines, "").removeprefix("\ufeff")
-    if "\0" in first:
-        raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as CSV in UTF-8.")
-    lines = itertools.chain([first], lines)
-    if first.lstrip().startswith(('{"', "[{")) or {".json", *_LINES} & set(path.suffixes):
-        return _json(path, lines, first.lstrip().startswith("[") or first.strip() == "{", known_columns)
-    return from_rows(path, split_lines(path, lines), known_columns, number_columns)
+def _start(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    start = file.read(64)
+    file.seek(0)
+    return start
 
 
-def check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"{path}, unpacked, is larger than the limit of {MAX_BYTES >> 30} GiB. Split it into parts.")
-
-
-def _unzipped(path: Path, data: bytes) -> bytes:
+def _survey(path: Path, file: IO[bytes]) -> Counter[str]:
+    """Count the line ends and separators, so that a file beyond the limits is refused before it is in memory."""
+    counts: Counter[str] = Counter()
     try:
-        data = gzip.open(io.BytesIO(data)).read(MAX_BYTES + 1)  # noqa: SIM115
+        while block := file.read(2**22):
+            check_limit(path, file.tell(), MAX_BYTES, "bytes")
+            codes = np.frombuffer(block, np.uint8)
+            counts.update({mark: int(np.count_nonzero(codes == ord(mark))) for mark in f"\n\r{_DELIMITERS}"})
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is cut off or damaged ({error}). Copy it again.") from error
-    check_size(path, len(data))
-    return data
+    if not file.tell():
+        raise ValueError(f"{path} has no data: it is empty.")
+    return counts
 
 
-def _encoding(path: Path, data: bytes) -> str:
-    from charset_normalizer import from_bytes
+def _lines(path: Path, file: IO[bytes]) -> Iterator[str]:
+    from bs4.dammit import UnicodeDammit
 
-    evidence = data[:4096] if data.isascii() else data  # it keeps a decoded copy for each encoding
-    # Its own ranking takes "≥65" in UTF-8 for Windows-1252, so ours decides.
-    matches = from_bytes(evidence, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
-    if not matches:
-        raise ValueError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
-    return min((x.encoding for x in matches), key=_ENCODINGS.index)
+    encoding = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"]).original_encoding
+    file.seek(0)
+    with io.TextIOWrapper(file, encoding, errors="replace", newline="") as lines:
+        first = next(lines, "").removeprefix("\ufeff")
+        if "\0" in first:
+            raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as CSV in UTF-8.")
+        yield first
+        yield from lines
 
 
-def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: str | None) -> Table:
+def _delimiter(lines: list[str]) -> str:
+    from clevercsv import Detector
+
+    lines = [line.rstrip("\r\n").replace("\0", "") for line in lines if line.strip()] or [" "]
+    if not set(lines[0]) & set(_DELIMITERS) and all(map(_ONE_NUMBER.fullmatch, lines[1:])):  # such as 0,5 or 5 %
+        return ";"
+    # Only a mark that the header has can be the separator, and a header seldom has a fraction.
+    headers = "".join(line for line in lines if not re.search(r"\d\.\d|\b0,\d|\d,\d\d", line)) + lines[0]
+    is_spaced = len({len(re.findall(r'(?:"[^"]*")+|\S+', line)) for line in lines[1:]}) == 1
+    marks = [mark for mark in _DELIMITERS if mark in headers] or list(" " if is_spaced else _DELIMITERS)
+    marks += " " * (is_spaced and not set(lines[0]) & {*marks, *_DELIMITERS})
+    sample = "\n".join(lines[: max(50_000 // (len(lines[0]) + 1), 3)])[:1_000_000]
+    dialect = Detector().detect(sample, delimiters=marks)
+    return (dialect and dialect.delimiter) or marks[0]
+
+
+def _split(path: Path, lines: Iterator[str]) -> Rows:
+    start = list(itertools.islice(lines, 200))
+    start[0] = start[0].removeprefix("# ")  # as np.savetxt writes a header
+    delimiter, line = _delimiter(start), 1
+    reader = csv.reader(itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if row and (row[0].strip(_BLANK) or "".join(row).strip(_BLANK)):
+                if reader.line_num > line and _swallows_rows(row, delimiter):
+                    raise csv.Error("a quoted cell swallows the rows below it")
+                yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, row {line}: {error}. Look for a quotation mark that is not closed.") from error
+
+
+def _swallows_rows(row: list[str], delimiter: str) -> bool:
+    """Whether a cell holds whole lines of the table, as after a stray quotation mark."""
+    return any("\n" in cell and cell.count(delimiter) >= (len(row) - 1) * cell.count("\n") for cell in row)
+
+
+def _workbook(path: Path, file: io.BytesIO, known_columns: Collection[str], wanted: str | None) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
-        if data.startswith(b"PK"):
-            check_size(path, sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()))
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        if _start(file).startswith(b"PK"):
+            _check_sheets(path, zipfile.ZipFile(file))
+        file.seek(0)
+        book = CalamineWorkbook.from_filelike(file)
         sheets = {
             name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
             for name in book.sheet_names
         }
-    except (CalamineError, zipfile.BadZipFile) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(
             f"{path} is a workbook that is damaged or has a password, or is a zip archive ({error}). Save it as CSV."
         ) from error
@@ -105,9 +151,30 @@ def _workbook(path: Path, data: bytes, known_columns: Collection[str], wanted: s
         choices = [name for name in visible if _holds_numbers(sheets[name])] or visible
     if len(choices) != 1:
         raise ValueError(f"{path} has the sheets {listed(sheets)}. Name the one to read with {option('sheet')}.")
-    cells = (list(map(as_cell, row)) for row in sheets[choices[0]])
-    rows = ((line, row) for line, row in enumerate(cells, 1) if "".join(row).strip())
-    return dataclasses.replace(from_rows(path, rows, known_columns), sheet=choices[0])
+    sheet = sheets[choices[0]]
+    cells = ((line, list(map(as_cell, row))) for line, row in enumerate(sheet, 1) if row.count("") < len(row))
+    rows = ((line, row) for line, row in cells if "".join(row).strip())
+    return dataclasses.replace(from_rows(path, rows, len(sheet), known_columns), sheet=choices[0])
+
+
+def _check_sheets(path: Path, archive: zipfile.ZipFile) -> None:
+    """A sheet is loaded as a rectangle up to its farthest cell, however empty that is."""
+    check_limit(path, sum(entry.file_size for entry in archive.infolist()), MAX_WORKBOOK_BYTES, "bytes")
+    area = 0
+    for entry in (name for name in archive.namelist() if name.endswith(".xml")):
+        last_row, letters, tail = 0, {b""}, b""
+        with archive.open(entry) as file:
+            while block := file.read(2**22):
+                found, tail = _FILLED_CELL.findall(tail + block), block[-200:]
+                letters |= {column for column, _ in found}
+                last_row = max([last_row, *(int(row) for _, row in found)])
+        last = max(letters, key=lambda column: (len(column), column)).decode()
+        area += last_row * sum((ord(letter) - 64) * 26**i for i, letter in enumerate(last[::-1]))
+        if area > MAX_SHEET_CELLS:
+            raise ValueError(
+                f"{path} reaches to cell {last}{last_row}, beyond the limit of {MAX_SHEET_CELLS:,} cells in a "
+                "workbook. Delete any stray cell that lies far from the table, or save the sheet as CSV."
+            )
 
 
 def _holds_numbers(rows: list[list]) -> bool:
@@ -116,29 +183,33 @@ def _holds_numbers(rows: list[list]) -> bool:
     return any(isinstance(x, float) for row in rows for x in row) or len(list(itertools.islice(as_text, 2))) == 2
 
 
-def _parquet(path: Path, data: bytes) -> Table:
+def _parquet(path: Path, file: io.BytesIO) -> Table:
+    import pandas as pd
+
     try:
-        import pyarrow
         import pyarrow.parquet
     except ImportError as error:
         raise ValueError(f"{path} is a Parquet file. To read those, pip install 'calib_jax[parquet]'.") from error
     try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        check_size(path, 8 * file.metadata.num_rows * file.metadata.num_columns)
-        table = file.read()
+        _check_parquet(path, pyarrow.parquet.ParquetFile(file))
+        frame = pd.read_parquet(file, dtype_backend="pyarrow")
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is a damaged Parquet file ({error}). Save or copy it again.") from error
-    columns = [
-        ("" if name == "__index_level_0__" else name, _values(x))
-        for name, x in zip(table.column_names, table.columns, strict=True)
-    ]
-    # pandas stores an index of evenly spaced numbers, such as consecutive ids, in the metadata alone.
-    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and index["kind"] == "range" and index["name"] not in table.column_names:
-            ids = range(index["start"], index["stop"], index["step"])
-            if len(ids) == len(table) and (index["name"] is not None or ids != range(len(table))):
-                columns.insert(0, (as_cell(index["name"]), list(ids)))
-    return _from_columns(path, columns, range(len(table)))
+    if frame.index.names != [None] or not frame.index.equals(pd.RangeIndex(len(frame))):
+        levels = [(name or "", frame.index.get_level_values(i)) for i, name in enumerate(frame.index.names)]
+    else:
+        levels = []
+    named = (*(level for level in levels if level[0] not in frame.columns), *frame.items())
+    return _from_columns(path, ((str(name), _values(pyarrow.array(x))) for name, x in named), range(len(frame)))
+
+
+def _check_parquet(path: Path, file: Any) -> None:
+    about = file.metadata
+    check_extent(path, about.num_rows, about.num_columns)
+    chunks = (about.row_group(g).column(c) for g in range(about.num_row_groups) for c in range(about.num_columns))
+    check_limit(path, sum(chunk.num_values for chunk in chunks), tables.MAX_CELLS, "cells")  # a list holds many
+    for size in itertools.accumulate(batch.nbytes for batch in file.iter_batches(1024)):  # repeated text is stored once
+        check_limit(path, size, MAX_BYTES, "bytes")
 
 
 def _values(column: Any) -> list:
@@ -148,21 +219,29 @@ def _values(column: Any) -> list:
         return column.cast("string").to_pylist()
 
 
-def _json(path: Path, lines: Iterator[str], whole: bool, known_columns: Collection[str]) -> Table:
-    records: dict[int, Any] = {}
-    line = 0
+def _json(path: Path, lines: Iterator[str], known_columns: Collection[str]) -> Table:
+    first = next(lines)
+    lines = itertools.chain([first], lines)
+    is_whole = first.lstrip().startswith("[") or first.strip() == "{"
+    records: dict[int, dict] = {}
+    names: dict[str, Any] = {}
+    line = values = 0
     try:
-        for line, text in enumerate(["".join(lines)] if whole else lines):
-            if text.strip():
-                parsed = json.loads(text)
-                records |= dict(enumerate(parsed)) if whole and isinstance(parsed, list) else {line: parsed}
+        for line, text in enumerate(["".join(lines)] if is_whole else lines):
+            parsed = json.loads(text) if text.strip() else []
+            for row, record in enumerate(parsed if isinstance(parsed, list) and (is_whole or not parsed) else [parsed]):
+                records[line + row], values = record, values + len(record.keys())
+                names |= record
+                if len(names) * len(records) > 10 * values + 10**6:
+                    raise ValueError("the objects have so few keys in common that 9 in 10 cells would be empty")
         if len(records) == 1 and not _LINES & set(path.suffixes):
             records = dict(enumerate(_records_in(next(iter(records.values())), known_columns)))
-        names = dict.fromkeys(name for record in records.values() for name in record.keys())  # noqa: SIM118
+            names = dict.fromkeys(name for record in records.values() for name in record.keys())  # noqa: SIM118
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
-            f"{path}, row {line + 1}: {error}. JSON must have one object for each case, one a line."
+            f"{path}, row {line + 1}: {error}. JSON must have one object for each case, one a line, with the same keys."
         ) from error
+    check_extent(path, len(records), len(names))
     return _from_columns(path, ((name, [x.get(name) for x in records.values()]) for name in names), list(records))
 
 
@@ -200,26 +279,46 @@ def _indexed(records: list[dict], index: Collection) -> list[dict]:
 
 
 def _from_columns(path: Path, columns: Iterable[tuple[str, list]], rows: Collection[int]) -> Table:
-    if not rows:
+    names, cells, absent = [], [], []
+    for name, values, marks in (each for column in columns for each in _spread(*column)):
+        check_extent(path, len(rows), len(names) + 1)
+        is_fractional = set(map(type, values)) <= {float, type(None)} and any(x and x % 1 > 0 for x in values)
+        names.append(name.strip())
+        cells.append(np.array(values, float) if is_fractional else np.array(list(map(as_cell, values)), TEXT))
+        absent.append(np.array(marks) if any(marks) else None)
+    if not rows or not names:
         raise ValueError(f"{path} has no data.")
-    flat = [each for name, values in columns for each in _spread(name, values)]
-    cells = [np.array(list(map(as_cell, values)), TEXT) for _, values, _ in flat]
-    absent = {i: np.array(marks) for i, (_, _, marks) in enumerate(flat) if any(marks)}
-    return Table(path, [name.strip() for name, _, _ in flat], cells, np.array(rows) + 1, absent=absent)
+    table = Table.of(path, names, cells, np.array(rows) + 1)
+    ended = {name: marks for name, marks in zip(table.columns, absent, strict=True) if marks is not None}
+    return dataclasses.replace(table, absent=ended)
 
 
-def _spread(name: str, values: list) -> list[tuple[str, list, list[bool]]]:
+def _spread(name: str, values: list) -> Iterator[tuple[str, list, list[bool]]]:
     """A column of lists or mappings, such as "probs", as the columns probs_0, probs_1 and so on.
 
     Each comes with marks for the rows that have other entries, but not this one.
     """
-    if not any(isinstance(x, list | dict) for x in values):
-        return [(name, values, [])]
-    parts = [dict(enumerate(x)) if isinstance(x, list) else x if isinstance(x, dict) else {} for x in values]
-    keys = dict.fromkeys(key for part in parts for key in part)
-    if len(keys) * len(parts) > 10 * (len(parts) + sum(map(len, parts))):
-        return [(name, values, [])]  # free-form notes
-    return [
-        (f"{name}_{key}", [part.get(key) for part in parts], [bool(part) and key not in part for part in parts])
-        for key in keys
-    ]
+    parts = [x if isinstance(x, list | dict) else () for x in values] if {list, dict} & set(map(type, values)) else []
+    held = [part.keys() if isinstance(part, dict) else range(len(part)) for part in parts]
+    keys = dict.fromkeys(itertools.chain.from_iterable(held))
+    if not parts or len(keys) * len(parts) > 10 * (len(parts) + sum(map(len, parts))):  # the latter are free-form notes
+        yield name, values, []
+        return
+    for key in keys:
+        has = [key in own for own in held]
+        entries = [part[key] if is_there else None for part, is_there in zip(parts, has, strict=True)]
+        yield f"{name}_{key}", entries, [bool(part) and not is_there for part, is_there in zip(parts, has, strict=True)]
+
+
+def write_table(file: IO[bytes], columns: dict[str, np.ndarray], delimiter: str) -> None:
+    """Write CSV whose text a spreadsheet will not run as a formula."""
+    import pandas as pd
+
+    def as_text(text: str) -> str:
+        return f"'{text}" if text.startswith(("\t", "\r")) or _FORMULA.match(text.lstrip()) else text
+
+    texts = {name: tables.by_text(as_text, x, object) for name, x in columns.items() if x.dtype.kind not in "biuf"}
+    # Excel needs a byte-order mark to read anything beyond ASCII.
+    encoding = "utf-8" if all(map(str.isascii, itertools.chain(columns, *texts.values()))) else "utf-8-sig"
+    options = {"index": False, "float_format": "%.8g", "lineterminator": "\r\n", "encoding": encoding}
+    pd.DataFrame(columns | texts, copy=False).to_csv(file, sep=delimiter, header=list(map(as_text, columns)), **options)

@@ -1,15 +1,18 @@
 """Reading NumPy files without unpickling, with errors that name the cause."""
 
 import itertools
+import math
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
 from calib_jax._core.atomic import PathLike
-from calib_jax._core.tables import TEXT
+from calib_jax._core.tables import MAX_ROWS, TEXT, check_limit
 
+MAX_BYTES, MAX_VALUES = 2**31, 250_000_000
 _MOST_PADDING = 8  # times the text itself
 
 
@@ -57,6 +60,27 @@ def read_npy(path: PathLike) -> np.ndarray:
         return np.lib.format.open_memmap(path, mode="r")
 
 
+def read_arrays(path: Path, unnamed: str) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file, or that of an .npy file under the name `unnamed`, if they are within the limits."""
+    is_packed = path.suffix.lower() == ".npz"
+    check_limit(path, sum(array_bytes(path).values()) if is_packed else path.stat().st_size, MAX_BYTES, "bytes")
+    for name, shape in (_shapes(path) if is_packed else {unnamed: read_npy(path).shape}).items():
+        if not name.endswith(("_utf8", "_offsets")):
+            check_limit(path, max(shape, default=0), MAX_ROWS, "rows")
+            check_limit(path, math.prod(shape), MAX_VALUES, "values in an array")
+    return _with_text_unpacked(read_npz(path)) if is_packed else {unnamed: read_npy(path)}
+
+
+def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    shapes, npy = {}, np.lib.format
+    with _explained(path), zipfile.ZipFile(path) as archive:
+        for entry in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(entry) as file:
+                read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+                shapes[entry.removesuffix(".npy")] = read_header(file)[0]
+    return shapes
+
+
 def packed_text(name: str, cells: list[str]) -> dict[str, np.ndarray]:
     """NumPy pads every cell to the longest. Where that would swell the file, the cells go end to end instead."""
     lengths = np.array(list(map(len, cells)))
@@ -69,7 +93,7 @@ def packed_text(name: str, cells: list[str]) -> dict[str, np.ndarray]:
     }
 
 
-def with_text_unpacked(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _with_text_unpacked(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     for name in [key.removesuffix("_utf8") for key in arrays if key.endswith("_utf8")]:
         if f"{name}_offsets" in arrays and name not in arrays:
             data, offsets = arrays.pop(f"{name}_utf8").tobytes(), arrays.pop(f"{name}_offsets")

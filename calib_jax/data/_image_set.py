@@ -173,6 +173,26 @@ def given_classes(classes: Sequence[str], found: Collection[str], source: object
     return names
 
 
+def classes_of_split(found: Sequence[str], training: Sequence[str], source: object) -> tuple[str, ...]:
+    """The classes of a split that no caller has named: those of the `training` split beside it, if it shares any."""
+    if set(found) & set(training) and not set(found) <= set(training):
+        raise ValueError(
+            f"{source} has {listed(sorted(set(found) - set(training)))}, which the training set beside it lacks, so "
+            f"their labels would differ. Load both with classes={[*training, *sorted(set(found) - set(training))]}."
+        )
+    names = tuple(training if set(found) & set(training) else found)
+    numbers = [int(name) for name in names if name.isdecimal()]
+    if len(numbers) == len(names) > 1 and min(numbers) <= 1 and (np.diff(numbers) != 1).any():
+        is_plain = list(map(str, numbers)) == list(names)
+        in_order = f"range({min(numbers)}, {max(numbers) + 1})" if is_plain else sorted(names, key=int)
+        raise ValueError(
+            f"The classes of {source} are the numbers {listed(names)}, and their places in this list would be their "
+            f"labels. For labels in the numbers' order, pass classes={in_order}. "
+            "Or list the names in the order that you want."
+        )
+    return names
+
+
 def balanced_subset(dataset: ImageSet, size: int, *, seed: int = 0) -> ImageSet:
     """Draw a subset with equally many images of each class.
 

@@ -1,5 +1,6 @@
 """Sets stored as image files and a table of labels, such as the published skin lesion and retinopathy sets."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +10,9 @@ import numpy as np
 
 from calib_jax._core.atomic import PathLike
 from calib_jax._core.formats import read_table
-from calib_jax._core.tables import Table, listed
+from calib_jax._core.tables import Table, as_names, as_text, listed, tidy_label
 from calib_jax.data._decoding import image_files, streamed_files
-from calib_jax.data._image_set import ImageSet, given_classes, select
+from calib_jax.data._image_set import ImageSet, classes_of_split, given_classes, select
 
 
 def load_table(
@@ -24,6 +25,7 @@ def load_table(
     site_column: str | None = None,
     size: int | None = None,
     classes: Sequence[str] | None = None,
+    bits: int | None = None,
 ) -> ImageSet:
     """Images listed in a CSV or TSV file. Classes are in name order, or numeric order if all are integers.
 
@@ -35,25 +37,46 @@ def load_table(
         group_column: holds the patient or lesion. An image with an empty cell is a group of its own.
         site_column: holds the site.
         size: crop each image to its central square and scale it to this side.
-        classes: the names in the order of their labels, for a table that may lack some class.
+        classes: the names in the order of their labels, for a table that may lack some class. A table such as
+            `test.csv` takes them from a `train.csv` beside it by default.
+        bits: how many bits the 16-bit images use, such as 12. It is needed if they use a quarter of the range or less.
 
     Returns:
         An `ImageSet` in the table's order, whose uint8 images [N, H, W, 3] are decoded when indexed.
     """
     rows = read_table(table, [image_column, label_column])
-    labels = column(rows, label_column)
-    names = sorted(set(labels.tolist()))
-    if all(name.isdecimal() for name in names):
-        names.sort(key=int)
-    if classes is not None:
-        names = list(given_classes(classes, names, table))
+    labels = np.array([tidy_label(label) for label in column(rows, label_column).tolist()])
+    if classes is None:
+        names = classes_of_split(_in_order(labels), _training_classes(rows.path, label_column), table)
+    else:
+        names = given_classes(classes, _in_order(labels), table)
     groups = None if group_column is None else column(rows, group_column, allow_empty=True)
     sites = None if site_column is None else column(rows, site_column, allow_empty=True)
-    return from_rows(rows, images, size, column(rows, image_column), labels, names, groups, sites)
+    return from_rows(rows, images, size, column(rows, image_column), labels, names, groups, sites, bits)
+
+
+def _in_order(labels: np.ndarray) -> list[str]:
+    names = sorted({tidy_label(label) for label in labels.tolist()})
+    return sorted(names, key=int) if all(map(str.isdecimal, names)) else names
+
+
+def _training_classes(path: Path, label_column: str) -> list[str]:
+    training = path.with_name(re.sub(r"(?<![a-z])(test|val(id(ation)?)?)(?![a-z])", "train", path.name))
+    if training == path or not training.is_file():
+        return []
+    table = read_table(training, [label_column])
+    return _in_order(column(table, label_column)) if table.find(label_column) else []
 
 
 def column(table: Table, name: str, allow_empty: bool = False) -> np.ndarray:
-    return np.array(table.text(name, allow_empty=allow_empty).tolist())
+    """Its text. With `allow_empty` it holds names, as of patients, and a word such as NULL counts as empty."""
+    found = table.find(name)
+    if found is None:
+        raise ValueError(f"{table.path} has no column {name!r}. Its columns are: {listed(table.columns)}.")
+    cells = as_names(table.columns[found]) if allow_empty else np.strings.strip(as_text(table.columns[found]))
+    if not allow_empty and (cells == "").any():
+        raise ValueError(f"{table.where(int((cells == '').argmax()), found)} is empty. Fill it in or remove the row.")
+    return np.array(cells.tolist())
 
 
 def from_rows(
@@ -65,13 +88,14 @@ def from_rows(
     class_names: Sequence[str],
     groups: np.ndarray | None = None,
     sites: np.ndarray | None = None,
+    bits: int | None = None,
 ) -> ImageSet:
     unique, counts = np.unique(ids, return_counts=True)
     if (counts > 1).any():
         raise ValueError(f"{table.path} lists {listed(unique[counts > 1], 3)} more than once. Keep one row an image.")
     label_of = {name: label for label, name in enumerate(class_names)}
     return ImageSet(
-        streamed_files(_locate(ids, Path(folder or table.path.parent)), size),
+        streamed_files(_locate(ids, Path(folder or table.path.parent)), size, bits),
         np.array([label_of[name] for name in classes]),
         tuple(class_names),
         groups=None if groups is None else np.where(groups == "", ids, groups),
@@ -163,7 +187,7 @@ def _recognise(table: Table) -> _Lesions:
             return read(table)
     raise ValueError(
         f"{table.path} is not a HAM10000, ISIC 2019 or ISIC 2020 table of diagnoses: its columns are "
-        f"{listed(table.header)}. For other layouts use load_table."
+        f"{listed(table.columns)}. For other layouts use load_table."
     )
 
 
@@ -214,6 +238,6 @@ def load_retinopathy(
     ids, levels, grades = column(rows, "image"), column(rows, "level"), list("01234")
     bad = ~np.isin(levels, grades)
     if bad.any():
-        raise ValueError(f"{rows.where(int(bad.argmax()), rows.require('level'))} must be a grade from 0 to 4.")
+        raise ValueError(f"{rows.where(int(bad.argmax()), 'level')} must be a grade from 0 to 4.")
     dataset = from_rows(rows, images, size, ids, levels, grades, np.array([name.split("_")[0] for name in ids]))
     return dataset.relabel({"not referable": grades[:2], "referable": grades[2:]}) if binary else dataset

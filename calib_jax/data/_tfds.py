@@ -1,6 +1,7 @@
 """Sets from TensorFlow Datasets, read without TensorFlow."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 from typing import Any
@@ -11,6 +12,7 @@ from PIL import Image
 from calib_jax._core.atomic import PathLike
 from calib_jax._core.progress import progress_bar
 from calib_jax.data._decoding import decode, fit
+from calib_jax.data._files import TFDS_NAMES
 from calib_jax.data._image_set import ImageSet, StreamedImages
 
 
@@ -44,6 +46,8 @@ def load_tfds(
         import tensorflow_datasets as tfds
     except ImportError as error:
         raise ImportError('load_tfds needs TensorFlow Datasets. In a clone, run: pip install ".[tfds]"') from error
+    for ours, theirs in TFDS_NAMES.items():
+        name = name.replace(f"_corrupted/{ours}_", f"_corrupted/{theirs}_")
     builder = _prepared(tfds, name, data_dir)
     if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
         raise ValueError(
@@ -54,12 +58,11 @@ def load_tfds(
     if not (image_key in features and label_key in features and hasattr(features[label_key], "names")):
         raise ValueError(f"{name} has the features {list(features.keys())}. Set image_key and label_key from them.")
     encoded = isinstance(features[image_key], tfds.features.Image)
-    source = tfds.data_source(
-        name,
-        split=split,
-        data_dir=data_dir,
-        download=False,
-        decoders={image_key: tfds.decode.SkipDecoding()} if encoded else None,
+    has_patients = name.startswith("diabetic_retinopathy")
+    decoding = functools.partial(tfds.data_source, name, split=split, data_dir=data_dir, download=False)
+    source = decoding(decoders={image_key: tfds.decode.SkipDecoding()} if encoded else None)
+    labelled = decoding(
+        decoders={key: tfds.decode.SkipDecoding() for key in set(features.keys()) - {label_key, "name"}}
     )
 
     def read(index: np.integer) -> np.ndarray:
@@ -71,9 +74,9 @@ def load_tfds(
     labels, patients = [], []
     with progress_bar("Reading labels", len(source)) as bar:
         for index in range(len(source)):
-            record = source[index]
+            record = labelled[index]
             labels.append(record[label_key])
-            if name.startswith("diabetic_retinopathy"):
+            if has_patients:
                 patients.append(np.array(record["name"]).astype(str).item().split("_")[0])
             bar.update()
     if min(labels) < 0:

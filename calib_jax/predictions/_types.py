@@ -1,18 +1,26 @@
 """A file of predictions, once understood."""
 
 import dataclasses
+import functools
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calib_jax._core.tables import find_name, listed
-from calib_jax._core.words import either, option, setting
-from calib_jax.predictions._job.calibrated import Calibrated
-from calib_jax.predictions._model import Model
-from calib_jax.predictions._read.cells import as_names, numbers, place_of, weights_of
-from calib_jax.predictions._read.dates import dates_of
-from calib_jax.predictions._read.members import repeated_cases
+from calib_jax._core.tables import as_names, find_name, finder, listed
+from calib_jax._core.words import either, option
+from calib_jax.predictions._read.cells import amounts, dates_of, weights_of
+from calib_jax.predictions._read.rows import Rows, repeated_cases, same_cases
+from calib_jax.predictions._read.single import any_of
+from calib_jax.predictions._read.source import text_of
+
+if TYPE_CHECKING:
+    from calib_jax.predictions._job.calibrated import Calibrated
+    from calib_jax.predictions._model import Model
+
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,6 +61,7 @@ class Predictions:
     unscored_rows: np.ndarray | None = None
     unscored: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     rows: np.ndarray | None = None
+    _decimal_commas: bool = False  # in its scores, so that 1.250 in another column may be 1250
     _views: np.ndarray | None = None  # what a pipeline takes in place of the logits
     _looks: int = 1  # the tables that are judged together, and share the level of each test
 
@@ -79,14 +88,16 @@ def required_labels(predictions: Predictions) -> np.ndarray:
     return predictions.labels
 
 
-def classes_named(predictions: Predictions | Model, names: str | Sequence[str] | None) -> tuple[int, ...]:
+def classes_named(predictions: "Predictions | Model", names: str | Sequence[str] | None) -> tuple[int, ...]:
     """The positions of the positive classes."""
     known, found = predictions.class_names, set()
     if predictions.top_only and np.size(() if names is None else names):
         raise ValueError(
             f"{option('positive')} needs that class's score in every row, and this file has the predicted class's only."
         )
-    for name in map(str, [] if names is None else np.ravel(names)):
+    wanted = list(map(str, [] if names is None else np.ravel(names)))
+    were_merged = len(wanted) > 1 and find_name(any_of(wanted), known) is not None  # as a single score does
+    for name in [any_of(wanted)] if were_merged else wanted:
         position = find_name(name, known)
         if position is None:
             raise ValueError(f"{option('positive')} names {name!r}, but the classes are {listed(known)}.")
@@ -97,28 +108,28 @@ def classes_named(predictions: Predictions | Model, names: str | Sequence[str] |
 
 
 def column_text(predictions: Predictions, name: str) -> np.ndarray:
-    names = list(predictions.columns)
-    position = find_name(name, names)
-    if position is None:
-        raise ValueError(f"{predictions._origin} has no column {name!r}. Besides the scores it has: {listed(names)}.")
-    return np.strings.strip(predictions.columns[names[position]])
+    return text_of(predictions._origin, predictions.columns, name)
 
 
 def names_in(predictions: Predictions, name: str) -> np.ndarray:
     """A column of sites or subgroups, with one spelling for each, and "" where a row has none."""
     texts, text, counts = np.unique(as_names(column_text(predictions, name)), return_inverse=True, return_counts=True)
-    commonest = {texts[i].casefold(): i for i in np.argsort(counts, kind="stable")}
-    return texts[[commonest[each.casefold()] for each in texts]][text]
+    keys = [
+        " ".join(unicodedata.normalize("NFKC", x).translate(_TYPOGRAPHY).casefold().split()) for x in texts.tolist()
+    ]
+    commonest = {keys[i]: i for i in np.argsort(counts, kind="stable")}
+    return texts[[commonest[key] for key in keys]][text]
 
 
 def numbers_in(predictions: Predictions, name: str) -> np.ndarray:
-    """A column of amounts as float64, with NaN for a cell that is missing or no number."""
-    return numbers(column_text(predictions, name))
+    """A column of amounts as float64, with NaN where one is missing."""
+    locate = functools.partial(place, predictions, name)
+    return amounts(column_text(predictions, name), locate, predictions._decimal_commas)
 
 
 def dates_in(predictions: Predictions, name: str) -> np.ndarray:
     """A column of dates as datetime64[us], in UTC where the cells have time zones."""
-    return dates_of(predictions._origin, name, column_text(predictions, name), predictions.rows)
+    return dates_of(column_text(predictions, name), functools.partial(place, predictions, name))
 
 
 def repeats_in(predictions: Predictions) -> tuple[str, int] | None:
@@ -139,41 +150,30 @@ def groups_of(predictions: Predictions, name: str | None) -> np.ndarray | None:
 def weights_in(predictions: Predictions, name: str | None) -> np.ndarray | None:
     if name is None:
         return None
-    return weights_of(predictions._origin, name, column_text(predictions, name), predictions.rows)
+    locate = functools.partial(place, predictions, name)
+    return weights_of(column_text(predictions, name), locate, predictions._decimal_commas)
 
 
 def place(predictions: Predictions, column: str, row: int) -> str:
-    return place_of(predictions._origin, column, row, predictions.rows)
+    in_file = row if predictions.rows is None else predictions.rows[row]
+    return f"{predictions._origin}, data row {in_file + 1}, column {column!r}"
 
 
-def repeated_patients(predictions: Predictions) -> str | None:
-    """Word a doubt if some column looks like repeated patient ids. Call it only where no group was named."""
-    found = repeated_cases(predictions.columns)
-    if found is None:
-        return None
-    name, count = found
-    return (
-        f"The {predictions.logits.shape[-2]:,} rows have only {count:,} values of {name!r}, but each row counts as an "
-        "independent case, which claims more certainty than there is. "
-        f"If those are patients, pass {setting(group=name)}."
-    )
+def matching_rows(first: Predictions, other: Predictions, id_column: str | None) -> np.ndarray | None:
+    """For each row of `first`, its position in `other`, which must hold the same cases; or None if there are no ids."""
+    ours, theirs = (Rows(each._origin, each.columns, each.logits.shape[-2]) for each in (first, other))
+    return same_cases(ours, theirs, id_column)
 
 
-def check_read_for(model: Calibrated, predictions: Predictions) -> None:
+def check_read_for(model: "Calibrated", predictions: Predictions) -> None:
     """Refuse predictions whose class names show that their classes are in another order than the model's."""
-    positions = [find_name(name, model.class_names) for name in predictions.class_names]
+    positions = map(finder(model.class_names), predictions.class_names)
     if not predictions.top_only and any(position not in (None, own) for own, position in enumerate(positions)):
         how = "Read them with model=model" if predictions.paths else "Pass classes=model.class_names"
         raise ValueError(
             f"The predictions have the classes {listed(predictions.class_names)}, but the model has "
             f"{listed(model.class_names)}. {how}, so that their classes are in its order."
         )
-
-
-def carried_over(model: Calibrated | None, predictions: Predictions, setting: str) -> str | None:
-    """The column that the model was fitted with as its "group_column" or "weight_column", if these rows have it too."""
-    name = getattr(model and model.fitted_on, setting, None)
-    return name if name is not None and find_name(name, list(predictions.columns)) is not None else None
 
 
 def remedy_for_drift(predictions: Predictions) -> str:

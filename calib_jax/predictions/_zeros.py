@@ -6,20 +6,23 @@ file and reads every later file by it, so that a row's result does not depend on
 
 import dataclasses
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._read.kinds import finest_gaps, zero_floor
 from calib_jax.predictions._types import Predictions
 
+if TYPE_CHECKING:
+    from calib_jax.predictions._job.calibrated import Calibrated
 
-def finest_gaps_of(model: Calibrated) -> tuple[float, ...]:
-    """The gaps that set the model's floor. Pipelines and models of release 0.1 store none, and get the default."""
+
+def finest_gaps_of(model: "Calibrated") -> tuple[float, ...]:
+    """The gaps that set the model's floor. One that stores none gets the default."""
     return getattr(model, "finest_gaps", ()) or finest_gaps(np.zeros((1, 1, len(model.class_names))))
 
 
-def with_floor_of(model: Calibrated, predictions: Predictions) -> Predictions:
+def with_floor_of(model: "Calibrated", predictions: Predictions) -> Predictions:
     """Move the zeros from the floor at which they were read to the model's."""
     classes, fitted_classes = len(predictions.class_names), len(model.class_names)
     finest = finest_gaps_of(model)

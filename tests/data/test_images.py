@@ -5,7 +5,7 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from calib_jax import CalibrationWarning, data
+from calib_jax import data
 
 GREY = np.add.outer(np.arange(16) * 12, np.arange(16) * 3).astype(np.uint8)
 RGB = np.stack([GREY, GREY.T, 255 - GREY], axis=-1)
@@ -110,28 +110,49 @@ def test_labels_follow_the_given_classes(tmp_path):
             Image.fromarray(RGB).save(tmp_path / side / name / f"{name}.png")
     names = data.load_folder(tmp_path / "train").class_names
     assert data.load_folder(tmp_path / "test", classes=names).labels.tolist() == [0, 2]
-    with pytest.warns(CalibrationWarning, match="classes="):
-        assert data.load_folder(tmp_path / "test").labels.tolist() == [0, 1]
+    assert data.load_folder(tmp_path / "test").labels.tolist() == [0, 2]
     with pytest.raises(ValueError, match="'nv', which classes= does not list"):
         data.load_folder(tmp_path / "test", classes=["bcc", "mel"])
     (tmp_path / "test" / "a.csv").write_text("image,label\nbcc,bcc\nnv,nv\n")
     assert data.load_table(tmp_path / "test" / "a.csv", classes=names).labels.tolist() == [0, 2]
+    (tmp_path / "train.csv").write_text("image,label\nx,nv\ny,mel\nz,bcc\n")
+    (tmp_path / "test.csv").write_text("image,label,patient\nbcc,bcc,NULL\nnv,nv,NULL\n")
+    listed = data.load_table(tmp_path / "test.csv", tmp_path / "test", group_column="patient")
+    assert listed.labels.tolist() == [0, 2] and len(set(listed.groups)) == 2
+    (tmp_path / "test" / "nv").rename(tmp_path / "test" / "df")
+    with pytest.raises(ValueError, match=r"'df', which the training set .* classes=\['bcc', 'mel', 'nv', 'df'\]"):
+        data.load_folder(tmp_path / "test")
 
 
-def test_numbered_folders_keep_their_labels_with_a_warning(tmp_path):
-    for number in range(12):
+@pytest.mark.parametrize("numbers", [range(12), [0, 1, 11]])
+def test_numbered_folders_are_never_renumbered_unasked(tmp_path, numbers):
+    for number in numbers:
         (tmp_path / str(number)).mkdir()
         Image.fromarray(RGB).save(tmp_path / str(number) / "a.png")
-    with pytest.warns(CalibrationWarning, match="'10' gets the label 2.*classes="):
-        assert data.load_folder(tmp_path).class_names[2] == "10"
-    assert data.load_folder(tmp_path, classes=range(12)).ids[10] == "10/a.png"
+    with pytest.raises(ValueError, match=r"classes=range\(0, 12\)"):
+        data.load_folder(tmp_path)
+    assert data.load_folder(tmp_path, classes=range(12)).labels.tolist() == list(numbers)
 
 
 @pytest.mark.parametrize("name", ["grey.png", "grey.tif", "colour.png", "colour.tif"])
-def test_twelve_bits_stored_in_sixteen_get_a_warning(folder, name):
-    cv2.imwrite(folder / "cat" / name, (GREY if "grey" in name else RGB).astype(np.uint16) * 16)
-    with pytest.warns(CalibrationWarning, match="multiply by 16"):
+def test_twelve_bits_stored_in_sixteen_stop_with_advice_that_works(folder, name):
+    values = np.round((GREY if "grey" in name else RGB) * (4095 / 255)).astype(np.uint16)
+    cv2.imwrite(folder / "cat" / name, values)
+    with pytest.raises(ValueError, match="bits=12" if "grey" in name else "multiply by 16"):
         data.load_folder(folder)
+    assert data.load_folder(folder, bits=16).images[0].max() <= 16
+    if "grey" in name:
+        assert_array_equal(data.load_folder(folder, bits=12).images[0][..., 0], GREY)
+        np.savez(folder / "a.npz", image=[values] * 2, label=[0, 1])
+        with pytest.raises(ValueError, match="bits=12"):
+            data.load_npz(folder / "a.npz")
+        assert_array_equal(data.load_npz(folder / "a.npz", bits=12).images[0, ..., 0], GREY)
+
+
+def test_an_image_beyond_the_limit_is_refused(folder):
+    Image.new("1", (9000, 9000)).save(folder / "cat" / "a.png")
+    with pytest.raises(ValueError, match=r"a\.png.*80,000,000 pixels"):
+        data.load_folder(folder, size=16)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +171,15 @@ def test_conventions_of_tiff(folder, values, options):
     assert_allclose(data.load_folder(folder).images[0][..., 0].astype(int), GREY, atol=1)
 
 
-def test_further_pages_of_a_tiff_are_mentioned(folder):
-    Image.fromarray(RGB).save(folder / "cat" / "a.tif", save_all=True, append_images=[Image.fromarray(RGB)])
-    with pytest.warns(CalibrationWarning, match="several pages"):
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png"])
+def test_further_pages_are_never_dropped(folder, name):
+    Image.fromarray(RGB).save(folder / "cat" / name, save_all=True, append_images=[Image.fromarray(255 - RGB)])
+    with pytest.raises(ValueError, match="several pages"):
         data.load_folder(folder)
+
+
+def test_a_thumbnail_is_no_page(folder):
+    with tifffile.TiffWriter(folder / "cat" / "a.tif") as file:
+        file.write(RGB)
+        file.write(RGB[::4, ::4], subfiletype=1)
+    assert_array_equal(data.load_folder(folder).images[0], RGB)

@@ -12,7 +12,6 @@ from pytest import approx
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
-import calib_jax as cj
 from calib_jax._core.words import naming_flags
 from calib_jax.cli._parser import build_parser
 from calib_jax.predictions import Model, read
@@ -62,9 +61,9 @@ def test_labels_that_are_a_step_function_of_the_score(saved, cut, decimals, trut
     assert_reads(read(saved(frame), label_column="Label"), risk, cut < RISK)
 
 
-def test_a_step_with_no_other_labels_warns_and_a_clear_gap_does_not(saved):
-    with pytest.warns(cj.CalibrationWarning, match="step function"):
-        read(saved(pd.DataFrame({"risk": RISK, "label": 1 * (RISK > 0.3)})))
+def test_a_step_with_no_other_labels_stops_and_a_clear_gap_does_not(saved):
+    step = 1 * (RISK > 0.3)
+    assert_reads(advised(saved(pd.DataFrame({"risk": RISK, "label": step})), "step function"), sick=step)
     apart = np.where(SICK, 0.2, 0.01) + RISK / 50
     assert_reads(read(saved(pd.DataFrame({"risk": apart, "label": SICK, "flag": 1 * (RISK > 0.5)}))), apart)
 

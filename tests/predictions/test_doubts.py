@@ -83,11 +83,18 @@ def test_labels_are_joined_by_id(saved, truth):
 
 def test_a_row_for_each_member(saved):
     path = saved(pd.concat([CLEAN.assign(model="a"), CLEAN.assign(model="b", prob=RISK**2)[::-1]]))
-    with pytest.warns(cj.CalibrationWarning, match="member_column="):
+    for found in (read(path), read(path, case="id", member_column="model")):
+        assert_allclose(probs(found.logits)[..., 1], [RISK, RISK**2], atol=1e-6)
+        assert_array_equal(found.labels, SICK)
+    path = saved(pd.concat([CLEAN.assign(seed=1), CLEAN.assign(seed=2, prob=RISK**2)]).drop(columns="id"))
+    with pytest.raises(ValueError, match=r"a row for each member.*ignore=\['seed'\]"):
         read(path)
-    found = read(path, case="id", member_column="model")
-    assert_allclose(probs(found.logits)[..., 1], [RISK, RISK**2], atol=1e-6)
-    assert_array_equal(found.labels, SICK)
+    assert read(path, ignore="seed").logits.shape == (400, 2)
+
+
+def test_folds_of_different_cases_are_no_members(saved):
+    frame = CLEAN.assign(fold=np.arange(200) // 50).set_axis(np.arange(200) % 50)
+    assert_is_the_clean_file(read(saved(frame.to_csv())))
 
 
 def test_missing_rows_are_dropped_only_on_request_and_counted(saved):

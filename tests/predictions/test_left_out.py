@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from calib_jax._core.tables import TEXT
 from calib_jax.predictions import read
-from calib_jax.predictions._read.cells import weights_of
-from calib_jax.predictions._read.dates import dates_of
-from calib_jax.predictions._read.members import repeated_cases
+from calib_jax.predictions._read.cells import dates_of, weights_of
+from calib_jax.predictions._read.rows import repeated_cases
+from calib_jax.predictions._types import dates_in
 from support import probs
 
 RNG = np.random.default_rng(1)
@@ -99,11 +99,11 @@ def test_doubts_use_the_labelled_rows(saved):
 
 
 def test_dates():
-    found = dates_of("a.csv", "day", cells("2024-02-29", " 2024-03-01 14:30", "20240302", "2024-03-03T01:02:03.5"))
+    found = dates_of(cells("2024-02-29", "2024-03-01 14:30", "20240302", "2024-03-03T01:02:03.5"), str)
     expected = ["2024-02-29", "2024-03-01T14:30", "2024-03-02", "2024-03-03T01:02:03.5"]
     assert found.dtype == "datetime64[us]"
     assert_array_equal(found, np.array(expected, "datetime64[us]"))
-    zoned = dates_of("a.csv", "day", cells("2024-01-01T00:30+02:00", "2023-12-31T22:30Z"))
+    zoned = dates_of(cells("2024-01-01T00:30+02:00", "2023-12-31T22:30Z"), str)
     assert_array_equal(zoned, np.array(["2023-12-31T22:30"] * 2, "datetime64[us]"))
 
 
@@ -111,7 +111,7 @@ def test_dates():
 def test_a_doubtful_date_names_its_row(cell):
     row = 1 if cell.endswith("Z") else 2  # the first that lacks a zone
     with pytest.raises(ValueError, match=rf"a.csv, data row {row}, column 'day' .*2024-01-31"):
-        dates_of("a.csv", "day", cells("2024-01-01", cell))
+        dates_of(cells("2024-01-01", cell), lambda i: f"a.csv, data row {i + 1}, column 'day'")
 
 
 @pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "zoned.parquet", "a.npz"])
@@ -123,18 +123,18 @@ def test_real_date_cells(tmp_path, name):
         np.savez(tmp_path / name, probs=P, day=days.to_numpy(), born=np.full(60, "1960-02-01", "datetime64[D]"))
     else:
         (frame.to_excel if name == "a.xlsx" else frame.to_parquet)(tmp_path / name)
-    columns = read(tmp_path / name).columns
-    assert_array_equal(dates_of(name, "day", columns["day"]), days.to_numpy())
-    assert (dates_of(name, "born", columns["born"]) == np.datetime64("1960-02-01")).all()
+    found = read(tmp_path / name)
+    assert_array_equal(dates_in(found, "day"), days.to_numpy())
+    assert (dates_in(found, "born") == np.datetime64("1960-02-01")).all()
 
 
 def test_weights():
-    assert weights_of("a.csv", "w", cells("0,5", " 2", "0")).tolist() == [0.5, 2, 0]
-    for cell in ("-1", "", "many", "inf", "nan", "1,250"):
-        with pytest.raises(ValueError, match=r"a\.csv, data row 8, column 'w'"):
-            weights_of("a.csv", "w", cells("0.5", cell), rows=np.array([2, 7]))
+    assert weights_of(cells("0,5", "2", "0"), str).tolist() == [0.5, 2, 0]
+    for cell in ("-1", "", "many", "inf", "nan", "0,25"):
+        with pytest.raises(ValueError, match=r"^row 1 "):
+            weights_of(cells("0.5", cell), "row {}".format)
     with pytest.raises(ValueError, match="every weight is 0"):
-        weights_of("a.csv", "w", cells("0", "0.0"))
+        weights_of(cells("0", "0.0"), str)
 
 
 def test_repeated_cases():

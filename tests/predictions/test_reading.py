@@ -123,7 +123,7 @@ def test_flags_settle_doubt(saved):
     path = saved(RAW.assign(bmi=np.linspace(18, 35, 40)).rename(columns={"label": "truth"}))
     for options in ({"ignore": ["bmi"]}, {"classes": NAMES}):
         assert_allclose(read(path, label_column="truth", **options).logits, LOGITS)
-    assert_allclose(read(saved(CLEAN), scores="logits").logits, P, atol=1e-7)
+    assert_allclose(probs(read(saved(CLEAN), scores="logits").logits), probs(P), atol=1e-6)
 
 
 def test_members_are_matched_by_id_and_class_name(saved):
@@ -150,10 +150,10 @@ def test_numpy_files(tmp_path):
 
 
 def test_oversized_files_are_refused_unread(tmp_path):
-    for name in ("big.csv", "big.npy"):
+    for name, limit in (("big.csv", 1), ("big.npy", 2)):
         with open(tmp_path / name, "wb") as file:
             file.truncate(3 << 30)
-        with pytest.raises(ValueError, match="limit of 2 GiB"):
+        with pytest.raises(ValueError, match=f"limit of {limit} GiB"):
             read(tmp_path / name)
 
 

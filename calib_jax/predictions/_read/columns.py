@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib_jax._core.tables import Table, find_name, find_names, listed, name_key
+from calib_jax._core.tables import Table, find_names, finder, listed, name_key
 from calib_jax._core.words import option, setting
 from calib_jax.predictions._read import names as called
 from calib_jax.predictions._read.cells import binary_names, is_numeric, numbers, with_positive_last
+from calib_jax.predictions._read.kinds import SLACK
 from calib_jax.predictions._read.names import split_name, without_percent
 from calib_jax.predictions._read.source import Hints
 
@@ -23,15 +24,17 @@ class Layout(NamedTuple):
 
 
 class ColumnFinder:
-    def __init__(self, table: Table, taken: set[int | None], labels: list[str], hints: Hints) -> None:
-        self.table, self.labels, self.hints = table, labels, hints
-        self.free = [i for i in range(len(table.header)) if i not in taken]
-        self.values = functools.cache(lambda i: numbers(table.columns[i]))
+    def __init__(self, table: Table, taken: Sequence[str | None], labels: list[str], hints: Hints) -> None:
+        self.table, self.labels, self.hints, self.find_label = table, labels, hints, finder(labels)
+        self.header, self.cells = list(table.columns), list(table.columns.values())
+        others = {name_key(name) for name in taken if name is not None}
+        self.free = [i for i, name in enumerate(self.header) if name_key(name) not in others]
+        self.values = functools.cache(lambda i: numbers(self.cells[i]))
 
     def layout(self) -> Layout:
         model, classes = self.hints.model, self.hints.classes
         if self.hints.score_columns:
-            return self._as_told([self.table.require(name) for name in self.hints.score_columns])
+            return self._as_told(self.hints.score_columns)
         positions = self._match(model.score_columns) if model is not None and model.layout else []
         if positions:
             return self._single(positions)
@@ -48,10 +51,15 @@ class ColumnFinder:
             )
         return self._named(positions)
 
-    def _as_told(self, positions: list[int]) -> Layout:
+    def _as_told(self, names: Sequence[str]) -> Layout:
         """Several columns are members if they are binary scores that rise together, and otherwise classes."""
+        positions = find_names(names, self.header)
+        if len(positions) < len(names):
+            raise ValueError(
+                f"{self.table.path} has no column for some of {listed(names)}. It has: {listed(self.header)}."
+            )
         if len(positions) > 1:
-            values = np.nan_to_num(np.stack([self.values(i) for i in positions]), posinf=0, neginf=0)
+            values = np.nan_to_num(np.stack([self.values(i) for i in positions[:1000]]), posinf=0, neginf=0)
             centred = values - values.mean(axis=1, keepdims=True)
             model = self.hints.model
             are_classes = len(self.labels) > 2 or self._sum_to_one(positions) or all(map(self._is_label, positions))
@@ -70,12 +78,12 @@ class ColumnFinder:
         )
 
     def _names(self, positions: Sequence[int]) -> str:
-        return listed([self.table.header[i] for i in positions])
+        return listed([self.header[i] for i in positions])
 
     def _match(self, names: Sequence[str]) -> list[int]:
         """Find a column for every one of `names`, with or without a common prefix. If any is lacking, give none."""
         for positions, spelled in [(self.free, False), *((family, True) for family in self._families(self.free))]:
-            headers = [split_name(self.table.header[i])[1] if spelled else self.table.header[i] for i in positions]
+            headers = [split_name(self.header[i])[1] if spelled else self.header[i] for i in positions]
             found = [positions[i] for i in find_names(names, headers)]
             if len(set(found)) == len(names):
                 return found
@@ -85,7 +93,7 @@ class ColumnFinder:
         """Columns that share a prefix, with the wanted kind of score first."""
         families = defaultdict(list)
         for i in positions:
-            prefix, rest = split_name(self.table.header[i])
+            prefix, rest = split_name(self.header[i])
             if prefix or rest.removeprefix("-").isdecimal():
                 families[prefix].append(i)
         wanted = self.hints.scores or (self.hints.model.scores if self.hints.model else "logits")
@@ -94,15 +102,16 @@ class ColumnFinder:
     def _as_in_model(self, columns: tuple[str, ...], class_names: tuple[str, ...], others: tuple[str, ...]) -> Layout:
         positions = self._match(columns) or self._match(class_names)
         if not positions:
-            missing = [name for name in columns if not self._match([name])]
+            find = finder(self.header)
+            missing = [name for name in columns if find(name) is None]
             raise ValueError(
                 f"{self.table.path} lacks the model's score columns {listed(missing)}. It has: "
                 f"{self._names(self.free)}."
             )
-        prefix = split_name(self.table.header[positions[0]])[0]
+        prefix, scores, find_other = split_name(self.header[positions[0]])[0], set(positions), finder(others)
         for i in self._candidates() if len(positions) > 1 else ():
-            name = self.table.header[i]
-            unknown = i not in positions and find_name(name, others) is None
+            name = self.header[i]
+            unknown = i not in scores and find_other(name) is None
             if unknown and split_name(name)[0] == prefix and (prefix or name.isdecimal() or not self._whole(i)):
                 raise ValueError(
                     f"{self.table.path}, column {name!r} looks like a class that the model does not know "
@@ -112,10 +121,10 @@ class ColumnFinder:
 
     def _candidates(self) -> list[int]:
         def could_be_score(i: int) -> bool:
-            if find_name(self.table.header[i], self.labels) is not None:
+            if self.find_label(self.header[i]) is not None:
                 return True
-            key = name_key(self.table.header[i])
-            if called.METADATA.fullmatch(key) or self._is_reserved(i) or not is_numeric(self.table.columns[i]):
+            key = name_key(self.header[i])
+            if called.METADATA.fullmatch(key) or self._is_reserved(i) or not is_numeric(self.cells[i]):
                 return False
             # "lesion" or "no" can be a class as well as an id: fractions tell them apart.
             if (called.INDEX.fullmatch(key) or called.ID.fullmatch(key)) and self._whole(i):
@@ -126,21 +135,21 @@ class ColumnFinder:
         return [i for i in self.free if could_be_score(i)]
 
     def _key(self, i: int) -> str:
-        return name_key(without_percent(self.table.header[i]))
+        return name_key(without_percent(self.header[i]))
 
     def _is_reserved(self, i: int) -> bool:
         """Whether it is named like a summary of the other columns. It is the score only if those hold none."""
         return bool(called.PREDICTION.fullmatch(self._key(i))) or self._key(i) == "confidence"
 
     def _is_label(self, i: int) -> bool:
-        name = self.table.header[i]
-        return any(find_name(spelling, self.labels) is not None for spelling in (name, split_name(name)[1]))
+        name = self.header[i]
+        return any(self.find_label(spelling) is not None for spelling in (name, split_name(name)[1]))
 
     def _whole(self, i: int) -> bool:
         return bool((np.nan_to_num(self.values(i)) % 1 == 0).all())
 
     def _in_unit_range(self, i: int) -> bool:
-        return not ((self.values(i) < 0) | (self.values(i) > 1)).any()
+        return not ((self.values(i) < -SLACK) | (self.values(i) > 1 + SLACK)).any()
 
     def _sum_to_one(self, positions: Sequence[int]) -> bool:
         return len(positions) > 1 and bool(np.nanmean(np.abs(sum(map(self.values, positions)) - 1) < 0.03) > 0.9)
@@ -152,14 +161,14 @@ class ColumnFinder:
         the like, another name that suggests a score, and last whatever does not look like a measurement.
         """
         candidates = self._candidates()
-        named = [i for i in candidates if self._is_label(i)]
+        named = {i for i in candidates if self._is_label(i)}
         families = [family for family in self._families(candidates) if len(family) > 1]
-        families = [family for family in families if len(named) < 2 or len(set(family) & set(named)) > 1]
+        families = [family for family in families if len(named) < 2 or len(named.intersection(family)) > 1]
         families = [family for family in families if not all(map(self._whole, family))] or families
         lone = [i for i in candidates if called.LONE_SCORE.fullmatch(self._key(i))]
         has_lone_score = len(lone) == 1 and len(named) < 2
         if families and not (has_lone_score and len(self.labels) == 2):
-            kinds = sorted(split_name(self.table.header[family[0]])[0][:1] for family in families)
+            kinds = sorted(split_name(self.header[family[0]])[0][:1] for family in families)
             if len(families) > 1 and kinds != ["l", "p"]:  # logits beside their probabilities are no rivals
                 raise self._ask(f" has several sets of score columns: {self._names([f[0] for f in families])}")
             return families[0]
@@ -170,26 +179,26 @@ class ColumnFinder:
         if single:
             return single
         if not candidates:
-            raise self._ask(f" has no columns of scores among {listed(self.table.header)}")
+            raise self._ask(f" has no columns of scores among {listed(self.header)}")
         found = self._without_metadata(candidates, named)
-        if len(found) == 1 and found != named and self._may_be_a_measurement(found[0]):
+        if len(found) == 1 and set(found) != named and self._may_be_a_measurement(found[0]):
             raise self._ask(f": column {self._names(found)} may be a measurement, not a score")
         return found
 
     def _may_be_a_measurement(self, i: int) -> bool:
-        if self.hints.scores or called.ANY_SCORE.fullmatch(self._key(i)) or called.PERCENT.search(self.table.header[i]):
+        if self.hints.scores or called.ANY_SCORE.fullmatch(self._key(i)) or called.PERCENT.search(self.header[i]):
             return False
         return self._whole(i) or not (self._in_unit_range(i) or (self.values(i) < 0).any())
 
-    def _named_as_a_score(self, candidates: list[int], named: list[int]) -> list[int]:
+    def _named_as_a_score(self, candidates: list[int], named: set[int]) -> list[int]:
         """A column such as "y_pred" or "confidence", where no other could be a class's."""
-        fractional = [i for i in self.free if is_numeric(self.table.columns[i]) and not self._whole(i)]
+        fractional = [i for i in self.free if is_numeric(self.cells[i]) and not self._whole(i)]
         found = [
             i
             for i in fractional
             if called.ANY_SCORE.fullmatch(self._key(i)) or called.CONFIDENCE.fullmatch(self._key(i))
         ]
-        rivals = [i for i in candidates if i in fractional and i not in found]
+        rivals = sorted(set(candidates) & set(fractional) - set(found))
         if named or any(self._in_unit_range(i) or (self.values(i) < 0).any() for i in rivals):
             if len(rivals) == 1 and found and not named and not any(self._key(i) == "confidence" for i in found):
                 raise self._ask(f": any of {self._names(found + rivals)} could be the score")
@@ -199,11 +208,11 @@ class ColumnFinder:
             raise self._ask(f": any of {self._names(found)} could be the score")
         return found
 
-    def _without_metadata(self, candidates: list[int], named: list[int]) -> list[int]:
+    def _without_metadata(self, candidates: list[int], named: set[int]) -> list[int]:
         """Tell plainly named class columns from measurements such as a size or a dose."""
         fractions = [i for i in candidates if self._in_unit_range(i)]
-        for chosen in ([i for i in fractions if i in named or not self._whole(i)], fractions, named):
-            if set(named) <= set(chosen) and self._sum_to_one(chosen):
+        for chosen in ([i for i in fractions if i in named or not self._whole(i)], fractions, sorted(named)):
+            if named <= set(chosen) and self._sum_to_one(chosen):
                 return chosen
         if not all(map(self._whole, candidates)):
             candidates = [i for i in candidates if i in named or not self._whole(i) or not self.values(i).any()]
@@ -214,7 +223,8 @@ class ColumnFinder:
         are_all_alike = len(doubtful) == len(candidates) and len(set(map(self._in_unit_range, candidates))) == 1
         is_too_short_to_tell = len(self.table.lines) < 20 and len(candidates) == len(self.labels)
         if named:
-            doubtful = [i for i in doubtful if not named[0] < i < named[-1]]
+            between = range(min(named), max(named))
+            doubtful = [i for i in doubtful if i not in between]
         elif are_all_alike or is_too_short_to_tell:
             doubtful = []
         if doubtful:
@@ -222,7 +232,7 @@ class ColumnFinder:
         return candidates
 
     def _named(self, positions: list[int]) -> Layout:
-        headers = [self.table.header[i] for i in positions]
+        headers = [self.header[i] for i in positions]
         if len(positions) == 1:
             return self._single(positions)
         prefixes, rests = zip(*map(split_name, headers), strict=True)
@@ -238,17 +248,15 @@ class ColumnFinder:
 
     def _spelled_as_labels(self, positions: list[int], names: Sequence[str]) -> tuple[str, ...]:
         """Whole headers where the labels use them ("class_1"), and otherwise `names`."""
-        headers = [self.table.header[i] for i in positions]
-        if self.labels and all(find_name(label, headers) is not None for label in self.labels):
-            return tuple(headers)
-        rests = [split_name(header)[1] for header in headers]
-        return tuple(
-            rests if self.labels and all(find_name(label, rests) is not None for label in self.labels) else names
-        )
+        headers = [self.header[i] for i in positions]
+        for spelling in (headers, [split_name(header)[1] for header in headers]):
+            if self.labels and len(find_names(self.labels, spelling)) == len(self.labels):
+                return tuple(spelling)
+        return tuple(names)
 
     def _single(self, positions: list[int]) -> Layout:
         """One binary score, or one for each member."""
-        layout, column = Layout(positions, (), are_members=len(positions) > 1), self.table.header[positions[0]]
+        layout, column = Layout(positions, (), are_members=len(positions) > 1), self.header[positions[0]]
         known = self.hints.classes or (self.hints.model and self.hints.model.class_names)
         if known:
             return layout._replace(class_names=known)

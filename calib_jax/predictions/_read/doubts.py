@@ -1,18 +1,25 @@
 """Checking a reading against the data. Each check stops with the option that settles its doubt."""
 
 import math
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from calib_jax._core.checks import warn
-from calib_jax._core.tables import listed, name_key
+from calib_jax._core.own_labels import luck_of_a_step
+from calib_jax._core.tables import as_text, listed, name_key
 from calib_jax._core.words import either, option, setting
-from calib_jax.predictions._job.doubts import luck_of_a_step
 from calib_jax.predictions._read import names
-from calib_jax.predictions._read.cells import LabelReading, distinct_labels, indices_by_name
-from calib_jax.predictions._read.source import Hints, Source
+from calib_jax.predictions._read.cells import (
+    LabelReading,
+    binary_names,
+    distinct_labels,
+    how_to_take_all_findings,
+    indices_by_name,
+)
+from calib_jax.predictions._read.source import Columns, Hints, Source
 
-_MOST_SCORES = 2_000_000
+_MOST_SCORES, _MOST_COLUMNS = 2_000_000, 2000  # more add time, but no evidence
 CLEAR = 3  # standard errors
 _CLOSE_CALL = 0.4  # in logits: 60 to 40
 
@@ -55,11 +62,14 @@ def check_not_calibrated(source: Source, hints: Hints) -> None:
             or source.declared == "probs"
             or set(as_written) <= {*source.columns, *source.score_columns}
         ):
-            raise ValueError(
-                f"{source.path} looks like the output of {_writer()}, which would be calibrated twice. Give the "
-                "original scores, or evaluate it without a model. "
-                f"If it is not calibrated, pass {setting(uncalibrated=True)}."
-            )
+            raise calibrated_twice(source.path)
+
+
+def calibrated_twice(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} looks like the output of {_writer()}, so it is calibrated already and would be calibrated twice. Give "
+        f"the original scores, or evaluate it without a model. If it is not, pass {setting(uncalibrated=True)}."
+    )
 
 
 def check_reading(source: Source, logits: np.ndarray, reading: LabelReading, hints: Hints) -> None:
@@ -74,7 +84,7 @@ def check_reading(source: Source, logits: np.ndarray, reading: LabelReading, hin
         if logits.shape[1] == 2:
             _check_two_models(source, logits, labels, reading, hints)
             _check_sides(source, logits[:, 1] - logits[:, 0], labels, reading, hints)
-        elif reading.by_position:
+        elif reading.by_position and logits.shape[1] <= _MOST_COLUMNS:
             _check_order(source, logits, labels)
 
 
@@ -131,7 +141,11 @@ def _check_sides(source: Source, odds: np.ndarray, labels: np.ndarray, reading: 
             f"{problem} Say which class the score stands for, naming it last: {swapped} if it is "
             f"that of {first!r}, or {as_read}."
         )
-    warn(f"{problem} Check that the columns' names and the labels are right.")
+    if hints.model is None:  # with one, a network that fails is for the evaluation to show
+        raise ValueError(
+            f"{problem} The columns' names or the labels may be swapped: correct them. "
+            f"If they are right, pass {as_read}."
+        )
 
 
 def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None:
@@ -142,12 +156,15 @@ def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None
     # fit[label, column] says by how many standard errors the column is raised in the rows with that label.
     totals = np.zeros((logits.shape[1],) * 2)
     np.add.at(totals, labels, (gaps - gaps.mean(axis=0)) / (gaps.std(axis=0) + 1e-9))
-    fit = totals / np.sqrt(np.maximum(np.bincount(labels, minlength=len(totals)), 1))[:, None]
+    counts = np.bincount(labels, minlength=len(totals))
+    fit = totals / np.sqrt(np.maximum(counts, 1))[:, None]
     _, best = linear_sum_assignment(fit, maximize=True)
     better, own = fit[np.arange(len(fit)), best], np.diag(fit)
     misplaced = (better - own > 5 + np.sqrt(np.log(len(fit)))) & (own < better / 3)
     mostly_right = np.mean(best[labels] == logits.argmax(axis=1)) > 0.9 > 2 * np.mean(labels == logits.argmax(axis=1))
-    if misplaced.sum() >= 2 or (mostly_right and len(labels) >= 3 * len(fit)):
+    # Among many classes, a few with one or two rows fit another column by chance.
+    are_many = misplaced.sum() >= max(np.count_nonzero(counts) / 2, 2)
+    if are_many or (misplaced & (counts >= 5)).sum() >= 2 or (mostly_right and len(labels) >= 3 * len(fit)):
         order = setting(classes=[source.class_names[c] for c in best] if len(best) <= 30 else ["A", "B", "..."])
         raise ValueError(
             f"{source.path}: the labels are numbers, and in the columns' order they do not fit the scores. Name the "
@@ -173,10 +190,8 @@ def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarra
     else:
         return
     rival = rival_labels(source) if is_doubtful else None
-    if rival:
+    if rival or is_unlikely:
         raise own_predictions(source, problem, rival)
-    if is_unlikely:
-        warn(f"{problem}. Check that they are the true labels, and not the model's own predictions.")
 
 
 def rival_labels(source: Source) -> str | None:
@@ -218,3 +233,73 @@ def own_predictions(source: Source, problem: str, rival: str | None) -> ValueErr
         f"{problem}, so they look like the model's own predictions. {advice} If these labels are the true ones, pass "
         f"{setting(label_column=source.labels.name or 'NAME')}."
     )
+
+
+def multi_label(path: Path, evidence: str, score: str, label: str, otherwise: str = "") -> ValueError:
+    example: dict[str, object] = {"score_column": score, "label_column": label}
+    if names.split_name(score)[1] == "0" and names.finding_of(label) != "0":
+        example["classes"] = ["0", "1"]  # or else it is taken for the score of class 0
+    return ValueError(
+        f"{path} looks multi-label: {evidence}. If every finding has its own labels, {how_to_take_all_findings()}. "
+        "Or read one finding at a time, with its own score and its own labels. "
+        f"For example, pass {setting(**example)}.{otherwise}"
+    )
+
+
+def check_one_class_a_case(path: Path, score_names: Iterable[str], columns: Columns) -> None:
+    """Stops if scores have columns of labels of their own, such as "edema" for "p_edema", that are not one-hot."""
+    scores = {names.finding_of(name): name for name in score_names}
+    marks = {}
+    scores.pop("", None)
+    for name in (name for name in columns if names.finding_of(name) in scores):
+        # -1 is CheXpert's mark of doubt.
+        sides = binary_names([label for label in distinct_labels(as_text(columns[name])) if label != "-1"])
+        if sides and "pred" not in name_key(name):
+            marks[name] = indices_by_name(as_text(columns[name]), sides) == 1
+    counts = np.sum(list(marks.values()), axis=0)
+    if len(marks) > 1 and ((counts > 1).any() or (counts == 0).mean() > 0.1):
+        label = next(iter(marks))
+        evidence = f"the columns {listed(marks)} give some cases several findings, or none"
+        raise multi_label(path, evidence, scores[names.finding_of(label)], label)
+
+
+def check_not_findings(source: Source, kind: str, hints: Hints) -> None:
+    """Stop if several columns of scores that do not sum to 1 look like findings, not classes."""
+    labels = [] if source.labels is None else distinct_labels(source.labels.cells)
+    sides = binary_names(labels)
+    if sides is None or sides == ("1", "2") or binary_names(source.class_names) or hints.classes or hints.model:
+        return
+    own = {} if source.labels is None else {source.labels.name or hints.label_column or "": source.labels.cells}
+    check_one_class_a_case(source.path, source.score_columns, own | source.columns)
+
+    could_be_positions = len(labels) == 2 and source.values.shape[-1] > 2 and hints.labels_from is None
+    if kind == "probs" and rise_together(source.values[0]):
+        return  # they are several models' scores, which gets a message of its own
+    if kind != "probs" and not could_be_positions:
+        return
+    side = np.zeros(source.values.shape[1]) if source.labels is None else indices_by_name(source.labels.cells, sides)
+    scores, hits = source.values[0, side >= 0].clip(-1e4, 1e4), side[side >= 0] == 1
+    rankings = [ranking(column, hits) for column in scores.T[:_MOST_COLUMNS]]
+    best = rankings.index(max(rankings))
+    score = source.score_columns[best] if source.array is None else f"{source.array}_{best}"
+    label = next(iter(own), "") or "label"
+    if kind == "probs":
+        says_probs = source.declared or name_key(score).startswith(("p_", "prob"))
+        otherwise = "" if says_probs else f" If they are the logits of classes, pass {setting(scores='logits')}."
+        raise multi_label(source.path, "its probabilities do not sum to 1", score, label, otherwise)
+
+    # As classes, the labels would mean the first two columns, and the second's lead would rank them best.
+    others_win = len(scores) >= 20 and (scores.argmax(axis=1) > 1).mean() > 0.25
+    (area, clarity), (lead_area, _) = rankings[best], ranking(scores[:, 1] - scores[:, 0], hits)
+    if others_win or (best != 1 and clarity > CLEAR and area > lead_area):
+        evidence = f"it has {scores.shape[1]} columns of scores, but the labels are only {listed(labels)}"
+        otherwise = f" If they are positions of classes, pass {setting(labels_from=0)}."
+        raise multi_label(source.path, evidence, score, label, otherwise)
+
+
+def rise_together(columns: np.ndarray) -> bool:
+    """Whether all columns correlate as closely as several models' scores do. Findings correlate too, but loosely."""
+    columns = columns[:, :_MOST_COLUMNS]
+    centred = columns - columns.mean(axis=0)
+    lengths = np.linalg.norm(centred, axis=0)
+    return bool((centred.T @ centred > 0.5 * np.outer(lengths, lengths)).all())

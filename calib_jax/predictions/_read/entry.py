@@ -1,34 +1,27 @@
-"""Reading one or several files of predictions."""
+"""Predictions from one or several files, or from arrays."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from calib_jax._core.atomic import PathLike
-from calib_jax._core.tables import find_name, listed
-from calib_jax._core.words import option
+from calib_jax._core.checks import as_labels, as_logits, raise_for_values, warn_if_probabilities
+from calib_jax._core.tables import TEXT, listed
+from calib_jax._core.tensors import without_tensor
+from calib_jax._core.types import ArrayLike
+from calib_jax._core.words import numbered, option
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._read.arrays import is_numpy_file, read_labels_arrays, read_scores_arrays
-from calib_jax.predictions._read.cells import label_indices
+from calib_jax.predictions._read.cells import as_class_names, is_missing, label_indices, label_positions
 from calib_jax.predictions._read.doubts import check_not_calibrated, check_reading, note_if_calibrated
-from calib_jax.predictions._read.kinds import KINDS, are_scores, finest_gaps, settle_kind, to_logits, with_zeros_raised
-from calib_jax.predictions._read.labels import LabelFile
-from calib_jax.predictions._read.left_out import lacks_label, rows_left_out
-from calib_jax.predictions._read.members import class_order, row_order, warn_of_repeated_cases, with_rows_as_members
-from calib_jax.predictions._read.rest import any_of
+from calib_jax.predictions._read.files import opened, source_of
+from calib_jax.predictions._read.kinds import are_scores, finest_gaps, settle_kind, to_logits, with_zeros_raised
+from calib_jax.predictions._read.rows import class_order, lined_up, merged_labels
 from calib_jax.predictions._read.source import Hints, Source
-from calib_jax.predictions._read.tables import read_labels_table, read_scores_table
 from calib_jax.predictions._types import Predictions, classes_named
 from calib_jax.predictions._zeros import with_floor_of
-
-
-class _Unstated(str):
-    """A default that can be told from the same word given on purpose."""
-
-
-_LABEL = _Unstated("label")
 
 
 def read(
@@ -36,8 +29,8 @@ def read(
     model: Model | None = None,
     scores: str | None = None,
     classes: Sequence[str] | None = None,
-    ignore: Sequence[str] = (),
-    label_column: str = _LABEL,
+    ignore: str | Sequence[str] = (),
+    label_column: str | None = None,
     id_column: str | None = None,
     labels: PathLike | None = None,
     with_labels: bool = True,
@@ -58,14 +51,14 @@ def read(
     is ambiguous, the error names the keyword that settles the doubt.
 
     Args:
-        paths: the files, of up to 2 GiB each.
+        paths: the files. The manual's page on files gives the limits of size.
         model: read as this model's validation file was read, and refuse a file that contradicts it.
         scores: "logits", "probs", "percent", or "confidence" for the probability of a column of predicted classes.
             The default is settled from the whole file.
         classes: the score columns, or class names for an array; (negative, positive) for a single score.
         ignore: columns that are not scores. They are carried through like the other columns.
-        label_column: the column or array of labels, which are class names or positions. If you give none, a name
-            such as "y_true" serves too.
+        label_column: the column or array of labels, which are class names or positions. The default is "label",
+            or a name such as "y_true".
         id_column: matches the rows of several files. The default is a column named like an id.
         labels: a file of labels, or a one-hot table. It is joined by id, or without ids in the rows' order.
         with_labels: False leaves the labels unread, so that they may be blank.
@@ -73,6 +66,7 @@ def read(
         positive: the class that must not be missed, or several. A single score is taken to stand for it.
         labels_from: 0 or 1, the number of the first class.
         case: with `member_column`, the columns that name each row's case and member, if a row is one member's.
+            Usual names, such as "id" and "model", are found without them.
         member_column: see `case`.
         drop_missing: leave out the rows that lack a label or a score, and count them in the notes.
         sheet: of a workbook with several.
@@ -90,50 +84,98 @@ def read(
     """
     if not paths:
         raise TypeError("read needs at least one file.")
-    if scores not in (None, *KINDS):
-        raise ValueError(f"scores must be one of {listed(KINDS)} or None, got {scores!r}.")
-    if labels_from not in (None, 0, 1):
-        raise ValueError(f"labels_from must be 0, 1 or None, got {labels_from!r}.")
-    if (case is None) != (member_column is None):
-        raise ValueError(
-            f"{option('case')} and {option('member_column')} go together: "
-            "one names each row's case, and one its member."
-        )
-    hints = Hints(
-        label_column=None if label_column is _LABEL else label_column,
-        score_columns=_as_names(score_column),
-        classes=None if classes is None else tuple(classes),
-        positive=_as_names(positive),
-        ignore=(*ignore, *filter(None, [id_column, case, member_column, getattr(model, "coverage_by", None)])),
-        id_column=id_column,
-        scores=scores,
-        sheet=sheet,
-        labels_from=labels_from,
-        drop_labels=_as_names(drop_label),
+    hints = Hints.of(
         model=model,
+        scores=scores,
+        classes=classes,
+        ignore=ignore,
+        label_column=label_column,
+        id_column=id_column,
+        labels=labels,
+        with_labels=with_labels,
+        score_column=score_column,
+        positive=positive,
+        labels_from=labels_from,
+        case=case,
+        member_column=member_column,
+        drop_missing=drop_missing,
+        sheet=sheet,
+        uncalibrated=uncalibrated,
+        drop_label=drop_label,
+        allow_unlabelled=allow_unlabelled,
     )
-    files, label_path = [Path(path) for path in paths], None if labels is None else Path(labels)
-    sources = [_source(path, label_path, hints, with_labels, drop_missing) for path in files]
+    if model is not None and model.coverage_by:
+        hints = dataclasses.replace(hints, ignore=(*hints.ignore, model.coverage_by))
+    files, label_file = tuple(map(Path, paths)), hints.labels and opened(hints.labels, hints, "labels")
+    sources = [source_of(path, label_file, hints) for path in files]
     for source in () if uncalibrated else sources:
         check_not_calibrated(source, hints)
     if model is None:
         sources[0] = note_if_calibrated(sources[0])
-    if case is not None and member_column is not None:
-        sources = [with_rows_as_members(source, case, member_column) for source in sources]
-    sources[1:] = [source.take(row_order(source, sources[0], id_column or case)) for source in sources[1:]]
-    predictions = _without_rows_left_out(sources, hints, drop_missing, allow_unlabelled)
+    predictions = _without_rows_left_out(lined_up(sources, hints, model.num_members if model else None), hints)
     if model is not None:
         predictions = with_floor_of(model, predictions)
-    if case is None:
-        warn_of_repeated_cases(files[0], predictions.columns, hints.ignore)
-    return dataclasses.replace(_with_positive(predictions, hints), paths=(*files, *filter(None, [label_path])))
+    return dataclasses.replace(_with_positive(predictions, hints), paths=(*files, *filter(None, [hints.labels])))
+
+
+def from_arrays(
+    logits: ArrayLike,
+    labels: ArrayLike | None = None,
+    *,
+    classes: Sequence[Any] | None = None,
+    columns: Mapping[str, ArrayLike] | None = None,
+) -> Predictions:
+    """Make predictions from arrays or tensors in memory, as `read` does from a file.
+
+    Args:
+        logits: [N, C], or [K, N, C] for the members of an ensemble. Convert probabilities with `from_probs`.
+        labels: [N], as positions from 0 or as names from `classes`.
+        classes: the classes' names, in the order of the logits. The default is their positions.
+        columns: further values [N] by name, such as patients, sites or weights. A DataFrame will do.
+
+    Returns:
+        `Predictions` for `fit`, `evaluate`, `compare`, `monitor` and `update`, with logits [N, C] or [K, N, C].
+
+    Examples:
+        >>> predictions = cj.predictions.from_arrays([[2.0, 0.0]] * 10, ["cat"] * 9 + ["dog"], classes=["cat", "dog"])
+        >>> cj.predictions.evaluate(predictions).summary["before"]["accuracy"]
+        0.9
+    """
+    logits = as_logits(logits, "..., N, C")
+    if logits.ndim > 3:
+        raise ValueError(f"logits must have shape [N, C] or, for K members, [K, N, C], got {logits.shape}.")
+    logits = np.array(logits[0] if logits.ndim == 3 and len(logits) == 1 else logits, np.float32)
+    rows, count = logits.shape[-2:]
+    names = as_class_names(classes, count) or numbered(count)
+    labels = None if labels is None else np.asarray(as_labels(label_positions(labels, classes), rows))
+    raise_for_values(logits, labels)
+    warn_if_probabilities(logits)
+    return Predictions(
+        logits=logits,
+        labels=None if labels is None else labels.astype(np.int32),
+        class_names=names,
+        scores="logits",
+        columns={str(name): _as_text(name, x, rows) for name, x in ({} if columns is None else columns).items()},
+        score_columns=(),
+        paths=(),
+        notes=(f"Given {rows:,} rows of logits; {count} classes: {listed(names)}.",),
+        finest_gaps=finest_gaps(logits.reshape(-1, rows, count)),
+    )
+
+
+def _as_text(name: str, values: ArrayLike, rows: int) -> np.ndarray:
+    """As a file would hold them, with what is missing left blank."""
+    values = np.asarray(without_tensor(values))
+    if values.shape != (rows,):
+        raise ValueError(f"columns[{name!r}] must have shape [{rows}], one value a row, got {values.shape}.")
+    cells = values.astype(str)
+    is_missing = np.isin(cells, ["nan", "None", "<NA>", "NaT"]) & (values.dtype.kind in "fOM")
+    return np.where(is_missing, "", cells).astype(TEXT)
 
 
 def _with_positive(predictions: Predictions, hints: Hints) -> Predictions:
     """Record the positive classes, which default to the model's, and name them in the second note."""
-    merged_name = any_of(hints.positive)  # a single score makes one class of several
-    were_merged = len(hints.positive) > 1 and find_name(merged_name, predictions.class_names) is not None
-    positive = classes_named(predictions, merged_name if were_merged else hints.positive)
+    positive = classes_named(predictions, hints.positive)
     if not positive and hints.model:
         positive = hints.model.positive
     names = [predictions.class_names[c] for c in positive]
@@ -142,36 +184,63 @@ def _with_positive(predictions: Predictions, hints: Hints) -> Predictions:
     return dataclasses.replace(predictions, positive=positive, notes=(first, note, *others))
 
 
-def _as_names(names: str | int | Sequence[str | int]) -> tuple[str, ...]:
-    return tuple(map(str, np.ravel(names)))
+class _LeftOut(NamedTuple):
+    kept: np.ndarray  # these three are positions of rows
+    unlabelled: np.ndarray  # that do have scores
+    unscored: np.ndarray
+    counts: dict[str, int]  # by reason, where there are any
+    notes: list[str]
 
 
-def _source(path: Path, label_path: Path | None, hints: Hints, with_labels: bool, drop_missing: bool) -> Source:
-    def label_file(score_names: Collection[str]) -> LabelFile:
-        assert label_path is not None
-        if is_numpy_file(label_path):
-            return read_labels_arrays(label_path, hints, score_names)
-        return read_labels_table(label_path, hints, score_names)
-
-    elsewhere = None if label_path is None else label_file
-    with_labels = with_labels or bool(elsewhere)
-    if is_numpy_file(path):
-        return read_scores_arrays(path, hints, elsewhere, with_labels=with_labels)
-    return read_scores_table(path, hints, elsewhere, with_labels=with_labels, allow_missing=drop_missing)
+def _lacks_label(source: Source) -> np.ndarray:
+    if source.labels is None:
+        return np.zeros(source.values.shape[1], bool)
+    return is_missing(source.labels.cells, source.class_names)
 
 
-def _without_rows_left_out(
-    sources: Sequence[Source], hints: Hints, drop_missing: bool, allow_unlabelled: bool
-) -> Predictions:
+def _rows_left_out(sources: Sequence[Source], hints: Hints) -> _LeftOut:
+    """The sources' rows are in one order, and what any of them lacks is left out of all."""
+    rows = sources[0].values.shape[1]
+    reasons: dict[str, np.ndarray] = {}
+    no_score = np.zeros(rows, bool)
+    if not hints.allow_unlabelled:
+        for labels in filter(None, (source.labels for source in sources)):
+            for value, marks in labels.dropped.items():
+                reason = f"with the label {value!r}"
+                reasons[reason] = marks | reasons.get(reason, False)
+        if hints.drop_missing:
+            reasons["without a label"] = np.any([_lacks_label(source) for source in sources], axis=0)
+    if hints.drop_missing:
+        no_score = np.any([np.isnan(source.values).any(axis=(0, 2)) for source in sources], axis=0)
+        reasons["without a score"] = no_score
+
+    dropped = np.zeros(rows, bool)
+    for reason, marks in reasons.items():  # a row counts once, for its first reason
+        reasons[reason], dropped = marks & ~dropped, dropped | marks
+    counts = {reason: int(marks.sum()) for reason, marks in reasons.items()}
+    parts = [f"{count:,} {reason}" for reason, count in counts.items()]
+    why = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+    if dropped.all():
+        raise ValueError(f"{sources[0].path} has no row with both a score and a label: it has {why}.")
+    return _LeftOut(
+        kept=np.flatnonzero(~dropped),
+        unlabelled=np.flatnonzero(dropped & ~no_score),
+        unscored=np.flatnonzero(reasons.get("without a score", no_score)),
+        counts={reason: count for reason, count in counts.items() if count},
+        notes=[f"Dropped {dropped.sum():,} of {rows:,} rows: {why}."] if reasons else [],
+    )
+
+
+def _without_rows_left_out(sources: Sequence[Source], hints: Hints) -> Predictions:
     """The sources' rows are in one order. Those that are left out have no say in how the others are read."""
-    out = rows_left_out(sources, drop_missing=drop_missing, allow_unlabelled=allow_unlabelled)
+    out = _rows_left_out(sources, hints)
     kept = [source.take(out.kept) if out.counts else source for source in sources]
     settled = [settle_kind(source, hints) for source in kept]
     kept, kind = [source for source, _ in settled], settled[0][1]
     odd = [source.path for source, its_kind in settled if its_kind != kind]
     if odd:
         raise ValueError(f"{kept[0].path} holds {kind} but {odd[0]} does not. Members must hold one kind of score.")
-    predictions = _joined([kept[0].noting(*out.notes), *kept[1:]], kind, hints, allow_unlabelled)
+    predictions = _joined([kept[0].noting(*out.notes), *kept[1:]], kind, hints)
     if len(out.unlabelled):
         others = [source.take(out.unlabelled) for source in sources]
         predictions = dataclasses.replace(predictions, unlabelled_logits=_logits_alike(others, kept, predictions))
@@ -197,7 +266,7 @@ def _logits_alike(others: Sequence[Source], kept: Sequence[Source], predictions:
     return logits[0] if len(logits) == 1 else logits
 
 
-def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled: bool) -> Predictions:
+def _joined(sources: Sequence[Source], kind: str, hints: Hints) -> Predictions:
     """Put all members' logits in one order of classes, with the labels that they agree on."""
     first, model = sources[0], hints.model
     top_only = first.layout == "confidence" and len(first.class_names) > 2
@@ -214,9 +283,9 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
         members.append(logits[..., classes])
         lacking.append(np.isneginf(source.values[..., classes]) if source.padded else np.zeros(logits.shape, bool))
         if source.labels is not None:
-            indices, origin = _checked_labels(source, logits[0], hints, allow_unlabelled)
+            indices, origin = _checked_labels(source, logits[0], hints)
             labels = np.where(indices < 0, -1, np.argsort(classes)[indices]).astype(np.int32)
-            known = labels if known is None else _merged_labels(known, labels, source)
+            known = merged_labels(known, labels, source)
             notes = [f"Labels: {origin}: {_counted(known, class_names)}."]
     logits = np.concatenate(members)
     if model is not None and len(logits) != model.num_members:
@@ -243,25 +312,15 @@ def _joined(sources: Sequence[Source], kind: str, hints: Hints, allow_unlabelled
         finest_gaps=finest,
         layout=first.layout,
         percent=first.declared == "percent",
+        _decimal_commas=first.decimal_commas,
     )
 
 
-def _merged_labels(earlier: np.ndarray, labels: np.ndarray, source: Source) -> np.ndarray:
-    """Each file may fill in labels that the other lacks, which are -1. Where both have one, they must agree."""
-    differs = (labels != earlier) & (labels >= 0) & (earlier >= 0)
-    if differs.any():
-        raise ValueError(
-            f"{source.locate(0, int(differs.argmax()), None)} has another label than the same case in "
-            "an earlier file. Give the files an id column, or put their rows in one order."
-        )
-    return np.maximum(earlier, labels)
-
-
-def _checked_labels(source: Source, logits: np.ndarray, hints: Hints, allow_unlabelled: bool) -> tuple[np.ndarray, str]:
+def _checked_labels(source: Source, logits: np.ndarray, hints: Hints) -> tuple[np.ndarray, str]:
     """Return each row's position among the source's classes, or -1 without a label, and the labels' origin in words."""
     assert source.labels is not None
     indices, origin = np.full(len(logits), -1), source.labels.origin
-    rows = np.flatnonzero(~lacks_label(source)) if allow_unlabelled else np.arange(len(logits))
+    rows = np.flatnonzero(~_lacks_label(source)) if hints.allow_unlabelled else np.arange(len(logits))
     if not len(rows):
         return indices, origin
     if len(rows) < len(logits):

@@ -9,12 +9,12 @@ from calib_jax._core.numerics import HUGE
 from calib_jax._core.tables import name_key
 from calib_jax._core.words import setting
 from calib_jax.predictions._read import names
-from calib_jax.predictions._read.doubts import two_models
-from calib_jax.predictions._read.findings import check_not_findings, rise_together
+from calib_jax.predictions._read.doubts import check_not_findings, rise_together, two_models
+from calib_jax.predictions._read.source import KINDS as KINDS
 from calib_jax.predictions._read.source import Hints, Source
 
-KINDS = ("logits", "probs", "percent", "confidence")
 _ZERO_MASS = 1e-5
+SLACK = 1e-3  # beyond 0 and 1: fastText adds 1e-5 to each probability, and half precision errs by more
 
 
 def _unless_logits() -> str:
@@ -31,7 +31,7 @@ def _sum_tolerance(values: np.ndarray) -> float:
     """How far rounding to the file's number of decimals can move a row's sum."""
     sample = values.ravel()[:: max(values.size // 10_000, 1)]
     decimals = next((d for d in range(1, 6) if np.allclose(sample.round(d), sample, rtol=0, atol=1e-7)), 6)
-    return min(max(0.5 * 10.0**-decimals * values.shape[-1], 0.01) + 1e-6, 0.3)
+    return min(max(0.5 * 10.0**-decimals * values.shape[-1], 0.01) + 1.1e-5 * values.shape[-1], 0.3)
 
 
 def _off_sum(values: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def _off_sum(values: np.ndarray) -> np.ndarray:
 
 
 def _outside(values: np.ndarray) -> np.ndarray:
-    return (values < 0) | (values > 1 + 1e-6)
+    return (values < -SLACK) | (values > 1 + SLACK)
 
 
 def _resembles_probabilities(values: np.ndarray) -> bool:
@@ -59,7 +59,7 @@ def _is_percent(source: Source, hints: Hints) -> bool:
     if model is not None and model.scores == "logits" and source.declared is None:
         return False
     if source.declared == "percent" or (model is not None and model.percent):
-        if values.max() > 1 or values.shape[-1] > 1:
+        if values.max() > 1 + SLACK or values.shape[-1] > 1:
             return bool(np.median(values.sum(axis=-1)) > 2 or values.shape[-1] == 1)
         raise ValueError(
             f"{source.path} should hold percentages, but none is above 1. "
@@ -68,7 +68,7 @@ def _is_percent(source: Source, hints: Hints) -> bool:
     if values.shape[-1] > 1:
         return bool(values.min() >= 0 and (np.abs(values.sum(axis=-1) - 100) < 2 + 0.5 * values.shape[-1] ** 0.5).all())
     too_many = values.max() > 50 or (values.shape[1] >= 10 and not _resembles_probabilities(values))
-    if values.min() >= 0 and too_many and values.max() <= 100:
+    if values.min() >= 0 and too_many and values.max() <= 100 * (1 + SLACK):
         raise ValueError(
             f"{source.path} may hold percentages: its scores run from {values.min():g} to {values.max():g}. "
             f"Say what they are with {setting(scores='percent')} or {setting(scores='logits')}."
@@ -82,7 +82,7 @@ def with_logarithm_undone(source: Source, score_names: Sequence[str], hints: Hin
     as_logits = (hints.scores or (hints.model and hints.model.scores)) == "logits"
     if source.values.shape[-1] > 1 or as_logits or not all(matches):
         return source
-    bad = source.values > 1e-6
+    bad = source.values > SLACK
     if bad.any():
         if hints.scores is not None:
             return source
@@ -112,6 +112,9 @@ def settle_kind(source: Source, hints: Hints) -> tuple[Source, str]:
         check_not_findings(source, kind, hints)
     if kind == "probs":
         _check_probabilities(source, "The model was fitted on probabilities." if hints.model else _unless_logits())
+    elif values.shape[-1] > 1 and not (_outside(values) | _off_sum(values)[..., None]).any():
+        # The caller has vouched for these logits. Shifted, they are no longer taken for probabilities.
+        source = dataclasses.replace(source, values=values - values.max(axis=-1, keepdims=True))
     return source, kind
 
 
@@ -133,19 +136,17 @@ def _kind_of(source: Source, hints: Hints) -> str:
     resembles, expected = _resembles_probabilities(values), hints.model.scores if hints.model else None
     stated = hints.scores or source.declared
     kind = "probs" if stated in ("percent", "confidence") else stated
-    if (
-        hints.scores is None
-        and kind == "logits"
-        and values.shape[-1] > 1
-        and not (_outside(values).any() or _off_sum(values).any())
-    ):
+    is_single = values.shape[-1] == 1
+    can_tell = hints.scores is None and (not is_single or (values.shape[1] >= 30 and expected is None))
+    if can_tell and kind == "logits" and not (_outside(values).any() or _off_sum(values).any()):
+        evidence = "all lie between 0 and 1" if is_single else "every row sums to 1"
         raise ValueError(
-            f"{source.path} calls its scores logits, but every row sums to 1. "
+            f"{source.path} calls its scores logits, but {evidence}. "
             f"Say which they are with {setting(scores='probs')} or {setting(scores='logits')}."
         )
     if kind is None and expected == "logits":
         # A few logits can fall between 0 and 1 by chance.
-        beyond_chance = values.shape[1] >= 20 if values.shape[-1] == 1 else not _off_sum(values).all()
+        beyond_chance = values.shape[1] >= 20 if is_single else not _off_sum(values).all()
         kind = "probs" if resembles and beyond_chance else "logits"
     kind = kind or expected or ("probs" if resembles else "logits")
     if expected not in (None, kind):
@@ -172,7 +173,7 @@ def to_logits(values: np.ndarray, kind: str) -> np.ndarray:
         if values.shape[-1] == 1 and kind == "logits":
             logits = -np.logaddexp(0, np.concatenate([values, -values], axis=-1))
         elif values.shape[-1] == 1:
-            logits = np.log(np.concatenate([1 - values, values], axis=-1).clip(0))
+            logits = np.log(np.concatenate([1 - values, values], axis=-1).clip(0, 1))
         else:
             logits = values
             if kind == "probs":
@@ -195,10 +196,12 @@ def are_scores(values: np.ndarray, kind: str) -> np.ndarray:
 def finest_gaps(logits: np.ndarray) -> tuple[float, ...]:
     """How far below its row's top the file still tells a probability from 0, in logits.
 
-    Two classes get a figure each, because a float resolves a probability near 0 far better than one near 1.
+    Two classes get a figure each, because a float resolves a probability near 0 far better than one near 1. Each is
+    rounded down to a power of ten, so that a stored model holds no case's score.
     """
     gaps = logits - logits.max(axis=-1, keepdims=True)
     finest = gaps.min(axis=(0, 1), where=gaps > -np.inf, initial=np.log(_ZERO_MASS))
+    finest = np.floor(finest.astype(float) / np.log(10) + 1e-3) * np.log(10)
     return tuple(finest.tolist()) if len(finest) == 2 else (float(finest.min()),)
 
 

@@ -5,26 +5,28 @@ import re
 from calib_jax._core.tables import name_key
 
 INDEX = re.compile(r"|x|index|idx|level_0|row|row_?(number|num|names?)|unnamed:_\d+|#|no|nr")
-ID = re.compile(
-    r"(.*_)?(id|uid|uuid)|(image|patient|case|sample|subject|lesion|row)(id)?|(image|file|img)_?(name|path)|file|path|img"
-)
-CASE_ID = re.compile(r"(image|img|case|sample|file)_?(id|name|path)?|id|path")
-_NUMBER = r"_?(id|uid|uuid|no|nr|num|number|code|key|idx|index|name|barcode)"
+_NUMBER = r"_?(id|uid|uuid|no|nr|nbr|num|number|#|code|key|idx|index|name|barcode|identifier|ref|hash|pseudonym)"
+_FILE = r"(image|img|file|f|slide|scan)_?(name|path)|file|path|img|url"
 PERSON = re.compile(
-    rf"(.*_)?((patient|participant|person|individual|donor)({_NUMBER})?|(subject|subj|pat|pt){_NUMBER}|mrn|pid|eid)"
-    r"|u?subjid"
+    rf"(.*_)?((patient|participant|person|individual|donor)({_NUMBER})*|(subject|subj|pat|pt|nhs){_NUMBER}|mrn|pid|eid)"
+    r"|u?subjid|rid"
 )
 # A case, or a kind of case: the values must tell.
 CASE = re.compile(
-    r"(.*_)?(subject|subj|lesion|case|record|encounter|admission|accession|exam|specimen|slide|sample|image|img|file|"
-    rf"question|doc|user|customer|animal)({_NUMBER})?|(study_?instance|row){_NUMBER}"
+    r"(.*_)?(subject|subj|lesion|nodule|tumou?r|case|record|encounter|admission|accession|exam|scan|specimen|biopsy|"
+    rf"slide|sample|example|image|img|file|question|doc|document|user|customer|animal)({_NUMBER})*|{_FILE}|"
+    rf"((study|series|sop)_?instance|row|stay|hadm|item){_NUMBER}"
 )
+ID = re.compile(rf"(.*_)?(id|uid|uuid|guid|identifier)|image|patient|case|sample|subject|lesion|row|key|{_FILE}")
 NOT_A_CASE = re.compile(
     r"(.*_)?(site|cent(er|re)|hospital|clinic|ward|unit|region|country|scanner|device|camera|reader|rater|annotator|"
     r"doctor|batch|fold|split|class|label|category|target|pred|prediction|diagnosis|dx|sex|gender|age|race|group|"
-    r"cohort|arm|type|source|dataset|task|experiment|model|member|network|run|seed|view|checkpoint)_id"
+    r"cohort|arm|type|source|dataset|task|experiment|model|member|network|run|seed|view|checkpoint)_?id"
 )
-MEMBER = re.compile(r"(model|member|network|net|run|seed|fold|view|checkpoint)(_(id|name|number|index))?")
+MEMBER = re.compile(
+    r"(ensemble_|cv_|mc_|random_)?(model|member|network|net|estimator|run|seed|fold|checkpoint|repeat|draw)"
+    rf"({_NUMBER})?|ensemble"
+)
 METADATA = re.compile(r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weight|group|site")
 PREDICTION = re.compile(r"pred(icted|iction)?(_class|_label)?|y_pred")
 PREDICTED_CLASS = re.compile(
@@ -60,9 +62,20 @@ _PREFIXED = re.compile(
 _NUMBERED = re.compile(rf"(\D*?)[ _.-]*{_NOT_AFTER_A_SIGN}(-?\d+)")
 
 
+def id_key(column: str) -> str:
+    """The key of a column that may be an id: "patient_id" for "PatientIDs" and for "Patient (ID)"."""
+    return name_key(re.sub(r"(?<=[a-z])(?=[A-Z])|[()\[\]]", " ", column)).removesuffix("s")
+
+
+def words_of(column: str) -> str:
+    """The column's key, in which the number of "prob3" or "label3" is a word of its own."""
+    return re.sub(r"^(logits?|probs?|scores?|labels?|targets?|[pyz])(\d+)$", r"\1_\2", name_key(column))
+
+
 def finding_of(column: str) -> str:
     """What is left of "p_edema", "edema_logit" or "has edema" without the words for a score or a label."""
-    words = name_key(without_percent(column)).split("_")
+    key = re.sub(r"(^|_)(log|ln)(2|10)?_(?=p(rob\w*)?(_|$)|odds)(odds)?", r"\1", words_of(without_percent(column)))
+    words = filter(None, key.split("_"))
     return "_".join(word for word in words if not (ANY_SCORE.fullmatch(word) or _LABEL_WORD.fullmatch(word)))
 
 

@@ -1,39 +1,85 @@
 """A file on its way to `Predictions`, and what the caller has said about it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from calib_jax._core.tables import find_name, listed
+from calib_jax._core.words import option
+
+KINDS = ("logits", "probs", "percent", "confidence")
+Columns = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class Hints:
-    label_column: str | None
-    score_columns: tuple[str, ...]
-    classes: tuple[str, ...] | None
-    positive: tuple[str, ...]
-    ignore: tuple[str, ...]
-    id_column: str | None
-    scores: str | None
-    sheet: str | None
-    labels_from: int | None
-    drop_labels: tuple[str, ...]
-    model: Any  # a `predictions.Model`, which knows how its own file was read, or None
+    """The keywords of `read`."""
+
+    label_column: str | None = None
+    score_columns: tuple[str, ...] = ()
+    classes: tuple[str, ...] | None = None
+    positive: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    id_column: str | None = None
+    scores: str | None = None
+    sheet: str | None = None
+    labels_from: int | None = None
+    drop_labels: tuple[str, ...] = ()
+    model: Any = None  # which knows how its own file was read
+    labels: Path | None = None
+    with_labels: bool = True
+    case: str | None = None
+    member_column: str | None = None
+    drop_missing: bool = False
+    uncalibrated: bool = False
+    allow_unlabelled: bool = False
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "Hints":
+        """Check the keywords. Where several names may be given, a single one will do."""
+        lists = {name: _as_tuple(keywords.pop(name, ())) for name in ("score_column", "drop_label", "ignore")}
+        classes, positive, labels = (keywords.pop(name, None) for name in ("classes", "positive", "labels"))
+        hints = cls(**keywords)
+        if hints.scores not in (None, *KINDS):
+            raise ValueError(f"scores must be one of {listed(KINDS)} or None, got {hints.scores!r}.")
+        if hints.labels_from not in (None, 0, 1):
+            raise ValueError(f"labels_from must be 0, 1 or None, got {hints.labels_from!r}.")
+        if (hints.case is None) != (hints.member_column is None):
+            raise ValueError(
+                f"{option('case')} and {option('member_column')} go together: "
+                "one names each row's case, and one its member."
+            )
+        return dataclasses.replace(
+            hints,
+            score_columns=lists["score_column"],
+            drop_labels=lists["drop_label"],
+            ignore=(*lists["ignore"], *filter(None, [hints.id_column, hints.case, hints.member_column])),
+            classes=_as_tuple(classes) or None,
+            positive=_as_tuple(positive),
+            labels=None if labels is None else Path(labels),
+            with_labels=hints.with_labels or labels is not None,
+        )
+
+
+def _as_tuple(names: Any) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return () if names is None else (str(names),)
+    return tuple(map(str, names))
 
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """As text, with a way to name a row's cell."""
+    """The labels of a file, with a way to name a row's cell."""
 
-    cells: np.ndarray
+    cells: np.ndarray  # [N] as text, or for several findings [N, L] as 0, 1 and -1 for none
     locate: Callable[[int], str]
     origin: str  # for the notes
     name: str | None = None  # of their column, if it lies beside the scores
     dropped: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the rows of each label to drop
+    unmatched: int | None = None  # the first row of scores that a file of labels lacks
 
     def take(self, rows: np.ndarray) -> "Labels":
         return dataclasses.replace(
@@ -53,7 +99,7 @@ class Source:
     class_names: tuple[str, ...]
     score_columns: tuple[str, ...]
     labels: Labels | None
-    columns: dict[str, np.ndarray]
+    columns: Columns
     locate: Callable[[int, int, int | None], str]  # (member, row, class) in words
     origin: str  # of the scores, for the notes
     declared: str | None = None  # "logits", "probs" or "percent", where the file says so
@@ -61,6 +107,7 @@ class Source:
     side_is_assumed: bool = False  # nothing but convention says which class a single score stands for
     array: str | None = None  # the name of the scores' array, in a NumPy file
     padded: bool = False  # -inf stands for an option that a row does not have, whatever the kind of score
+    decimal_commas: bool = False
     notes: tuple[str, ...] = ()
 
     def take(self, rows: np.ndarray) -> "Source":
@@ -76,7 +123,7 @@ class Source:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
 
-def text_of(path: Path, columns: dict[str, np.ndarray], name: str) -> np.ndarray:
+def text_of(path: Path, columns: Columns, name: str) -> np.ndarray:
     names = list(columns)
     position = find_name(name, names)
     if position is None:

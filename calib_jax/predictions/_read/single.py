@@ -1,23 +1,30 @@
-"""A single score may be one class's, or that of whichever class is predicted."""
+"""What a single score stands for: one of two classes, one against the rest, or whichever class is predicted."""
 
 import dataclasses
-from collections.abc import Mapping
+import difflib
+from collections.abc import Sequence
 
 import numpy as np
 
-from calib_jax._core.tables import find_name, name_key
+from calib_jax._core.tables import TEXT, check_extent, find_name, find_names, finder, listed, name_key
 from calib_jax._core.words import option, setting
 from calib_jax.predictions._read import names
-from calib_jax.predictions._read.cells import binary_names, distinct_labels, indices_by_name, is_fractional
+from calib_jax.predictions._read.cells import (
+    advice_to_drop,
+    binary_names,
+    distinct_labels,
+    indices_by_name,
+    is_fractional,
+    is_share,
+)
 from calib_jax.predictions._read.doubts import own_predictions, ranking, rival_labels
-from calib_jax.predictions._read.kinds import with_logarithm_undone
-from calib_jax.predictions._read.rest import with_two_classes
-from calib_jax.predictions._read.source import Hints, Labels, Source
+from calib_jax.predictions._read.kinds import SLACK, with_logarithm_undone
+from calib_jax.predictions._read.source import Columns, Hints, Labels, Source
 
 _ROUNDING = 0.006
 
 
-def predicted_column(columns: Mapping[str, np.ndarray], labels: Labels | None) -> str | None:
+def predicted_column(columns: Columns, labels: Labels | None) -> str | None:
     others = {name: name_key(name) for name in columns if labels is None or name != labels.name}
     found = [name for name, key in others.items() if names.PREDICTED_CLASS.fullmatch(key)]
     # Where another column holds the truth, "label" is the model's.
@@ -35,7 +42,7 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
             raise ValueError(
                 f"{source.path} has several score columns. Name the confidence with {option('score_column')}."
             )
-        return source if source.values.shape[-1] > 1 else with_two_classes(source, "", hints)
+        return source if source.values.shape[-1] > 1 else _with_two_classes(source, "", hints)
     name = score_name or source.score_columns[0]
     if column is None and hints.label_column is None and hints.scores not in ("logits", "probs"):
         _check_label_is_not_predicted(source, name)
@@ -48,10 +55,10 @@ def with_predicted_class(source: Source, hints: Hints, score_name: str | None = 
             f"the probability of one class, pass {setting(score_column=name, scores='probs')}."
         )
     if column is None or len(source.values) > 1:
-        return with_two_classes(source, name, hints)
+        return _with_two_classes(source, name, hints)
     if stated or (hints.scores is None and _is_confidence(source, column, name, called_so)):
         return _spread(source, column, hints)
-    return with_two_classes(source, name, hints)
+    return _with_two_classes(source, name, hints)
 
 
 def _check_label_is_not_predicted(source: Source, name: str) -> None:
@@ -62,7 +69,7 @@ def _check_label_is_not_predicted(source: Source, name: str) -> None:
     known = np.isfinite(source.values[0, :, 0]) & (source.labels.cells != "")
     scores = source.values[0, known, 0] / (100 if source.declared == "percent" else 1)
     scores = scores / 100 if scores.max(initial=0) > 50 else scores
-    if len(classes) < 2 or len(np.unique(scores)) < 10 or scores.max() > 1:
+    if len(classes) < 2 or len(np.unique(scores)) < 10 or scores.max() > 1 + SLACK:
         return
     if scores.min() < 1 / len(classes) - _ROUNDING or find_name(names.split_name(name)[1], classes) is not None:
         return
@@ -91,8 +98,8 @@ def _is_confidence(source: Source, column: str, name: str, called_so: bool) -> b
     known = np.isfinite(scores)
     whole = 100 if source.declared == "percent" else 1
     labels = [] if source.labels is None else distinct_labels(source.labels.cells)
-    alike = not labels or any(find_name(label, predicted) is not None for label in labels)
-    if not (alike and known.any() and scores[known].min() >= 0 and scores[known].max() <= whole * (1 + 1e-6)):
+    alike = not labels or bool(find_names(labels, predicted))
+    if not (alike and known.any() and scores[known].min() >= 0 and scores[known].max() <= whole * (1 + SLACK)):
         return called_so
     if len(labels or predicted) > 2 or called_so:
         return called_so or find_name(names.split_name(name)[1], labels or predicted) is None
@@ -115,19 +122,19 @@ def _spread(source: Source, column: str, hints: Hints) -> Source:
     """The predicted class gets its confidence, and the others share the rest."""
     found = _classes(source, column)
     base = hints.classes or (hints.model.class_names if hints.model else binary_names(found) or ())
-    classes = (*base, *(name for name in found if find_name(name, base) is None))
+    in_base = finder(base)
+    classes = (*base, *(name for name in found if in_base(name) is None))
+    check_extent(source.path, source.values.shape[1], len(classes))  # each class gets a column
     predicted = indices_by_name(source.columns[column], classes)
     confidence = source.values[0, :, 0] / (100 if source.declared == "percent" else 1)
     confidence = np.where(predicted < 0, np.nan, confidence)
     if source.labels is not None:
         labels = distinct_labels(source.labels.cells)
-        if len(labels) > 1 and not any(
-            find_name(name, labels) is not None for name in distinct_labels(source.columns[column])
-        ):
+        if len(labels) > 1 and not find_names(distinct_labels(source.columns[column]), labels):
             raise ValueError(
                 f"{source.path}: column {column!r} and the labels name no class alike. Spell them one way."
             )
-    bad = (confidence > 1 + 1e-6) | (confidence < 1 / len(classes) - _ROUNDING) | (len(classes) < 2)
+    bad = (confidence > 1 + SLACK) | (confidence < 1 / len(classes) - _ROUNDING) | (len(classes) < 2)
     if bad.any():
         raise ValueError(
             f"{source.locate(0, int(bad.argmax()), 0)} holds {source.values[0, bad.argmax(), 0]:g}, but the confidence "
@@ -146,3 +153,99 @@ def _spread(source: Source, column: str, hints: Hints) -> Source:
         layout="confidence",
         side_is_assumed=False,
     ).noting(f"The score is the confidence in the class of {column!r}.")
+
+
+def any_of(classes: Sequence[str]) -> str:
+    return " or ".join(sorted(classes))
+
+
+def rest_of(name: str) -> str:
+    """Name the class that holds every other label. A model keeps only this name, and reads later files by it."""
+    return f"not ({name})" if " or " in name else f"not {name}"
+
+
+def _with_two_classes(source: Source, score_name: str, hints: Hints) -> Source:
+    """Name the two classes of a single score. Where one of them means "the rest", merge the other labels into it."""
+    labels = [] if source.labels is None else distinct_labels(source.labels.cells)
+    shares = [label for label in labels if is_share(label) and label[0] in "0.,"]
+    if source.labels is not None and shares and find_name(shares[0], source.class_names) is None:
+        row = int((indices_by_name(source.labels.cells, shares) >= 0).argmax())
+        raise ValueError(
+            f"{source.labels.locate(row)} holds {source.labels.cells[row]!r}, but a label must be one class, not a "
+            f"share. Name a column of classes with {option('label_column')}."
+        )
+    if not source.class_names and len(labels) > 2:
+        source = dataclasses.replace(source, class_names=_sides(source, labels, score_name, hints))
+    classes = source.class_names
+    if len(classes) != 2:
+        raise ValueError(
+            f"{source.path} has one score column, {score_name!r}, and the labels {listed(labels)}. A single score "
+            f"needs two classes; say which it stands for with {setting(classes=['NEGATIVE', 'POSITIVE'])}."
+        )
+    rest = next((i for i in (0, 1) if name_key(classes[i]) == name_key(rest_of(classes[1 - i]))), None)
+    is_rest_named = rest is not None and find_name(classes[rest], labels) is None
+    if not is_rest_named and find_name(any_of(hints.positive), classes) != 1:
+        return source
+    are_positions = binary_names(labels) and not (is_rest_named and any(map(str.isdecimal, classes)))
+    return source if are_positions else _pooled(source, labels, rest or 0, is_rest_named and bool(hints.classes))
+
+
+def _sides(source: Source, labels: list[str], score_name: str, hints: Hints) -> tuple[str, str]:
+    own = find_name(names.split_name(score_name)[1], labels)
+    named = [labels[i] for i in find_names(hints.positive, labels)]
+    problem = f"{source.path} has one score column, {score_name!r}, and the labels {listed(labels)}."
+    if not hints.positive:
+        unknown = [label for label in labels if names.UNKNOWN.fullmatch(name_key(label))]
+        example = setting(positive="CLASS" if own is None else labels[own])
+        raise ValueError(f"{problem}{advice_to_drop(unknown)} To judge one class against the rest, pass {example}.")
+    if len(named) < len(hints.positive) or len(set(named)) == len(labels):
+        raise ValueError(
+            f"{problem} {option('positive')} must name some of those, but it names {listed(hints.positive)}."
+        )
+    if own is not None and named != [labels[own]] and not labels[own].isdecimal():
+        raise ValueError(
+            f"{problem} The score seems to be that of {labels[own]!r} alone, so pass {setting(positive=labels[own])}."
+        )
+    return rest_of(any_of(named)), any_of(named)
+
+
+def _pooled(source: Source, labels: list[str], rest: int, is_stated: bool) -> Source:
+    """Rename every label that is not positive to the class at position `rest`."""
+    classes = source.class_names
+    strays = {label for label in labels if find_name(label, classes) is None}
+    if source.labels is None or not strays:
+        return source
+    positive = classes[1 - rest]
+    positive_keys = {name_key(name) for name in (positive, *positive.split(" or "))}
+    is_positive = [name_key(label.removeprefix("'")) in positive_keys for label in labels]
+    others = [label for label, is_so in zip(labels, is_positive, strict=True) if not is_so and label in strays]
+    if not is_stated:
+        doubtful = [label for label in others if _may_be_no_diagnosis(label, labels, classes, positive)]
+        if doubtful or not any(is_positive):
+            row = int((indices_by_name(source.labels.cells, doubtful or others) >= 0).argmax())
+            raise ValueError(
+                f"{source.labels.locate(row)} holds {source.labels.cells[row][:40]!r}, which is not a class. Correct "
+                f"it if it is misspelt.{advice_to_drop(doubtful)} If every label but {positive!r} is a negative case, "
+                f"pass {setting(classes=[rest_of(positive), positive])}."
+            )
+    found = indices_by_name(source.labels.cells, labels)
+    renamed = np.array([positive if is_so else classes[rest] for is_so in is_positive], TEXT)
+    cells = np.where(found < 0, source.labels.cells, renamed[found])
+    source = dataclasses.replace(source, labels=dataclasses.replace(source.labels, cells=cells))
+    return source.noting(f"The labels {listed(others, 30)} count as {classes[rest]!r}.") if others else source
+
+
+def _may_be_no_diagnosis(label: str, labels: list[str], classes: Sequence[str], positive: str) -> bool:
+    """Whether a label may be no diagnosis at all, such as "pending", a misspelt class, or a 9 among 0 and 1."""
+    key, keys = name_key(label), [name_key(name) for name in (*classes, *positive.split(" or "))]
+    keys = [other for other in keys if not other.startswith("not_") and "_or_" not in other]
+    is_misspelt = not key.isdecimal() and any(
+        (other in key and len(other) > 2)
+        or key.startswith(other)
+        or other.startswith(key)
+        or difflib.SequenceMatcher(None, key, other).ratio() > 0.85
+        for other in keys
+    )
+    pair = binary_names([positive])
+    is_third = pair is not None and pair != ("1", "2") and key not in pair and set(pair) <= set(map(name_key, labels))
+    return bool(names.UNKNOWN.fullmatch(key)) or is_misspelt or is_third
