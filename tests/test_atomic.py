@@ -1,11 +1,15 @@
 import errno
 import os
 import signal
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+import calib_jax as cj
+from calib_jax._core.atomic import PAGE, write_text
 from calib_jax.storage import atomic_write
-from support import python
+from support import ROOT, python, synthetic
 
 
 def test_the_longest_name(tmp_path):
@@ -35,3 +39,27 @@ def test_a_killed_writers_scratch_file_goes_once_it_is_old(tmp_path):
 def test_a_remote_path_is_refused():
     with pytest.raises(ValueError, match="not a local path"), atomic_write("gs://bucket/model.npz"):
         pass
+
+
+def test_an_output_replaces_its_own_kind_and_no_other(tmp_path):
+    rows = cj.predictions.from_arrays(*synthetic())
+    model = cj.load(ROOT / "tests" / "samples" / "fitted_v1" / "model.npz")
+    writers = {
+        "model.npz": lambda path: cj.save(path, model),
+        "out.npz": lambda path: cj.predictions.write_calibrated(path, rows, model),
+        "out.csv": lambda path: cj.predictions.write_calibrated(path, rows, model),
+        "page.csv": lambda path: write_text(path, "<!doctype html>\n", PAGE),
+    }
+    np.savez(tmp_path / "scores.npz", class_names=["a", "b"], probs=np.eye(2))
+    (tmp_path / "scores.csv").write_text("id,p_mel,prediction,label\n1,0.2,nv,nv\n")
+    for name, write in writers.items():
+        (tmp_path / name).touch()  # as mktemp leaves it
+        write(tmp_path / name)
+        write(tmp_path / name)
+    for name, write in writers.items():
+        for other in tmp_path.iterdir():
+            if other.stem != Path(name).stem:
+                before = other.read_bytes()
+                with pytest.raises(FileExistsError, match="would be lost"):
+                    write(other)
+                assert other.read_bytes() == before

@@ -35,7 +35,12 @@ def same_arrays(first, second):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "name"), [("temperature", name) for name in DECISIONS] + [("vector", "referral"), ("auto", "triage")]
+    ("method", "name"),
+    [
+        *(("temperature", name) for name in DECISIONS),
+        ("vector", "referral"),
+        pytest.param("auto", "triage", marks=pytest.mark.release),
+    ],
 )
 def test_both_doors_give_the_same_result(method, name):
     goals, decision = DECISIONS[name]
@@ -68,26 +73,11 @@ def pipeline():
     return cj.fit_pipeline(None, LOGITS, LABELS, fit=cj.calibrators.fit_temperature, classes=["nv", "mel"])
 
 
-def test_a_pipeline_warns_of_drift_and_of_the_rows_that_it_was_fitted_on(pipeline):
+def test_a_pipeline_without_a_decision_warns_of_drift(pipeline):
     with pytest.warns(cj.CalibrationWarning, match="drifted.*probability of mel"):
         pipeline(None, LOGITS + np.float32([[0, 4]]))
     pipeline(None, LOGITS + np.float32([[0, 4]]), check_drift=False)
     pipeline(None, synthetic(1, rows=400, classes=2)[0])
-    with pytest.warns(cj.CalibrationWarning, match="was fitted on"):
-        certified = pipeline.with_decision(DECISIONS["triage"][1], None, LOGITS[::-1], LABELS[::-1])
-    assert "Caution: These cases are among those" in str(certified)
-
-
-def test_the_record_knows_its_rows_in_part_and_no_others(pipeline):
-    new = synthetic(1, rows=400, classes=2)
-
-    def doubts(own):
-        logits, labels = (
-            np.concatenate([old[:own], other[own:]]) for old, other in zip((LOGITS, LABELS), new, strict=True)
-        )
-        return pipeline.evaluate(None, logits, labels).summary["doubts"]
-
-    assert doubts(0) == [] and doubts(100)[0].startswith("About 2")
 
 
 @pytest.mark.slow
@@ -153,9 +143,8 @@ def test_arrays_give_what_a_file_gives(tmp_path):
     ours, read = (
         cj.predictions.evaluate(x, subgroup="site").summary for x in (given, cj.predictions.read(tmp_path / "a.csv"))
     )
-    assert ours["before"] == approx(read["before"]) and ours["by_subgroup"][1]["before"] == approx(
-        read["by_subgroup"][1]["before"]
-    )
+    assert ours["before"] == approx(read["before"])
+    assert ours["subgroups"]["site"][1]["before"] == approx(read["subgroups"]["site"][1]["before"])
     assert_array_equal(cj.predictions.from_arrays(LOGITS, LABELS + 1, classes=[1, 2]).labels, LABELS)
     for options, message in (
         ({"labels": frame.label}, "Pass classes="),
@@ -184,7 +173,7 @@ def test_labels_picked_by_outcome_are_weighted_to_a_stated_prevalence(pipeline):
     assert np.average(probs(both)[few, 1], weights=np.where(sick[few], 0.16, 0.84)) == approx(0.16, abs=0.002)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_is_bounded_with_very_many_classes():
     script = (

@@ -12,13 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
 import calib_jax as cj
-from support import best_temperature, compilations, nll, probs, succeeds
+from support import best_temperature, compilations, nll, probs, succeeds, synthetic
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(3, size=240)
 # The class is a faint colour in heavy noise, and the model reads four pixels, so other views see new evidence.
 IMAGES = np.float32(0.8 * RNG.random((240, 8, 8, 3)) + 0.2 * np.eye(3)[LABELS][:, None, None])
+tempered = functools.partial(cj.fit_pipeline, fit=cj.calibrators.fit_temperature)
 CERTIFY = functools.partial(cj.referral.certify, max_risk=0.3)
 
 
@@ -33,12 +34,10 @@ def invert(_, image):
 
 @pytest.fixture(scope="module")
 def pipeline():
-    return cj.fit_pipeline(predict, IMAGES, LABELS)
+    return tempered(predict, IMAGES, LABELS)
 
 
 def test_it_is_weighted_views_then_the_calibrator(pipeline):
-    assert isinstance(pipeline.calibrator, cj.calibrators.BayesianAverage)
-    pipeline = cj.fit_pipeline(predict, IMAGES, LABELS, fit=cj.calibrators.fit_temperature)
     padded = np.pad(IMAGES, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
     views = [IMAGES, padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, :-2, -2:0:-1], padded[:, 2:, -3::-1]]
     logits = np.tensordot(pipeline.view_weights, np.float64([predict(view) for view in views]), 1)
@@ -51,7 +50,7 @@ def test_it_is_weighted_views_then_the_calibrator(pipeline):
 
 @pytest.mark.parametrize(("views", "weights"), [([invert], (1, 0)), ([invert, *cj.augment.flips()], (0.5, 0, 0.5))])
 def test_a_view_that_does_harm_gets_no_weight_and_no_pass(views, weights):
-    fitted, calls = cj.fit_pipeline(predict, IMAGES, LABELS, views=views), []
+    fitted, calls = tempered(predict, IMAGES, LABELS, views=views), []
     fitted(lambda images: calls.append(1) or predict(images), IMAGES[:128])
     assert fitted.view_weights == weights and len(calls) == fitted.num_passes == len(views)
 
@@ -73,7 +72,7 @@ def test_any_model_will_do(framework, pipeline):
     def model(images):
         return dense(images.reshape(len(images), -1))
 
-    assert_allclose(cj.fit_pipeline(model, IMAGES, LABELS)(model, IMAGES), pipeline(predict, IMAGES), atol=1e-3)
+    assert_allclose(tempered(model, IMAGES, LABELS)(model, IMAGES), pipeline(predict, IMAGES), atol=1e-3)
 
 
 def test_the_decision_sees_other_groups_than_the_calibrator():
@@ -92,31 +91,60 @@ def test_the_decision_sees_other_groups_than_the_calibrator():
 
 
 @pytest.mark.slow
-def test_adapting_drops_the_certificate_and_says_so(tmp_path):
-    fitted, tinted = (
-        cj.fit_pipeline(predict, IMAGES, LABELS, decision=CERTIFY),
-        IMAGES * np.float32([[[[1, 0.8, 0.8]]]]),
-    )
-    assert fitted.decision.certified and fitted.decision.units == 120 and "Certified" in str(fitted)
+def test_the_default_calibrator_is_the_bayesian_average():
+    assert isinstance(cj.fit_pipeline(None, *synthetic()).calibrator, cj.calibrators.BayesianAverage)
+
+
+@pytest.fixture(scope="module")
+def certified():
+    return tempered(predict, IMAGES, LABELS, decision=CERTIFY)
+
+
+@pytest.mark.slow
+def test_adapting_drops_the_certificate_and_says_so(certified, tmp_path):
+    tinted = IMAGES * np.float32([[[[1, 0.8, 0.8]]]])
+    assert certified.decision.certified and certified.decision.units == 120 and "Certified" in str(certified)
     with pytest.warns(cj.CalibrationWarning, match="old site"):
-        adapted = fitted.adapt(predict, tinted)
-    assert adapted.decision is None and "old site" in str(adapted) and adapted.adaptation.shifted
-    with pytest.warns(cj.CalibrationWarning, match="drifted"):
-        unadapted = fitted(predict, tinted)
-    assert cj.metrics.nll(adapted(predict, tinted), LABELS) < cj.metrics.nll(unadapted, LABELS)
-    assert_array_equal(adapted.adapt(predict, IMAGES)(predict, IMAGES), fitted(predict, IMAGES))
-    stated = adapted.adapt(predict, tinted, shares=[1 / 3] * 3)
-    assert_allclose(probs(stated(predict, tinted)).mean(axis=0), 1 / 3, atol=1e-3)
-    certified = stated.with_decision(CERTIFY, predict, tinted, LABELS)
+        adapted = certified.adapt(predict, tinted, shares=[1 / 3] * 3)
+    assert adapted.decision is None and "old site" in str(adapted)
+    unadapted = certified(predict, tinted, check_drift=False)
+    assert nll(adapted(predict, tinted), LABELS) < nll(unadapted, LABELS)
+    assert_allclose(probs(adapted(predict, tinted)).mean(axis=0), 1 / 3, atol=1e-3)
+    again = adapted.with_decision(CERTIFY, predict, tinted, LABELS)
+    cj.save(tmp_path / "a.npz", again)
+    loaded = cj.load(tmp_path / "a.npz")
+    assert str(loaded) == str(again) and loaded.decision.certified and "old site" not in str(loaded)
+    assert_array_equal(loaded(predict, tinted), adapted(predict, tinted))
+
+
+@pytest.mark.slow
+def test_a_promise_is_not_carried_over_to_another_network(certified, tmp_path):
+    def retrained(images):
+        return predict(images[:, ::-1, ::-1])  # as good, and alike in all that drift could show
+
     cj.save(tmp_path / "a.npz", certified)
     loaded = cj.load(tmp_path / "a.npz")
-    assert str(loaded) == str(certified) and loaded.decision.certified and "old site" not in str(loaded)
-    assert_array_equal(loaded(predict, tinted), stated(predict, tinted))
+    assert_array_equal(loaded(lambda images: predict(images), IMAGES), certified(predict, IMAGES))
+    for door in (loaded, functools.partial(loaded.evaluate, labels=LABELS)):
+        with pytest.raises(ValueError, match=r"another network.*with_decision"):
+            door(retrained, IMAGES)
+    with pytest.raises(ValueError, match="another network"):
+        jax.jit(lambda images: loaded(retrained, images))(IMAGES)
+    assert dataclasses.replace(loaded, decision=None)(retrained, IMAGES).shape == (240, 3)
+    renewed = loaded.with_decision(CERTIFY, retrained, IMAGES, LABELS)
+    assert renewed.decision.accepts(renewed(retrained, IMAGES)).any()
+    with pytest.raises(ValueError, match="another network"):
+        renewed(predict, IMAGES)
+
+
+def test_a_model_whose_row_changes_with_its_batch_is_refused():
+    with pytest.raises(ValueError, match="other cases in its batch"):
+        tempered(lambda images: predict(images - images.mean(axis=0, keepdims=True)), IMAGES, LABELS)
 
 
 def test_cached_logits_serve_in_place_of_images(pipeline):
     logits = cj.tta.view_logits(KEY, predict, IMAGES, views=pipeline.views)
-    unnamed = cj.fit_pipeline(None, logits, LABELS)
+    unnamed = tempered(None, logits, LABELS)
     assert_allclose([unnamed(None, logits), pipeline(None, logits)], [pipeline(predict, IMAGES)] * 2, atol=1e-5)
     with pytest.raises(ValueError, match="unknown views"):
         unnamed(predict, IMAGES)
@@ -126,7 +154,7 @@ def test_cached_logits_serve_in_place_of_images(pipeline):
 
 @pytest.mark.slow
 def test_a_row_depends_on_its_own_image_alone_also_with_random_views(tmp_path):
-    cj.save(tmp_path / "a.npz", cj.fit_pipeline(predict, IMAGES, LABELS, views=cj.augment.HeklerPolicy()))
+    cj.save(tmp_path / "a.npz", tempered(predict, IMAGES, LABELS, views=cj.augment.HeklerPolicy()))
     fitted = cj.load(tmp_path / "a.npz")
     assert fitted.num_passes > 1
     assert_allclose(fitted(predict, IMAGES[20:10:-1], batch_size=4), fitted(predict, IMAGES)[20:10:-1], atol=1e-4)

@@ -14,12 +14,13 @@ def test_simplest_sufficient_method_wins(temperature, expected):
     assert {"none", "temperature", "bayesian"} <= {candidate.name for candidate in selection.candidates}
 
 
+@pytest.mark.slow
 def test_clear_evidence_earns_a_flexible_method():
     logits, labels = synthetic(rows=6000, classes=2)
     assert select_calibrator(logits + np.float32([[3, 0]]), labels).name == "bayesian"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_with_many_classes_the_average_is_cross_validated_only_if_it_could_win():
     logits, labels = synthetic(rows=2000, classes=300)
     plain = select_calibrator(logits, labels)
@@ -28,6 +29,7 @@ def test_with_many_classes_the_average_is_cross_validated_only_if_it_could_win()
     assert select_calibrator(logits + biases, labels).name == "bayesian"
 
 
+@pytest.mark.slow
 def test_few_rows_get_the_bayesian_average():
     assert select_calibrator(*synthetic()).name == "bayesian"
 
@@ -42,13 +44,14 @@ def test_members_get_a_pool_and_an_order():
     assert any("joint" in candidate.name for candidate in selection.candidates)
 
 
+@pytest.mark.slow
 def test_copies_of_a_patient_are_no_extra_evidence():
     logits, labels = synthetic(rows=100, classes=2)
     selection = select_calibrator(logits.repeat(60, axis=0), labels.repeat(60), groups=np.arange(100).repeat(60))
     assert selection.name == "temperature"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_fifty_real_rows_do_about_as_well_as_temperature_scaling(real):
     logits, labels = real("cifar100_resnet20")
     auto, baseline = [], []

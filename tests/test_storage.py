@@ -75,7 +75,7 @@ def test_unusable_files_are_explained(tmp_path):
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "a.npz"
-    path.write_bytes(b"old")
+    path.write_bytes(old := (SAMPLES / "vector.npz").read_bytes())
     with pytest.raises(TypeError, match="holds no code"):
         cj.save(path, ensembles.fit_pool_then_calibrate(MEMBERS, LABELS, pool=lambda z: z[0]))
 
@@ -86,7 +86,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(np, "savez_compressed", full_disk)
     with pytest.raises(OSError, match="No space"):
         cj.save(path, cj.load(SAMPLES / "temperature.npz"))
-    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
 
 
 def with_field(source, target, field, change):

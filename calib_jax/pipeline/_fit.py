@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from calib_jax._core.calling import Predict
 from calib_jax._core.images import check_images
 from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import weights_as_evidence
@@ -15,12 +16,13 @@ from calib_jax.base import Augment, Fit, Pool
 from calib_jax.calibrators import fit_bayesian
 from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.pipeline._blending import choose_view_weights, first, pooled
-from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up, match_of
-from calib_jax.pipeline._pipeline import Pipeline
+from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up
+from calib_jax.pipeline._pipeline import Pipeline, network_of
+from calib_jax.pipeline._probes import check_rows_alone
 from calib_jax.predictions._job.cases import Cases, as_class_names, label_positions
 from calib_jax.predictions._job.job import Decide, as_deciders, fit_job
 from calib_jax.selection import select_calibrator
-from calib_jax.tta._views import Predict, as_views
+from calib_jax.tta._views import as_views
 
 _DRAWS_OF_A_POLICY = 4
 
@@ -98,6 +100,7 @@ def fit_pipeline(
         offered = _views_behind(logits, offered)
     else:
         offered = offered if offered is not None else flips_and_shifts() if inputs.look_like_images else ()
+        check_rows_alone(inputs)
         logits = inputs.logits(dict(enumerate(offered, 1)), seed)
         labels = label_positions(inputs.labels, classes) if labels is None else labels
     names = as_class_names(classes, logits.shape[-1])
@@ -119,7 +122,6 @@ def fit_pipeline(
             class_names=names,
             inputs_as_given=inputs is not None and inputs.images is None,
             normalises=bool(view_weights[1:].any()),
-            decision_match=match_of(predict),
         )
         members = bare._members(cases.logits)
         if method is None:
@@ -129,7 +131,8 @@ def fit_pipeline(
         selection = select_calibrator(members if len(members) > 1 else first(members), cases.labels, **options)
         return dataclasses.replace(bare, calibrator=selection.fitted, method=selection.name)
 
-    return fit_job(calibrate, Cases.of(logits, labels, groups, weights), deciders, seed)
+    fitted = fit_job(calibrate, Cases.of(logits, labels, groups, weights), deciders, seed)
+    return dataclasses.replace(fitted, **network_of(inputs)) if deciders else fitted
 
 
 def _are_not_images(predict: Predict, inputs: Any, views: tuple[Augment, ...] | None) -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from calib_jax._core.calling import Predict
 from calib_jax._core.checks import all_within, is_concrete, warn
 from calib_jax._core.frozen import register, static
 from calib_jax._core.sharding import with_automatic_axes
@@ -18,6 +19,7 @@ from calib_jax.augment import FixedView
 from calib_jax.base import Augment, Decision, Pool
 from calib_jax.pipeline._blending import blended, first, pooled
 from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up, match_of
+from calib_jax.pipeline._probes import check_rows_alone, fingerprint, is_another_network
 from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
 from calib_jax.predictions._job.cases import Cases, label_positions
 from calib_jax.predictions._job.job import Decide, as_deciders, with_new_decisions
@@ -32,7 +34,6 @@ from calib_jax.predictions._job.site import (
     without_a_site,
 )
 from calib_jax.shift import Adaptation, Reference
-from calib_jax.tta._views import Predict
 
 if TYPE_CHECKING:
     from calib_jax.predictions import Evaluation
@@ -99,6 +100,7 @@ class Pipeline(Calibrated):
     baseline_units: int = static(default=0)
     fitted_on: FittedOn | None = None
     decision_match: str = static(default="")  # the match of features, if any, that the decision was fitted with
+    decision_network: str = static(default="")  # that network's answers to made-up rows, if it gave any
 
     @property
     def num_passes(self) -> int:
@@ -126,13 +128,12 @@ class Pipeline(Calibrated):
         Returns:
             Calibrated log-probabilities [N, C], in the order of the inputs.
         """
-        if self.decisions and predict is not None and match_of(predict) != self.decision_match:
-            raise ValueError(_OTHER_NETWORK)
         with PendingChecks() as checks:
             with checks.putting_off():
                 inputs = self._inputs(predict, images, batch_size=batch_size, mesh=mesh, progress=progress)
-            if inputs is not None and not inputs.is_in_order:
-                warn("This loader draws its rows in an order of its own, and the output follows that order.")
+            if inputs is not None:
+                inputs.batches.check_order("the output")
+                self._check_network(inputs)
             calibrated = self._run(inputs, images, checks)
             with checks.putting_off():
                 output = self._adapted(calibrated)
@@ -217,14 +218,17 @@ class Pipeline(Calibrated):
             A new `Pipeline` with the same calibrator, and this decision in place of its own.
         """
         deciders = as_deciders(decision)
-        logits, labels = self._labelled(predict, images, labels, options, groups=groups, weights=weights)
+        inputs = self._inputs(predict, images, **options)
+        logits, labels = self._labelled(inputs, images, labels, groups=groups, weights=weights)
         if is_concrete(self, logits, labels, groups, weights):
+            if inputs is not None:
+                check_rows_alone(inputs)
             result = with_new_decisions(self, deciders, Cases.of(logits, labels, groups, weights), self.seed)
         else:  # under jit nothing can be checked, thinned or recorded
             by_row = {name: x for name, x in {"groups": groups, "weights": weights}.items() if x is not None}
             log_probs = self._adapted(self._calibrated(logits))
             result = self._with_decisions([decide(log_probs, labels, **by_row) for decide in deciders])
-        return dataclasses.replace(result, dropped_decision=False, decision_match=match_of(predict))
+        return dataclasses.replace(result, dropped_decision=False, **network_of(inputs))
 
     def evaluate(
         self,
@@ -256,9 +260,10 @@ class Pipeline(Calibrated):
         running: dict[str, Any] = {
             name: options.pop(name) for name in ("batch_size", "mesh", "progress") if name in options
         }
-        logits, labels = self._labelled(
-            predict, images, labels, running, columns=columns, groups=groups, weights=weights
-        )
+        inputs = self._inputs(predict, images, **running)
+        if inputs is not None:
+            self._check_network(inputs)
+        logits, labels = self._labelled(inputs, images, labels, columns=columns, groups=groups, weights=weights)
         columns = {} if columns is None else dict(columns.items())
         for keyword, name, values in (("group", "groups", groups), ("weight_column", "weights", weights)):
             if values is not None:
@@ -318,6 +323,9 @@ class Pipeline(Calibrated):
             self, decision=tuple(decisions) if len(decisions) > 1 else next(iter(decisions), None)
         )
 
+    def _unusual_settings(self) -> list[Any]:
+        return [*super()._unusual_settings(), *(self.views[number - 1] for number in self._used()[1:])]
+
     def _used(self) -> list[int]:
         return [number for number, weight in enumerate(self.view_weights) if weight > 0]
 
@@ -327,6 +335,12 @@ class Pipeline(Calibrated):
                 f"This pipeline was fitted on {self.num_classes} classes and {self.num_members} members, but the "
                 f"model has {shape[-1]} classes and {shape[-3]} members. Give it the model that it was fitted on."
             )
+
+    def _check_network(self, inputs: Inputs) -> None:
+        if self.decisions and (
+            match_of(inputs.predict) != self.decision_match or is_another_network(inputs, self.decision_network)
+        ):
+            raise ValueError(_OTHER_NETWORK)
 
     def _inputs(self, predict: Predict | None, images: Any, **options: Any) -> Inputs | None:
         return None if predict is None else Inputs(predict, images, as_given=self.inputs_as_given, **options)
@@ -357,11 +371,8 @@ class Pipeline(Calibrated):
 
         return inputs.logits(self._views_to_run(), self.seed, tail, traced=not is_concrete(self))[0]
 
-    def _labelled(
-        self, predict: Predict | None, images: Any, labels: ArrayLike | None, options: dict[str, Any], **by_row: Any
-    ) -> tuple[Any, Any]:
+    def _labelled(self, inputs: Inputs | None, images: Any, labels: ArrayLike | None, **by_row: Any) -> tuple[Any, Any]:
         """The logits [V, K, N, C], and the labels as positions."""
-        inputs = self._inputs(predict, images, **options)
         check_lined_up(inputs, labels, **by_row)
         logits = cached_logits(images) if inputs is None else inputs.logits(self._views_to_run(), self.seed)
         labels = inputs.labels if inputs and labels is None else labels
@@ -392,6 +403,13 @@ class Pipeline(Calibrated):
             and all_within(weights, 0, 1)
             and all_within(weights.sum(), 0.999, 1.001)
         )
+
+
+def network_of(inputs: Inputs | None) -> dict[str, Any]:
+    """The fields by which a pipeline knows the network that its decision was fitted with. Logits tell nothing."""
+    if inputs is None:
+        return {"decision_match": "", "decision_network": ""}
+    return {"decision_match": match_of(inputs.predict), "decision_network": fingerprint(inputs)}
 
 
 @jax.jit

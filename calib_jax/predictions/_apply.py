@@ -37,9 +37,9 @@ class Applied(NamedTuple):
 
 
 class Written(dict[str, np.ndarray]):
-    """Columns by name. `.stopped` says whether the predictions had drifted, so that no case was decided."""
+    """Columns by name. `.drifted` says that no promise holds for the rows, and `.stopped` that none was decided."""
 
-    stopped = False
+    drifted = stopped = False
 
 
 def write_calibrated(
@@ -70,12 +70,12 @@ def write_calibrated(
 
     Returns:
         A dict of the columns [N] that follow the probabilities: `prediction`, `confidence` and those of the decisions.
-        Its attribute `.stopped` is True if drift was seen and `despite_drift` was not given.
+        Its attribute `.drifted` says whether such drift was seen, and `.stopped` whether it stopped the decisions.
     """
     check_output(path, predictions.paths, CALIBRATED)
     check_suffix(path)
     classes, probs, added, drift = applied(predictions, model, despite_drift=despite_drift)
-    stopped, columns = drift.stops and not despite_drift, predictions.columns
+    columns = predictions.columns
     if drift.stops and model.decisions:
         warn(f"{drift_in_words(model, drift.signs)} {after_drift(despite_drift)}")
     else:
@@ -91,7 +91,7 @@ def write_calibrated(
         )
     write_columns(path, columns, classes, None if predictions.top_only else probs, added)
     written = Written(added)
-    written.stopped = stopped
+    written.drifted, written.stopped = drift.stops, drift.stops and not despite_drift
     return written
 
 

@@ -45,12 +45,12 @@ def test_fifty_labels_help_and_an_update_replaces_the_last(model, saved):
 
 
 @pytest.mark.slow
-def test_drift_is_a_warning_until_the_model_is_updated(model, saved, tmp_path):
+def test_drift_is_named_until_the_model_is_updated(model, saved, tmp_path):
     def apply(model, frame):
         cj.predictions.write_calibrated(tmp_path / "out.csv", cj.predictions.read(saved(frame), model=model), model)
 
     for frame in (site(1, 0.1), site(1, signal=0.2)):
-        with pytest.warns(cj.CalibrationWarning, match="have drifted from the validation set.*predictions.update"):
+        with pytest.warns(cj.CalibrationWarning, match="have drifted from the validation set"):
             apply(model, frame)
     updated = cj.predictions.update(model, cj.predictions.read(saved(site(1, 0.1)), model=model))
     with warnings.catch_warnings(action="error", category=cj.CalibrationWarning):

@@ -11,9 +11,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.datasets import make_classification
+from sklearn.ensemble import BaggingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
-from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_predict, cross_validate
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    RepeatedStratifiedKFold,
+    cross_val_predict,
+    cross_validate,
+)
+from sklearn.multiclass import OneVsOneClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -27,6 +36,7 @@ from calib_jax.sklearn import CalibratedClassifier
 from support import best_temperature, nll
 
 X, Y = make_classification(120, 6, n_informative=4, n_classes=4, n_clusters_per_class=1, flip_y=0.2, random_state=0)
+OTHER_ROWS = {"n_samples": 60, "n_features": 6, "n_informative": 4, "n_classes": 4, "random_state": 1}
 NAMES = np.array(["ant", "bee", "cat", "dog"])
 Tempered = functools.partial(CalibratedClassifier, fit=cj.calibrators.fit_temperature)
 
@@ -34,9 +44,61 @@ Tempered = functools.partial(CalibratedClassifier, fit=cj.calibrators.fit_temper
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::calib_jax.CalibrationWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.filterwarnings("ignore:The least populated class", "ignore::sklearn.exceptions.SkipTestWarning")
-@parametrize_with_checks([CalibratedClassifier(LogisticRegression())])
+@parametrize_with_checks([Tempered(LogisticRegression())])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.slow
+def test_the_default_calibrator_counts_a_row_once_whatever_its_weights_scale_copies_or_folds():
+    def probs(X=X, y=Y, **options):
+        frozen = FrozenEstimator(LogisticRegression().fit(*make_classification(**OTHER_ROWS)))
+        return CalibratedClassifier(frozen).fit(X, y, **options).predict_proba(X[[0, -1]])
+
+    for weight in (10, 10.000001, 0.3):
+        assert_allclose(probs(sample_weight=np.full(120, weight)), probs(), atol=1e-6)
+    counts = 1 + np.arange(120) % 4
+    assert_array_equal(probs(X.repeat(counts, axis=0), Y.repeat(counts)), probs(sample_weight=counts))
+
+
+@pytest.mark.parametrize("weights", [None, 1 + np.arange(120) % 2 * 9.0])
+def test_repeated_folds_add_no_evidence(weights):
+    totals = []
+
+    def fit(logits, labels, weights):
+        totals.append(weights.sum())
+        return cj.calibrators.Chain((), 4)
+
+    for cv in (3, RepeatedStratifiedKFold(n_splits=3, n_repeats=4, random_state=0)):
+        CalibratedClassifier(GaussianNB(), fit=fit, cv=cv).fit(X, Y, weights)
+    assert_allclose(totals, 120 if weights is None else weights.sum() ** 2 / (weights**2).sum(), rtol=1e-5)
+
+
+class Wrapper(ClassifierMixin, BaseEstimator):
+    """It shows none of the settings of what is inside."""
+
+    def fit(self, X, y):
+        self.inner_ = SVC(decision_function_shape="ovo").fit(X, y)
+        self.classes_ = self.inner_.classes_
+        return self
+
+    def decision_function(self, X):
+        return self.inner_.decision_function(X)
+
+    def predict(self, X):
+        return self.inner_.predict(X)
+
+
+@pytest.mark.parametrize("classes", [3, 4])
+def test_scores_for_pairs_of_classes_are_refused_however_they_are_wrapped(classes):
+    x, y, pairs = X[classes > Y], Y[classes > Y], SVC(decision_function_shape="ovo")
+    bagged = BaggingClassifier(pairs, n_estimators=2, bootstrap=False)
+    for estimator in (Wrapper(), make_pipeline(GridSearchCV(pairs, {"C": [1]})), FrozenEstimator(bagged.fit(x, y))):
+        with pytest.raises(ValueError, match="decision_function_shape='ovr'"):
+            Tempered(estimator).fit(x, y)
+    for estimator in (SVC(), OneVsOneClassifier(pairs)):
+        classifier = CalibratedClassifier(estimator, fit=cj.calibrators.fit_identity).fit(x, y)
+        assert classifier.score(x, y) > 0.6
 
 
 def test_it_is_calibrated_on_unseen_rows_and_averages_its_copies():

@@ -9,13 +9,16 @@ import jax
 import numpy as np
 
 from calib_jax._core.checks import raise_for_values
+from calib_jax._core.frozen import fields_of, parts
 from calib_jax._core.padding import padded_count
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import class_called, numbered
 from calib_jax.base import Decision
+from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.record import FittedOn
 from calib_jax.shift import Adaptation, Reference
+from calib_jax.storage import identify
 
 _SCORES_AT_ONCE = 2**15  # few enough to stay in the CPU cache
 
@@ -28,6 +31,7 @@ class Calibrated:
     class_names: tuple[str, ...]
     positive: tuple[int, ...] = ()
     coverage_by: str | None = None
+    view_weights: tuple[float, ...] = ()
     decision_share: float  # of the rows that it was fitted on
     fitted_on: FittedOn | None
     adaptation: Adaptation | None
@@ -80,9 +84,15 @@ class Calibrated:
         added = [] if calibrated is None else [FittedOn.of(calibrated, self.class_names, step=step)]
         return dataclasses.replace(self, fitted_on=dataclasses.replace(self.fitted_on, later=(*kept, *added)))  # type: ignore[type-var]
 
+    def _unusual_settings(self) -> list[Any]:
+        """What changes results and is no array. Defaults are left out, so that a stored model keeps its fingerprint."""
+        usual = {"pool": by_value(mean_pool), "keep_top_class": False}
+        return [x for part in parts(self) for name, x in fields_of(part).items() if name in usual and x != usual[name]]
+
     def _fingerprint(self) -> str:
         """It differs between any two that give other results."""
-        digest = hashlib.sha256(repr((self.class_names, getattr(self, "view_weights", ()))).encode())
+        digest = hashlib.sha256(repr((self.class_names, self.view_weights)).encode())
+        digest.update("".join(map(identify, self._unusual_settings())).encode())
         for leaf in jax.tree.leaves((self.calibrator, self.adaptation, self.decisions)):
             digest.update(np.asarray(leaf).tobytes() if np.asarray(leaf).dtype != object else b"")
         return digest.hexdigest()[:12]

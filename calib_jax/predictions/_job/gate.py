@@ -27,7 +27,7 @@ def faults_of(cases: Cases, record: FittedOn | None = None, calibrated: np.ndarr
     faults = [
         None if calibrated is None else rows_were_fitted_on(record, cases, calibrated),
         labels_missing_by_score(cases),
-        labels_are_predictions(_log_probs(cases.logits), cases.labels),
+        labels_are_the_scores(cases),
         rows_are_copies(cases),
     ]
     return list(filter(None, faults))
@@ -58,6 +58,10 @@ def rows_were_fitted_on(record: FittedOn | None, cases: Cases, calibrated: np.nd
         f"{'These cases are' if share == 1 else 'Many of these cases are'} among those that the model was {step} on, "
         "so they flatter it and cannot show whether it holds. Use cases that it has not seen."
     )
+
+
+def labels_are_the_scores(cases: Cases) -> str | None:
+    return labels_are_predictions(_log_probs(cases.logits), cases.labels)
 
 
 def labels_missing_by_score(cases: Cases) -> str | None:
@@ -103,9 +107,12 @@ def rows_are_copies(cases: Cases) -> str | None:
     copies, firsts = np.diff(starts, append=len(labels)) - 1, labels[starts]
     if not (np.bincount(firsts, copies) > _LEAST_COPIES * np.bincount(labels)[: firsts.max() + 1]).any():
         return None
-    tied = np.flatnonzero(copies)
+    # Neighbours count only within a predicted class. Its most confident rows have none that are as sure as they.
+    side = predicted[order][starts]
+    tied = np.flatnonzero((copies > 0) & np.append(side[1:] == side[:-1], False))
     near = tied[:, None] + np.r_[-_NEIGHBOURS // 2 : 0, 1 : _NEIGHBOURS // 2 + 1][None]
-    alike = (firsts[near.clip(0, len(firsts) - 1)] == firsts[tied, None]) | (near < 0) | (near >= len(firsts))
+    within = near.clip(0, len(firsts) - 1)
+    alike = (firsts[within] == firsts[tied, None]) | (side[within] != side[tied, None]) | (within != near)
     by_chance = ((alike.sum(axis=1) + 1) / (_NEIGHBOURS + 1)) ** np.minimum(copies[tied], _MOST_COPIES_JUDGED)
     agree = (np.minimum.reduceat(labels, starts) == np.maximum.reduceat(labels, starts))[tied]
     # The odds of "nine in ten ties are copies" against "none is".

@@ -17,7 +17,12 @@ from calib_jax._core.words import any_of, numbered
 from calib_jax.base import Decision
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.gate import check_classes_vary, check_for_a_promise, labels_missing_by_score
+from calib_jax.predictions._job.gate import (
+    check_classes_vary,
+    check_for_a_promise,
+    labels_are_the_scores,
+    labels_missing_by_score,
+)
 from calib_jax.predictions._job.record import FittedOn
 from calib_jax.predictions._job.site import with_baseline
 
@@ -44,6 +49,8 @@ def fit_job(
         raise ValueError("A decision is fitted on other cases than the calibrator, so one case or group is too few.")
     if deciders:
         check_for_a_promise(cases)
+    elif doubt := labels_are_the_scores(cases):
+        warn(doubt)
     held_out = rows_for_a_decision(cases.codes, cases.labels, seed) if deciders else ~deciding
     usable = with_equal_chances(cases, seed) if deciders else deciding
     fitted = None

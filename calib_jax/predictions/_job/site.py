@@ -13,7 +13,7 @@ from calib_jax._core.weights import effective_size, weights_as_evidence
 from calib_jax._core.words import either
 from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.gate import check_classes_vary, labels_missing_by_score
+from calib_jax.predictions._job.gate import check_classes_vary, labels_are_the_scores, labels_missing_by_score
 from calib_jax.shift import Reference, ShiftTest, fit_reference
 from calib_jax.shift._reference import from_labels, from_labels_at
 from calib_jax.shift._shares import as_stated_shares
@@ -24,8 +24,8 @@ _MOST_CLASSES = 4096  # a reference grows with their square
 _MOST_SCORES = 5_000_000
 _MOST_TESTED = 2**21  # scores; by then the noise is all in the reference
 _FALSE_ALARMS = 0.01
-# The reference's test fires for up to 4.5% of sound batches, too often to stop work. It is about chi-square.
-_PATTERN_LEVEL, _STOPPING_LEVEL, _FREEDOM = 0.045, 0.003, 4
+# The reference's test is made for a level of 4.5%, too high for stopping work. Its statistic is about chi-square.
+_PATTERN_LEVEL, _FREEDOM = 0.045, 4
 _WORTH_SAYING = 0.2  # a change in the log-odds of a class's share
 _FEW_LABELS = 30
 
@@ -85,7 +85,7 @@ def drift_of(
         units = max(round(units * fitted.fitted_on.groups / fitted.fitted_on.rows), 1)
     share = _changed_share(fitted, _mean_probs(fitted._watched(output), weights), units, _FALSE_ALARMS / looks)
     test = pattern_test(fitted, calibrated, weights, units)
-    margin = chdtri(_FREEDOM, _STOPPING_LEVEL / looks) / chdtri(_FREEDOM, _PATTERN_LEVEL)
+    margin = chdtri(_FREEDOM, _FALSE_ALARMS / looks) / chdtri(_FREEDOM, _PATTERN_LEVEL)
     pattern = test is not None and bool(test.statistic > margin * test.limit)
     signs = [share, pattern and "their pattern has changed by more than chance and another prevalence could explain"]
     needs_its_prevalence = any(each._is_certified and not each._holds_at_any_prevalence for each in fitted._promising)
@@ -185,7 +185,7 @@ def _check_labels(site: Cases, fitted: Calibrated) -> None:
     without = either(command="--prevalence and --no-labels", python="prevalence= (for a pipeline, shares=)")
     way_on = f"Label a random sample that holds other classes too, or leave the labels out and give {without}."
     check_classes_vary(site, fitted._names(site.logits.shape[1]), way_on)
-    if fault := labels_missing_by_score(site):
+    if fault := labels_missing_by_score(site) or labels_are_the_scores(site):
         raise ValueError(f"The model cannot be updated from these labels. {fault}")
     if site.units < _FEW_LABELS:
         warn(f"Under {_FEW_LABELS} labelled cases say little, so the update stays close to the model. Label 50.")
