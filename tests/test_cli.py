@@ -1,5 +1,8 @@
 import csv
 import json
+import shlex
+import shutil
+import warnings
 from html.parser import HTMLParser
 
 import jax
@@ -9,11 +12,12 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 from pytest import approx
+from scipy.special import expit
 
 import calib_jax as cj
 from calib_jax.cli import main
 from calib_jax.cli._parser import build_parser
-from support import nll, probs, synthetic
+from support import ROOT, nll, probs, synthetic
 
 NAMES = ["<script>x</script>", "=1+1"]
 
@@ -23,9 +27,17 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(("val.csv", "test.csv")):
         logits, labels = synthetic(seed, rows=3000, classes=2, temperature=2.5)
-        frame = pd.DataFrame(logits, columns=NAMES).assign(label=np.array(NAMES)[labels], patient=np.arange(3000) // 2)
+        frame = pd.DataFrame(logits, columns=NAMES).assign(label=np.array(NAMES)[labels], ward=np.arange(3000) // 2)
         frame.assign(id=["007", "@cmd", "-5", *range(2997)], site=["<b>A", "B"] * 1500).to_csv(name, index=False)
     return logits, labels
+
+
+def run(line, capsys, status=0):
+    with warnings.catch_warnings(action="always", category=cj.CalibrationWarning):
+        found = main(shlex.split(line))
+    printed = capsys.readouterr()
+    assert found == status, printed.err
+    return printed
 
 
 class Page(HTMLParser):
@@ -44,42 +56,19 @@ class Page(HTMLParser):
 
 def test_fit_evaluate_apply(files, capsys, tmp_path):
     logits, labels = files
-    assert (
-        main(
-            ["fit", "val.csv", "-o", "model.npz", "--method", "temperature", "--max-risk", "0.15", "--group", "patient"]
-        )
-        == 0
-    )
-    printed, model = capsys.readouterr().out, cj.load("model.npz")
+    printed = run("fit val.csv -o model.npz --method temperature --max-risk 0.15 --group ward", capsys).out
+    model = cj.load("model.npz")
     assert "rows of logits" in printed and "Certified on 1,200 groups" in printed and "shifted site" in printed
     assert model.calibrator.temperature == approx(2.5, rel=0.15)
 
-    assert (
-        main(
-            [
-                "evaluate",
-                "test.csv",
-                "--model",
-                "model.npz",
-                "--json",
-                "--html",
-                "r.html",
-                "--group",
-                "patient",
-                "--subgroup",
-                "site",
-            ]
-        )
-        == 0
-    )
-    summary = json.loads(capsys.readouterr().out)
-    assert summary["before"]["nll"] == approx(nll(logits, labels)) and summary["after"]["nll"] == approx(
-        nll(model(logits), labels)
+    summary = json.loads(run("evaluate test.csv --model model.npz --json --html r.html --subgroup site", capsys).out)
+    assert [summary[side]["nll"] for side in ("before", "after")] == approx(
+        [nll(x, labels) for x in (logits, model(logits))]
     )
     assert summary["before"]["accuracy"] == approx((logits.argmax(axis=1) == labels).mean())
     assert summary["intervals"]["change"]["nll"][1] < 0 and summary["referral"]["risk"] < 0.15
     assert summary["before"]["ece"] > 3 * summary["before"]["ece_floor"]
-    assert np.mean([part["after"]["nll"] for part in summary["by_subgroup"]]) == approx(summary["after"]["nll"])
+    assert np.mean([part["after"]["nll"] for part in summary["subgroups"]["site"]]) == approx(summary["after"]["nll"])
     page = Page((tmp_path / "r.html").read_text())
     assert not {"script", "b"} & page.tags and {*NAMES, "<b>A"} <= set(page.text)
     assert len(page.sources) == 3 and all(source.startswith("data:") for source in page.sources)
@@ -109,8 +98,8 @@ def test_the_threshold_is_certified_on_rows_that_the_calibrator_never_saw(files)
         seen["decision"] = set(groups.tolist())
 
     predictions = cj.predictions.read("val.csv")
-    cj.predictions.fit(predictions, method="own", fits={"own": fit}, decision=decide, group="patient")
-    patients = set(predictions.columns["patient"][np.isin(predictions.logits[:, 0], list(seen["calibrator"]))].tolist())
+    cj.predictions.fit(predictions, method="own", fits={"own": fit}, decision=decide, group="ward")
+    patients = set(predictions.columns["ward"][np.isin(predictions.logits[:, 0], list(seen["calibrator"]))].tolist())
     assert not patients & seen["decision"] and len(patients | seen["decision"]) == 1500
 
 
@@ -128,6 +117,18 @@ def test_an_uncertified_model_refers_everything(files, capsys):
         ("fit val.csv -o ./val.csv", "one of the inputs"),
         ("fit val.csv -o link.csv", "one of the inputs"),
         ("evaluate val.csv --html val.csv", "one of the inputs"),
+        ("evaluate --html test.csv val.csv", "is not an HTML page"),
+        ("fit val.csv -o test.csv", "is not a saved model"),
+        ("fit val.csv -o scores.npz", "is not a saved model"),
+        ("fit absent.csv -o test.csv --multi-label", "is not a saved model"),
+        ("apply absent.npz val.csv -o site.npz", "is not a table of calibrated predictions"),
+        ("apply absent.npz val.csv -o test.csv", "is not a table of calibrated predictions"),
+        ("update site.npz --prevalence 0.1 -o site.npz", "one of the inputs"),
+        ("update absent.npz --prevalence 0.1 -o scores.npz", "is not a saved model"),
+        ("compare val.csv test.csv --html scores.npz", "is not an HTML page"),
+        ("monitor val.csv --model absent.npz --date day --html site.npz", "is not an HTML page"),
+        ("export site.npz -o test.csv", "that file exists and is not"),
+        ("demo --out .", "results.csv: that file exists and is not"),
         ("fit absent.csv -o m.npz", "absent.csv: No such file"),
         ("fit val.csv -o no/m.npz", "folder does not exist"),
         ("fit val.csv -o m.npz --max-risk 5", "fractions"),
@@ -137,18 +138,21 @@ def test_an_uncertified_model_refers_everything(files, capsys):
         ("fit val.csv -o m.npz --min-specificity 0.9 --positive =1+1", "needs --min-sensitivity"),
         ("fit val.csv -o m.npz --group doctor", "no column 'doctor'"),
         ("apply val.csv test.csv -o out.csv", "not a NumPy file"),
-        ("demo --data .", "train.npz"),
+        ("demo --data . --out new", "train.npz"),
     ],
 )
 def test_mistakes_get_a_message_and_change_nothing(files, tmp_path, capsys, command, message):
     (tmp_path / "link.csv").symlink_to("val.csv")
+    (tmp_path / "results.csv").write_text("id,result\n1,2\n")
+    np.savez("scores.npz", logits=files[0])
+    shutil.copy(ROOT / "tests" / "samples" / "fitted_v3" / "model.npz", "site.npz")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert main(command.split()) == 1
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_demo(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--members", "2", "--epochs", "30"]) == 0
     printed = capsys.readouterr().out
@@ -186,14 +190,12 @@ def test_every_decision_goes_through_fit_evaluate_and_apply(files, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("always::calib_jax.CalibrationWarning")
-def test_rare_melanomas_are_protected_or_the_command_says_that_they_are_not(shared, tmp_path, capsys):
-    val, test = (str(shared / "predictions" / f"simulated_rare_{name}.csv") for name in ("val", "test"))
-    model = str(tmp_path / "model.npz")
-    assert main(["fit", val, "-o", model, "--max-risk", "0.05", "--coverage", "0.9"]) == 0
-    warned = capsys.readouterr().err
-    assert "of melanoma are wrong" in warned and "--min-sensitivity" in warned and "--coverage-by-class" in warned
-    assert main(["fit", val, "-o", model, "--positive", "melanoma", "--min-sensitivity", "0.95"]) == 0
+def test_rare_melanomas_are_protected(shared, tmp_path, capsys):
+    val, test = (shared / "predictions" / f"simulated_rare_{name}.csv" for name in ("val", "test"))
+    model = tmp_path / "model.npz"
+    line = f"fit {val} -o {model} --method temperature --positive melanoma"
+    assert "--min-sensitivity 0.95" in run(f"{line} --max-risk 0.05", capsys, 1).err and not model.exists()
+    run(f"{line} --min-sensitivity 0.95", capsys)
     fitted = cj.load(model)
     triage = cj.predictions.evaluate(cj.predictions.read(test, model=fitted), fitted).summary["triage"]
     assert triage["sensitivity"] >= 0.95 and triage["negatives"]["rule out"] >= 0.45 * 5814
@@ -228,7 +230,7 @@ def test_check_says_what_was_read_and_writes_nothing(files, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_committees_report_is_one_offline_file_of_text(files, tmp_path):
-    flags = ["--positive", NAMES[0], "--subgroup", "site", "--bands", "patient=700", "--html", "r.html"]
+    flags = ["--positive", NAMES[0], "--subgroup", "site", "--bands", "ward=700", "--html", "r.html"]
     assert main(["evaluate", "test.csv", *flags]) == 0
     page = Page((tmp_path / "r.html").read_text(encoding="utf-8"))
     text = " ".join(" ".join(page.text).split())
@@ -244,3 +246,57 @@ def test_a_device_out_of_memory_gets_one_line(files, capsys, monkeypatch):
     monkeypatch.setattr(cj.predictions, "fit", exhausted)
     assert main(["fit", "val.csv", "-o", "model.npz"]) == 1
     assert capsys.readouterr().err.startswith("error: out of memory")
+
+
+def simulated(path, seed, shift=0.0):
+    """Three thousand cases, one a day. `shift` moves their log-odds, and not their labels."""
+    rng = np.random.default_rng(seed)
+    odds = rng.normal(-1, 2, 3000)
+    table = pd.DataFrame(
+        {"p_ill": expit(odds + shift), "label": np.where(rng.random(3000) < expit(odds), "ill", "well")}
+    )
+    table = table.assign(day=np.datetime64("2020-01-01") + np.arange(3000))
+    table.to_csv(path, index=False)
+    return table
+
+
+@pytest.fixture
+def triage(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    simulated("val.csv", 0)
+    run("fit val.csv -o model.npz --method temperature --positive ill --min-sensitivity 0.95", capsys)
+
+
+def test_apply_refers_every_case_after_drift(triage, capsys):
+    simulated("new.csv", 1, shift=-3)
+    printed = run("apply model.npz new.csv -o out.csv", capsys, 3)
+    written = pd.read_csv("out.csv")
+    assert set(written.decision) == {"refer"} and written.p_ill.notna().all()
+    assert "--despite-drift" in printed.err and "Certified" not in printed.out
+    assert "Certified" not in run("apply model.npz new.csv -o out.csv --despite-drift", capsys).out
+    assert "rule out" in set(pd.read_csv("out.csv").decision)
+
+    sound = simulated("new.csv", 1)
+    sound[(sound.label == "ill") | (sound.index % 5 == 0)].to_csv("new.csv", index=False)
+    assert "Certified" in run("apply model.npz new.csv -o out.csv", capsys).out
+
+
+@pytest.mark.slow
+def test_a_monitors_exit_statuses(triage, capsys):
+    line = "monitor log.csv --model model.npz --date day"
+    for shift, labels, status in ((0, slice(None), 0), (-3, slice(None), 3), (-3, slice(0), 4)):
+        log = simulated("log.csv", 1, shift)
+        log.assign(label=log.label[labels]).to_csv("log.csv", index=False)
+        run(line, capsys, status)
+
+
+@pytest.mark.slow
+def test_update_knows_classes_that_were_pooled(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = simulated("val.csv", 0).rename(columns={"p_ill": "prob"})
+    table.assign(label=table.label.mask(table.label == "ill", np.where(table.index % 2, "mel", "bcc"))).to_csv(
+        "val.csv"
+    )
+    run("fit val.csv -o model.npz --method temperature --positive mel,bcc", capsys)
+    run("update model.npz -o site.npz --positive mel,bcc --prevalence 0.1", capsys)
+    assert_allclose(cj.load("site.npz").mean_probs, [0.9, 0.1], atol=1e-6)

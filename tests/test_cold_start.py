@@ -61,15 +61,16 @@ def test_help_imports_nothing_heavy():
     result = python("-X", "importtime", "-m", "calib_jax", "fit", "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--max-risk" in result.stdout and "argparse" in imported and not {"jax", "numpy"} & imported
-    assert (_parser.METHODS, _parser.KINDS) == (cj.selection.METHODS, kinds.KINDS)
+    assert (_parser.METHODS, _parser.KINDS) == (tuple(cj.calibrators.METHODS), kinds.KINDS)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_knows_every_stored_kind():
     script = "from calib_jax._core.frozen import KINDS, class_of; class_of('unknown'); print(*KINDS)"
     assert {name for name, cls in KINDS.items() if is_builtin(cls)} <= set(succeeds("-c", script).split())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_command_fits_as_the_library_does_with_a_new_a_full_or_no_cache(tmp_path, monkeypatch):
     logits, labels = synthetic(rows=600, classes=2, temperature=2)
     np.savez(tmp_path / "val.npz", logits=logits, labels=labels)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from calib_jax import augment, corruptions, data, ensembles, metrics, models, parallel, plots, referral, training, tta
-from calib_jax._core.atomic import write_text
+from calib_jax._core.atomic import PICTURE, SAVED, Kind, check_output, write_text
 from calib_jax._core.audit import Audit
 from calib_jax._core.saved import save
 from calib_jax._core.words import in_columns
@@ -22,6 +22,9 @@ from calib_jax.shift import Matched, fit_feature_reference
 SHIFTS = ("gaussian_blur", "contrast")
 _HELD_OUT, _MOST_TO_MATCH, _BATCH = 500, 500, 100
 _METRICS = {name: metrics.METRICS[name].function for name in ("accuracy", "ece", "nll", "brier")}
+_RESULTS = Kind("the demo's table", rb"test_set,method,")
+_OUTPUTS = dict.fromkeys(("pipeline.npz", "calibrator.npz", "features.npz"), SAVED)
+_OUTPUTS |= {"results.csv": _RESULTS, "reliability.png": PICTURE}
 _VIEWS = augment.flips_and_shifts()
 
 
@@ -133,6 +136,8 @@ class _Home:
 
 
 def main(flags: argparse.Namespace) -> None:
+    for name, kind in _OUTPUTS.items() if flags.out.exists() else ():
+        check_output(flags.out / name, kind=kind)
     setup = digits(flags.seed) if flags.data is None else from_folder(flags.data, flags.seed)
     print(
         f"Training {flags.members} networks with mixup on {len(setup.train)} images; testing on {len(setup.test):,}.",
@@ -151,7 +156,7 @@ def main(flags: argparse.Namespace) -> None:
     print("\n4. Audit the certificate of step 1, which was made for clean images, with the test labels.")
     for name, site in outcome.sites.items():
         print(f"{name.capitalize()}: {site.accepted:.0%} accepted. {site.audit}")
-    print(f"\n5. Save. {flags.out} has pipeline.npz, calibrator.npz, features.npz, results.csv and reliability.png.")
+    print(f"\n5. Save. {flags.out} has {', '.join(_OUTPUTS)}.")
 
 
 def run(setup: Setup, out: Path, members: int, epochs: int, seed: int) -> Outcome:
