@@ -61,7 +61,7 @@ def test_help_imports_nothing_heavy():
     result = python("-X", "importtime", "-m", "calib_jax", "fit", "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--max-risk" in result.stdout and "argparse" in imported and not {"jax", "numpy"} & imported
-    assert (_parser.METHODS, _parser.KINDS) == (tuple(cj.calibrators.METHODS), kinds.KINDS)
+    assert (tuple(cj.calibrators.METHODS), kinds.KINDS) == (_parser.METHODS, _parser.KINDS)
 
 
 @pytest.mark.slow

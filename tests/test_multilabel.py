@@ -120,6 +120,13 @@ def test_masks_too_few_cases_and_soft_labels():
         multilabel.fit_sets(ODDS, LABELS / 2, max_missed=0.15)
 
 
+def test_sets_promise_nothing_from_labels_that_are_the_predictions():
+    with pytest.raises(ValueError, match=r"Finding 2: .*own predictions"):
+        multilabel.fit_sets(ODDS, np.where(np.arange(4) == 2, ODDS > 0.3, LABELS), max_missed=0.15)
+    with pytest.raises(ValueError, match="own predictions"):
+        multilabel.fit_sets(ODDS.reshape(120, 2, 2), ODDS.reshape(120, 2, 2) > 0, max_missed=0.15)
+
+
 def test_a_promise_per_patient_gets_no_verdict_without_patients():
     sets = dataclasses.replace(multilabel.fit_sets(TRUTH, LABELS, max_missed=0.15), grouped=True)
     assert sets.audit(TRUTH - 4, LABELS).verdict == "not shown"

@@ -202,7 +202,7 @@ def _what_an_update_assumes(predictions: Predictions | None, stated: bool, weigh
     if predictions.labels is None:
         if stated:
             return "This takes the file's cases for a random sample of the site's."
-        return "Without labels a change of prevalence is not corrected. State it with --prevalence, or label 50 cases."
+        return "The probabilities are unchanged. State the site's prevalence with --prevalence, or label 50 cases."
     if stated:
         return "The labelled cases were weighted to the stated prevalence, so they may have been picked by outcome."
     sample = "weighted" if weighted else "random"

@@ -107,6 +107,7 @@ class _Home:
             self.view_logits(self.predict, certifying.images),
             certifying.labels,
         )
+        self.shares = np.bincount(certifying.labels, minlength=len(train.class_names)) / len(certifying)
         self.features = fit_feature_reference(
             self.model, self.variables, validation.images, validation.labels, batch_size=_BATCH
         )
@@ -117,7 +118,7 @@ class _Home:
     def meet(self, images: Any, labels: np.ndarray) -> AtSite:
         """The labels serve the audit alone."""
         logits = self.view_logits(self.predict, images)
-        adapted = self.undecided.adapt(None, logits)
+        adapted = self.undecided.adapt(None, logits, shares=self.shares)
         matched = self.features.match(self.model, self.variables, images[:_MOST_TO_MATCH], batch_size=_BATCH)
         matched_logits = self.view_logits(matched, images) if matched.shifted else logits
         calibrated = self.pipeline(None, logits, check_drift=False)
@@ -146,6 +147,7 @@ def main(flags: argparse.Namespace) -> None:
     outcome = run(setup, flags.out, flags.members, flags.epochs, flags.seed)
     print(f"\n1. Fit on {len(setup.validation)} clean images, and certify on {len(setup.certifying)} more.")
     print(f"{outcome.pipeline}\n\n2. Meet a site, without its labels: adapt the predictions, or match the features.")
+    print("Adapting is told that the classes are as common there as among the certifying images.")
     print(f"Shifted images have {' and '.join(SHIFTS)} at severity {setup.severity}.")
     for name, site in outcome.sites.items():
         print(f"{name.capitalize()}, adapt: {site.adapted.adaptation}\n{name.capitalize()}, match: {site.matched}")

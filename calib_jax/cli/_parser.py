@@ -131,7 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     update.add_argument(
         "--prevalence", type=_prevalence, metavar="[CLASS=]SHARE,...", help="at the site; labels are weighted to it"
     )
-    update.add_argument("--no-labels", action="store_true", help="leave the files' labels unread")
+    update.add_argument("--no-labels", action="store_true", help="leave the files' labels unread, and use --prevalence")
 
     show = command("show", "Say what a stored file is: its data, method, formula, thresholds and promise.")
     show.add_argument("model", type=Path)

@@ -9,17 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.audit import Audit, Promise, Units, conformal_slack
+from calib_jax._core.backend import summarised
 from calib_jax._core.checks import at_hand, check_range, is_concrete
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import spoilt_unless
-from calib_jax._core.numerics import finite, ratio, rounding, tie_width
+from calib_jax._core.numerics import HUGE, finite, ratio, rounding, tie_width
+from calib_jax._core.own_labels import labels_are_predictions
 from calib_jax._core.sharding import repeat
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, percent
 from calib_jax.base import Decision
 from calib_jax.multilabel._guard import Entries, as_odds, checked_entries, on_entries, on_odds, refuse_probabilities
+
+_MOST_CHECKED = 2**20  # entries
 
 
 @register("multilabel_sets")
@@ -164,9 +168,25 @@ def fit_sets(
     refuse_probabilities(entries.odds, entries.weights)
     check_mask(entries.weights, "Label a random sample of the cases.")
     codes = None if groups is None else group_codes(groups, len(entries.odds))
+    if is_concrete(entries, codes):
+        _check_true_labels(entries, codes, by_finding=np.ndim(logits) == 2)
     sets = on_entries(_fit, entries, codes, max_missed=float(max_missed))
     sets._warn()
     return sets
+
+
+def _check_true_labels(entries: Entries, codes: Any, *, by_finding: bool) -> None:
+    """The first cases suffice, with one of each group. A mask's pixels are judged together."""
+    count = max(_MOST_CHECKED // entries.odds.shape[1], 1)
+    rows = slice(None) if codes is None else np.unique(np.asarray(codes)[:count], return_index=True)[1]
+    odds, labels, weights = np.broadcast_arrays(*(summarised(lambda x: x[:count], x)[rows] for x in entries))
+    columns = range(odds.shape[1]) if by_finding else [slice(None)]
+    for column in columns:
+        used = weights[:, column] > 0
+        own = odds[:, column][used].astype(float).clip(-HUGE, HUGE)
+        if doubt := labels_are_predictions(np.stack([0 * own, own], axis=1), labels[:, column][used], len(columns)):
+            where = f"Finding {column}: " * by_finding
+            raise ValueError(f"{where}{doubt} So nothing can be promised. Pass the true outcomes as labels.")
 
 
 def _flagged(odds: Array, sets: RecallSets) -> Array:

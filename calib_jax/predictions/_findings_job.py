@@ -36,23 +36,18 @@ _FEWEST_UNITS = 4  # on which `fit` makes a decision
 class Tables:
     """A file's findings as two-class tables, with any members pooled as the mean of their probabilities."""
 
-    def __init__(self, findings: Findings, model: FindingsModel | None = None) -> None:
+    def __init__(self, findings: Findings) -> None:
         self.members = len(findings.odds) if findings.odds.ndim == 3 else 1
-        if model is not None and self.members != model.num_members:
-            raise ValueError(
-                f"The model was fitted on the scores of {model.num_members} member(s), and these are of "
-                f"{self.members}. Give the same members' scores, or fit again."
-            )
         self.findings = dataclasses.replace(findings, odds=_pooled(findings.odds))
         self._exact = dataclasses.replace(findings, odds=_pooled(findings.exact_odds), finest_gaps=())
 
     def for_risks(self, finding: int) -> Predictions:
         """A probability of 0 is taken as rounded."""
-        return self._table(self.findings, finding)
+        return self.findings.table(self.findings.names[finding])
 
     def raw(self, finding: int) -> Predictions:
         """A probability of 0 stays so, and lies below every other."""
-        return self._table(self._exact, finding)
+        return self._exact.table(self.findings.names[finding])
 
     def whole(self) -> Predictions:
         """All rows, to settle the patients and weights once. A row's label says whether it has any finding."""
@@ -82,10 +77,6 @@ class Tables:
         for sentence in gathered(self.findings.names, warned):
             warn(sentence)
         return results
-
-    def _table(self, findings: Findings, finding: int) -> Predictions:
-        name = findings.names[finding]
-        return dataclasses.replace(findings.table(name), class_names=(f"not {name}", name), _looks=len(findings.names))
 
 
 def _pooled(odds: np.ndarray) -> np.ndarray:
@@ -154,7 +145,7 @@ def write_findings(path: PathLike, findings: Findings, model: FindingsModel, *, 
 
     The findings share their images and their network, so drift in one of them stops every triage.
     """
-    tables, scored = Tables(findings, model), findings.scored
+    tables, scored = Tables(findings), findings.scored
     risks, decided = np.full(scored.shape, np.nan), np.full(scored.shape, "refer", TEXT)
 
     def apply_one(finding: int) -> Drift:

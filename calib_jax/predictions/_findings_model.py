@@ -14,6 +14,7 @@ from calib_jax.calibrators import Chain
 from calib_jax.multilabel._scaling import OneFinding, SharedScaling
 from calib_jax.predictions._job.record import FittedOn
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._read.single import rest_of
 from calib_jax.referral import Triage
 
 METHOD = "shared scaling"
@@ -58,7 +59,7 @@ class FindingsModel:
 
     def on_raw_scores(self, finding: int) -> Model:
         """A two-class model that changes no score. It holds the finding's triage, and notices drift."""
-        classes = f"not {self.names[finding]}", self.names[finding]
+        classes = rest_of(self.names[finding]), self.names[finding]
         bare = Model(Chain((), 2), None, "none", classes, "logits", 1, (), (), positive=(1,), fitted_on=self.fitted_on)
         baseline = self.baselines[finding] if self.baselines else None
         return dataclasses.replace(baseline or bare, triage=self.triages[finding] if self.triages else None)

@@ -11,7 +11,7 @@ from calib_jax.multilabel._scaling import findings_called
 from calib_jax.predictions._evaluate.entry import evaluation_of
 from calib_jax.predictions._evaluate.result import Evaluation, Origin, as_json
 from calib_jax.predictions._evaluate.verdict import ANSWERS, Finding, answer_on
-from calib_jax.predictions._evaluate.words import with_interval
+from calib_jax.predictions._evaluate.words import VERDICT_WORDS, with_interval
 from calib_jax.predictions._findings_job import MOST_NAMED, Tables, gathered
 from calib_jax.predictions._findings_model import METHOD, FindingsModel, promise_in_words, rule_in_words
 from calib_jax.predictions._gate import cases_of, sampling_of
@@ -23,7 +23,7 @@ Part = dict[str, Any]  # one finding's, as JSON has it
 Table = list[list[str]]  # a header, and rows
 _CHANCE = 0.05  # of any false verdict on the risks, and again on the triages
 _MEASURES = {"auroc": "AUROC", "observed_to_expected": "Observed / expected", "slope": "Slope"}
-_RISKS = {"yes": "sound", "nearly": "nearly sound", "no": "wrong", "suspect": "look wrong", "unknown": "not shown"}
+_RISKS = {"yes": "sound", "nearly": "nearly sound", "no": "wrong", "suspect": "look wrong", "unknown": "inconclusive"}
 _KINDS = {
     "suspect": Finding("unknown", "The risks look wrong for {}. About one finding in ten does by chance."),
     "uncertified": Finding("unknown", "The triage was not certified, and refers every case, for {}."),
@@ -39,7 +39,7 @@ def evaluate_findings(
     findings: Findings, model: FindingsModel | None, *, group: str | None, weight_column: str | None, **options: Any
 ) -> Evaluation:
     """The keywords are those of `evaluate`. Each finding's figures are in the summary under "findings"."""
-    tables, names = Tables(findings, model), findings.names
+    tables, names = Tables(findings), findings.names
     whole = tables.whole()
     cases = cases_of(whole, model and model.for_risks(0), group=group, weight_column=weight_column)
     options |= {"group": cases.group_column, "weight_column": cases.weight_column, "top_class": False}
@@ -146,7 +146,7 @@ def _tables(parts: list[Part]) -> dict[str, Table]:
         risks.append([name, *figures, _RISKS[part["risks"]]])
         if "triage" in part:
             shares = [*map(_audited_share, part["audit"]["promises"]), "n/a"][:2]
-            verdict = part["audit"]["verdict"] if part["triage"]["certified"] else "no promise"
+            verdict = VERDICT_WORDS[part["audit"]["verdict"]] if part["triage"]["certified"] else "no promise"
             triages.append([name, part["rule"], f"{part['triage']['ruled_out']:.1%}", *shares, verdict])
         if "sites" in part:
             ranges = (part["sites"]["pooled"][measure]["new_site"] for measure in _MEASURES)
@@ -199,7 +199,7 @@ def _in_words(
 def monitor_findings(findings: Findings, model: FindingsModel, *, confidence: float, **options: Any) -> Evaluation:
     """The keywords are those of `monitor`. All findings' risks and promises share the chance of a false alarm."""
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
-    tables, names = Tables(findings, model), findings.names
+    tables, names = Tables(findings), findings.names
     drawn = sampling_of(tables.whole(), model.for_risks(0), options["group"], options["weight_column"])
     watched = [bool(triage.certified) for triage in model.triages] or [False] * len(names)
     options |= {"group": drawn.group_column, "weight_column": drawn.weight_column, "series": False}
