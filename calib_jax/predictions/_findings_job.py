@@ -36,8 +36,13 @@ _FEWEST_UNITS = 4  # on which `fit` makes a decision
 class Tables:
     """A file's findings as two-class tables, with any members pooled as the mean of their probabilities."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, model: FindingsModel | None) -> None:
         self.members = len(findings.odds) if findings.odds.ndim == 3 else 1
+        if model is not None and self.members != model.num_members:
+            raise ValueError(
+                f"The model was fitted on the scores of {model.num_members} member(s), and these are of "
+                f"{self.members}. Give one file for each of the same members, or fit again."
+            )
         self.findings = dataclasses.replace(findings, odds=_pooled(findings.odds))
         self._exact = dataclasses.replace(findings, odds=_pooled(findings.exact_odds), finest_gaps=())
 
@@ -99,7 +104,7 @@ def fit_findings(
 ) -> FindingsModel:
     """`goals` are `min_sensitivity`, `min_specificity` and `confidence`, as `fit` takes them."""
     check_requests(goals, goals["confidence"], (1,), {})
-    tables, names, has_triage = Tables(findings), findings.names, goals["min_sensitivity"] is not None
+    tables, names, has_triage = Tables(findings, None), findings.names, goals["min_sensitivity"] is not None
     cases = cases_of(tables.whole(), group=group, weight_column=weight_column)
     for note in cases.notes:
         warn(note)
@@ -145,7 +150,7 @@ def write_findings(path: PathLike, findings: Findings, model: FindingsModel, *, 
 
     The findings share their images and their network, so drift in one of them stops every triage.
     """
-    tables, scored = Tables(findings), findings.scored
+    tables, scored = Tables(findings, model), findings.scored
     risks, decided = np.full(scored.shape, np.nan), np.full(scored.shape, "refer", TEXT)
 
     def apply_one(finding: int) -> Drift:

@@ -39,7 +39,7 @@ def evaluate_findings(
     findings: Findings, model: FindingsModel | None, *, group: str | None, weight_column: str | None, **options: Any
 ) -> Evaluation:
     """The keywords are those of `evaluate`. Each finding's figures are in the summary under "findings"."""
-    tables, names = Tables(findings), findings.names
+    tables, names = Tables(findings, model), findings.names
     whole = tables.whole()
     cases = cases_of(whole, model and model.for_risks(0), group=group, weight_column=weight_column)
     options |= {"group": cases.group_column, "weight_column": cases.weight_column, "top_class": False}
@@ -199,7 +199,7 @@ def _in_words(
 def monitor_findings(findings: Findings, model: FindingsModel, *, confidence: float, **options: Any) -> Evaluation:
     """The keywords are those of `monitor`. All findings' risks and promises share the chance of a false alarm."""
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
-    tables, names = Tables(findings), findings.names
+    tables, names = Tables(findings, model), findings.names
     drawn = sampling_of(tables.whole(), model.for_risks(0), options["group"], options["weight_column"])
     watched = [bool(triage.certified) for triage in model.triages] or [False] * len(names)
     options |= {"group": drawn.group_column, "weight_column": drawn.weight_column, "series": False}
