@@ -42,16 +42,16 @@ def read_table(
         file = gzip.GzipFile(fileobj=file) if _start(file).startswith(b"\x1f\x8b") else file
         counts, start = _survey(path, file), _start(file)
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            return _workbook(path, io.BytesIO(file.read()), known_columns, sheet)
+            return _workbook(path, file, known_columns, sheet)
         if start.startswith(b"PAR1"):
-            return _parquet(path, io.BytesIO(file.read()))
+            return _parquet(path, file)
         if start.startswith((b"\x80\x04", b"\x80\x05")):
             raise ValueError(f"{path} is a pickle, which is never opened. Save the table as CSV.")
         if re.match(rb'[^!-~]*(\[[^!-~]*)?{[^!-~]*"', start) or {".json", *_LINES} & set(path.suffixes):
             check_limit(path, counts[","] + counts["\n"], MAX_JSON_VALUES, "values in JSON")
             return _json(path, _lines(path, file), known_columns)
         rows = max(counts["\n"], counts["\r"], 2) - 1
-        check_extent(path, rows, max(counts[mark] for mark in _DELIMITERS) // (rows + 1))
+        check_extent(path, rows, max(counts[mark] for mark in _DELIMITERS) // (rows + 1) or counts[" "] // (rows + 1))
         return from_rows(path, _split(path, _lines(path, file)), rows, known_columns, set(number_columns))
 
 
@@ -69,7 +69,7 @@ def _survey(path: Path, file: IO[bytes]) -> Counter[str]:
         while block := file.read(2**22):
             check_limit(path, file.tell(), MAX_BYTES, "bytes")
             codes = np.frombuffer(block, np.uint8)
-            counts.update({mark: int(np.count_nonzero(codes == ord(mark))) for mark in f"\n\r{_DELIMITERS}"})
+            counts.update({mark: int(np.count_nonzero(codes == ord(mark))) for mark in f"\n\r {_DELIMITERS}"})
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is cut off or damaged ({error}). Copy it again.") from error
     if not file.tell():
@@ -127,7 +127,7 @@ def _swallows_rows(row: list[str], delimiter: str) -> bool:
     return any("\n" in cell and cell.count(delimiter) >= (len(row) - 1) * cell.count("\n") for cell in row)
 
 
-def _workbook(path: Path, file: io.BytesIO, known_columns: Collection[str], wanted: str | None) -> Table:
+def _workbook(path: Path, file: Any, known_columns: Collection[str], wanted: str | None) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
@@ -160,21 +160,20 @@ def _workbook(path: Path, file: io.BytesIO, known_columns: Collection[str], want
 def _check_sheets(path: Path, archive: zipfile.ZipFile) -> None:
     """A sheet is loaded as a rectangle up to its farthest cell, however empty that is."""
     check_limit(path, sum(entry.file_size for entry in archive.infolist()), MAX_WORKBOOK_BYTES, "bytes")
-    area = 0
+    areas = {}
     for entry in (name for name in archive.namelist() if name.endswith(".xml")):
-        last_row, letters, tail = 0, {b""}, b""
+        last_row, last, tail = 0, b"", b""
         with archive.open(entry) as file:
             while block := file.read(2**22):
                 found, tail = _FILLED_CELL.findall(tail + block), block[-200:]
-                letters |= {column for column, _ in found}
+                last = max({last, *(column for column, _ in found)}, key=lambda column: (len(column), column))
                 last_row = max([last_row, *(int(row) for _, row in found)])
-        last = max(letters, key=lambda column: (len(column), column)).decode()
-        area += last_row * sum((ord(letter) - 64) * 26**i for i, letter in enumerate(last[::-1]))
-        if area > MAX_SHEET_CELLS:
-            raise ValueError(
-                f"{path} reaches to cell {last}{last_row}, beyond the limit of {MAX_SHEET_CELLS:,} cells in a "
-                "workbook. Delete any stray cell that lies far from the table, or save the sheet as CSV."
-            )
+                areas[entry] = last_row * sum((letter - 64) * 26**i for i, letter in enumerate(last[::-1]))
+                if sum(areas.values()) > MAX_SHEET_CELLS:
+                    raise ValueError(
+                        f"{path} reaches to cell {last.decode()}{last_row}, beyond the limit of {MAX_SHEET_CELLS:,} "
+                        "cells in a workbook. Delete any stray cell far from the table, or save the sheet as CSV."
+                    )
 
 
 def _holds_numbers(rows: list[list]) -> bool:
@@ -183,7 +182,7 @@ def _holds_numbers(rows: list[list]) -> bool:
     return any(isinstance(x, float) for row in rows for x in row) or len(list(itertools.islice(as_text, 2))) == 2
 
 
-def _parquet(path: Path, file: io.BytesIO) -> Table:
+def _parquet(path: Path, file: Any) -> Table:
     import pandas as pd
 
     try:
@@ -279,7 +278,7 @@ def _indexed(records: list[dict], index: Collection) -> list[dict]:
 
 
 def _from_columns(path: Path, columns: Iterable[tuple[str, list]], rows: Collection[int]) -> Table:
-    names, cells, absent = [], [], []
+    names, cells, absent = list[str](), [], []
     for name, values, marks in (each for column in columns for each in _spread(*column)):
         check_extent(path, len(rows), len(names) + 1)
         is_fractional = set(map(type, values)) <= {float, type(None)} and any(x and x % 1 > 0 for x in values)

@@ -18,6 +18,7 @@ from calib_jax.predictions._read.source import Labels
 
 Locate = Callable[[int], str]  # names a row's cell
 _BINARY_WORDS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"), ("-1", "1"), ("1", "2"))
+_NUMBER_START = re.compile(r"(?i)\s*[-+\u2212]?([.,]?\d|inf)")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?P<mark>[,.'\u2019\s])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 _YEAR_FIRST = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d{8})([T ].*)?")
 _TIME_ZONE = re.compile(r"[T ].*(Z|[-+]\d\d(:?\d\d)?)$")
@@ -37,6 +38,8 @@ def numbers(cells: np.ndarray) -> np.ndarray:
     try:
         values = cells.astype(float)
     except ValueError:
+        if not any(map(_NUMBER_START.match, cells.tolist())):  # which spares a file of plain numbers the import
+            return np.full(len(cells), np.nan)
         import pandas as pd
 
         texts = np.strings.strip(np.strings.replace(np.strings.replace(cells, ",", "."), "\u2212", "-"))

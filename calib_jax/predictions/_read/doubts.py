@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_jax._core.own_labels import luck_of_a_step
+from calib_jax._core.own_labels import labels_are_predictions, luck_of_a_step
 from calib_jax._core.tables import as_text, listed, name_key
 from calib_jax._core.words import either, option, setting
 from calib_jax.predictions._read import names
@@ -21,7 +21,6 @@ from calib_jax.predictions._read.source import Columns, Hints, Source
 
 _MOST_SCORES, _MOST_COLUMNS = 2_000_000, 2000  # more add time, but no evidence
 CLEAR = 3  # standard errors
-_CLOSE_CALL = 0.4  # in logits: 60 to 40
 
 
 def ranking(scores: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
@@ -173,25 +172,19 @@ def _check_order(source: Source, logits: np.ndarray, labels: np.ndarray) -> None
 
 
 def _check_not_predictions(source: Source, logits: np.ndarray, labels: np.ndarray) -> None:
+    """Beside another column that could hold the truth, weaker evidence is enough."""
     assert source.labels is not None
-    subject = f"{source.path}: the labels ({source.labels.origin})"
     if (logits.argmax(axis=1) == labels).all():
-        gaps = np.sort(logits - logits.max(axis=1, keepdims=True), axis=1)[:, :-1]
-        problem = f"{subject} equal the predicted class in every row"
-        if (gaps[:, -1] > -_CLOSE_CALL).sum() >= 5:
-            raise own_predictions(source, f"{problem}, even where the scores are near a tie", rival_labels(source))
-        expected_errors = np.sum(1 - 1 / (1 + np.exp(gaps).sum(axis=1)))
-        is_doubtful, is_unlikely = expected_errors > 4, expected_errors > 8
-    elif logits.shape[1] == 2:
-        odds = logits[:, 1] - logits[:, 0]
-        luck = min(luck_of_a_step(odds, labels == 1), luck_of_a_step(-odds, labels == 1))
-        problem = f"{subject} are a step function of the score: one cut-off gives them all"
-        is_doubtful, is_unlikely = luck < 0.05, luck < 1e-4
+        problem = "equal the predicted class in every row"
+        expected_errors = np.sum(1 - 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1))
+        is_doubtful = expected_errors > 4
     else:
-        return
-    rival = rival_labels(source) if is_doubtful else None
-    if rival or is_unlikely:
-        raise own_predictions(source, problem, rival)
+        problem, odds = "are a step function of the score: one cut-off gives them all", logits[:, 1] - logits[:, 0]
+        is_doubtful = logits.shape[1] == 2 and min(luck_of_a_step(x, labels == 1) for x in (odds, -odds)) < 0.05
+    is_clear = labels_are_predictions(logits, labels) is not None
+    rival = rival_labels(source) if is_doubtful or is_clear else None
+    if rival or is_clear:
+        raise own_predictions(source, f"{source.path}: the labels ({source.labels.origin}) {problem}", rival)
 
 
 def rival_labels(source: Source) -> str | None:

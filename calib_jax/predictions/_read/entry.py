@@ -106,7 +106,7 @@ def read(
     )
     if model is not None and model.coverage_by:
         hints = dataclasses.replace(hints, ignore=(*hints.ignore, model.coverage_by))
-    files, label_file = tuple(map(Path, paths)), hints.labels and opened(hints.labels, hints, "labels")
+    files, label_file = tuple(map(Path, paths)), opened(hints.labels, hints, "labels") if hints.labels else None
     sources = [source_of(path, label_file, hints) for path in files]
     for source in () if uncalibrated else sources:
         check_not_calibrated(source, hints)

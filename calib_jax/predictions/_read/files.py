@@ -136,7 +136,7 @@ def source_of(path: Path, label_file: Table | None, hints: Hints) -> Source:
     score_names = [*(hints.classes or table.class_names), f"{keys[0]}_0"] if keys else list(table.columns)
     is_required = hints.with_labels and label_file is None
     labels = _labels_in(table, hints, score_names, keys, required=is_required) if is_required or not keys else None
-    taken, extra = [*hints.ignore, labels and labels.name], Columns()
+    taken, extra = [*hints.ignore, labels.name if labels else None], Columns()
     if label_file is not None:
         labels, extra = with_labels_of(label_file, *_labels_of_file(label_file, hints, score_names), table, hints)
     labels = labels and without_labels(labels, hints.drop_labels)

@@ -40,7 +40,7 @@ class Findings:
     exact_odds: np.ndarray  # likewise, but infinite for a probability of 0 or 1, which `odds` take as rounded
     scored: np.ndarray  # [N, L]
     labels: np.ndarray  # [N, L]: 0, 1, or -1 where the label or its score is missing
-    columns: Columns  # besides the scores, as text
+    columns: Columns  # besides the scores and the labels, as text
     score_columns: tuple[str, ...]
     kinds: tuple[tuple[str, bool], ...]  # each finding's "logits" or "probs", and whether they were percentages
     finest_gaps: tuple[float, ...]
@@ -102,7 +102,7 @@ def read_multi_label(*paths: PathLike, **keywords: Any) -> Findings:
             f"{option('positive')}, {option('labels_from')} and {setting(scores='confidence')} are for one class a "
             "case. Leave them out: each finding has a score, and labels of 0 and 1."
         )
-    model, label_file = hints.model, hints.labels and files.opened(hints.labels, hints, "labels")
+    model, label_file = hints.model, files.opened(hints.labels, hints, "labels") if hints.labels else None
     sources = [_source(Path(path), label_file, hints) for path in paths]
     first, *others = lined_up(sources, hints, model.num_members if model else None)
     findings = model.names if model else first.class_names
@@ -178,7 +178,8 @@ def _source(path: Path, label_file: Table | None, hints: Hints) -> Source:
     cells, origin = (_by_position if files.is_numpy_file(file.path) else _by_name)(file, source, hints)
     labels = Labels(_as_sides(cells, file, hints), lambda row: f"{file.path}, row {file.lines[row]}", origin)
     if label_file is None:
-        return dataclasses.replace(source, labels=labels)
+        others = {name: x for name, x in source.columns.items() if name not in cells}
+        return dataclasses.replace(source, labels=labels, columns=others)
     labels = dataclasses.replace(labels, origin=f"{origin} of {file.path}")
     rows, extra = files.with_labels_of(file, labels, cells, table, hints)
     if rows.unmatched is not None and not (hints.drop_missing or hints.allow_unlabelled):
@@ -350,7 +351,7 @@ def _as_logits(source: Source, hints: Hints) -> tuple[np.ndarray, tuple[tuple[st
             x[i] if isinstance(x, tuple) else x for x in (hints.model.scores, hints.model.percent)
         ]
         families[_prefix(name), bool(names.PERCENT.search(name)), *(fitted or ())].append(i)
-    logits, kinds = np.empty((*source.values.shape, 2), np.float32), {}
+    logits, kinds = np.empty((*source.values.shape, 2), np.float32), dict[int, tuple[str, bool]]()
     for (_, is_percent, *fitted), family in families.items():
         like = dataclasses.replace(hints.model, scores=fitted[0], percent=fitted[1]) if fitted else None
         its_hints, own = dataclasses.replace(hints, model=like), [headers[i] for i in family]
