@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from calib_jax._core.backend import by_backend, runs_on_cpu, sharing_traces
 from calib_jax._core.batches import indexable
-from calib_jax._core.calling import as_arrays, as_function, in_evaluation, is_linen, is_nnx, scaled
+from calib_jax._core.calling import as_arrays, as_function, in_evaluation, is_linen, is_nnx, logits_in, scaled
 from calib_jax._core.checks import is_concrete
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
@@ -82,7 +82,7 @@ def ensemble_predictor(
         params = place(params, mesh, MEMBERS)
     placed = mesh, jax.tree.leaves(params)[0]
     # Both choices share its trace. The lambda keeps `jit` from finding an earlier predictor's.
-    member = sharing_traces(lambda params, images: apply(params, scaled(images)))
+    member = sharing_traces(lambda params, images: logits_in(apply(params, scaled(images))))
 
     def members(*, on_cpu: bool) -> Callable[[Any, Any], jax.Array]:
         at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=on_cpu)

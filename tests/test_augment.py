@@ -105,6 +105,16 @@ def test_mixup_blends_images_and_targets_alike_with_a_beta_share_for_each():
     assert_array_equal(augment.mixup(KEYS[0], identity, identity, alpha=0)[0], identity)
 
 
+def test_mixup_blends_every_part_alike_and_refuses_integers():
+    identity = np.eye(4, dtype=np.float32)
+    parts, targets = augment.mixup(KEYS[0], {"a": identity, "b": 2 * identity}, identity, alpha=1.0)
+    assert_allclose([parts["a"], parts["b"] / 2], [targets] * 2)
+    assert_allclose(augment.mixup(KEYS[0], np.full((4, 1, 1, 1), 51, np.uint8), identity, alpha=0)[0], 0.2)
+    for dtype in (np.uint8, np.int32):
+        with pytest.raises(TypeError, match="Token ids cannot be blended"):
+            augment.mixup(KEYS[0], identity.astype(dtype), identity, alpha=1.0)
+
+
 @pytest.mark.parametrize("size", [(7, 5), (2, 1), (1, 4)])
 @pytest.mark.parametrize(("border", "mode"), [("mirror", "mirror"), ("reflect", "reflect"), ("edge", "nearest")])
 def test_resampling_matches_scipy_far_outside_the_image(size, border, mode):

@@ -14,7 +14,7 @@ LABELS = np.arange(45) % 3
 IMAGES = (np.random.default_rng(0).random((45, 8, 8, 3)) * 100 + 150 * np.eye(3)[LABELS][:, None, None]).astype(
     np.uint8
 )
-RECIPE = cj.training.Recipe(epochs=4, batch_size=15, augment=cj.augment.CropAndFlip(pad=1))
+RECIPE = cj.training.Recipe(epochs=4, batch_size=15, mixup=1.0, augment=cj.augment.CropAndFlip(pad=1))
 
 
 class Net(nn.Module):
@@ -80,7 +80,7 @@ def on_meshes(out, shapes):
 if __name__ == "__main__":
     job, folder, *cluster = sys.argv[1:]
     if job == "die":
-        train(Fatal(), checkpoint_dir=folder)
+        train(Fatal(), checkpoint_dir=folder, checkpoint_seconds=0)
     elif job == "devices":
         on_meshes(folder, [(4, "loop"), (2, "vmap"), (1, "loop")])
     else:

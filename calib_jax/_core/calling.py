@@ -97,17 +97,23 @@ def unbound(model: Any, variables: Any) -> tuple[Any, Any]:
 
 
 def apply_linen(model: Any, variables: Any, batch: Any, training: bool = False, **options: Any) -> Any:
-    """`options` are those of `model.apply`. A module takes its mode as an argument or as a field."""
+    """`options` are those of `model.apply`."""
     from flax.errors import ScopeParamShapeError
 
-    arguments, keywords = _flax_arguments(model, batch, training)
-    fields = {field.name for field in dataclasses.fields(model)} - keywords.keys()
-    model = model.clone(**{name: value == training for name, value in _MODES.items() if name in fields})
+    model, arguments, keywords = linen_call(model, batch, training)
     try:
         return model.apply(variables, *arguments, **keywords | options)
     except ScopeParamShapeError as error:
         error.add_note("Of an ensemble's stacked variables, take one member with jax.tree.map(lambda x: x[0], ...).")
         raise
+
+
+def linen_call(model: Any, batch: Any, training: bool) -> tuple[Any, tuple, dict[str, Any]]:
+    """The module and its arguments for a mode, which it takes as an argument or as a field."""
+    arguments, keywords = _flax_arguments(model, batch, training)
+    fields = {field.name for field in dataclasses.fields(model)} - keywords.keys()
+    modes = {name: value == training for name, value in _MODES.items() if name in fields}
+    return model.clone(**modes), arguments, keywords
 
 
 def call_nnx(module: Any, batch: Any, training: bool = False, **options: Any) -> Any:
@@ -142,7 +148,11 @@ def in_evaluation(tree: Any) -> Any:
 def _flax_arguments(module: Any, batch: Any, training: bool, **options: Any) -> tuple[tuple, dict[str, Any]]:
     batch, names = scaled(as_arrays(batch)), inspect.signature(module.__call__).parameters
     options |= {name: value == training for name, value in _MODES.items() if name in names}
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in names.values()):  # as a Sequential's
+    kinds = {parameter.kind for parameter in names.values()}
+    hands_on = inspect.Parameter.VAR_KEYWORD in kinds and not is_from(module, "flax.linen", "Sequential")
+    if hands_on and is_linen(module) and not options:  # a wrapper, whose inner module must be told
+        options["train"] = training
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
         return (batch,), options
     return _arguments(module.__call__, batch, options)
 

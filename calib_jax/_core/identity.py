@@ -63,6 +63,8 @@ def matches(stored: str, value: Any) -> bool:
         ]
         return f"{type(value).__qualname__}({', '.join(fields)})"
 
+    if type(value) in (int, float) and value % 1 == 0:  # 1 is 1.0
+        return stored in (repr(int(value)), repr(float(value)))
     return stored in (describe(value), as_then(value))
 
 

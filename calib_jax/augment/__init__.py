@@ -3,8 +3,7 @@
 from calib_jax.augment._compose import compose, sometimes
 from calib_jax.augment._fixed import FixedView, flips, flips_and_shifts, shifts, symmetries
 from calib_jax.augment._hekler import HeklerPolicy
-from calib_jax.augment._mixup import mixup
-from calib_jax.augment._training import CropAndFlip, RahamanPolicy, RandomResizedCrop, SimCLRPolicy
+from calib_jax.augment._training import CropAndFlip, RahamanPolicy, RandomResizedCrop, SimCLRPolicy, mixup
 
 __all__ = [
     "CropAndFlip",

@@ -61,6 +61,9 @@ def carry(augment: Augment, key: jax.Array, points: Points, size: tuple[int, ...
 def compose(*augments: Augment) -> Augment:
     """Apply `augments` in order, each with its own key. With none, images pass unchanged.
 
+    Returns:
+        One `augment(key, image) -> image`.
+
     Examples:
         >>> invert = lambda key, image: 1 - image
         >>> augment = cj.augment.compose(cj.augment.HeklerPolicy(), cj.augment.sometimes(invert, 0.2))
@@ -73,6 +76,10 @@ def compose(*augments: Augment) -> Augment:
 
 
 def sometimes(augment: Augment, probability: float) -> Augment:
-    """Apply `augment` to each image with the given probability."""
+    """Apply `augment` to each image with the given probability.
+
+    Returns:
+        An `augment(key, image) -> image`.
+    """
     check_range("probability", probability, 0, 1)
     return _Sometimes(augment, probability)

@@ -71,6 +71,9 @@ def _pixels(share: float, side: int) -> int:
 def flips(*, vertical: bool = False) -> tuple[FixedView, ...]:
     """The mirror image, or with `vertical` all three flips. Join sets of views with `+`.
 
+    Returns:
+        One view, or three.
+
     Examples:
         >>> [str(view) for view in cj.augment.flips(vertical=True)]
         ['flip', 'upside down', 'flip, upside down']
@@ -80,13 +83,21 @@ def flips(*, vertical: bool = False) -> tuple[FixedView, ...]:
 
 
 def shifts(share: float = 1 / 32) -> tuple[FixedView, ...]:
-    """Four shifts by `share` of the side: down, right, and up to either side. They suit digits and text."""
+    """Four shifts by `share` of the side: down, right, and up to either side. They suit digits and text.
+
+    Returns:
+        The four views.
+    """
     check_range("share", share, 1e-6, 0.5)
     return tuple(FixedView(down=y * share, right=x * share) for y, x in ((1, 0), (0, 1), (-1, -1), (-1, 1)))
 
 
 def flips_and_shifts(share: float = 1 / 32) -> tuple[FixedView, ...]:
-    """Four shifts for photographs, two of them mirrored and one twice as long: the default of `fit_pipeline`."""
+    """Four shifts for photographs, two of them mirrored and one twice as long: the default of `fit_pipeline`.
+
+    Returns:
+        The four views.
+    """
     check_range("share", share, 1e-6, 0.25)
     return (
         FixedView(down=-share),
@@ -97,6 +108,10 @@ def flips_and_shifts(share: float = 1 / 32) -> tuple[FixedView, ...]:
 
 
 def symmetries() -> tuple[FixedView, ...]:
-    """With the original, the eight turns and flips of a square: for skin and microscopy, which have no up."""
+    """With the original, the eight turns and flips of a square: for skin and microscopy, which have no up.
+
+    Returns:
+        Seven views.
+    """
     ways = list(itertools.product((False, True), repeat=3))[1:]
     return tuple(FixedView(transpose=a, upside_down=b, flip=c) for a, b, c in ways)

@@ -1,14 +1,17 @@
-"""Policies for training."""
+"""Augmentations for training: policies for one image, and mixup (Zhang et al., 2018) for a batch."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-from calib_jax._core.checks import check_count, check_range
+from calib_jax._core.calling import as_arrays, scaled
+from calib_jax._core.checks import as_float, as_numbers, as_scalar, check_count, check_range, check_shape, is_concrete
 from calib_jax._core.frozen import settings
 from calib_jax._core.images import as_image, bilinear, nan_where_out_of_range, pixel_grid
+from calib_jax._core.rows import count_rows, map_parts
+from calib_jax._core.types import ArrayLike
 
 
 @settings("crop_and_flip")
@@ -139,3 +142,50 @@ class SimCLRPolicy(RandomResizedCrop):
         )
         image = dm_pix.hsv_to_rgb(jnp.stack([hue, saturation, hsv[..., 2]], axis=-1))
         return jnp.where(grey < 0.2, dm_pix.rgb_to_grayscale(image, keep_dims=True), image).clip(0, 1)
+
+
+def mixup(key: jax.Array, images: Any, targets: jax.Array, *, alpha: ArrayLike) -> tuple[Any, jax.Array]:
+    """Blend each example of a batch with a random partner: g x + (1 - g) x', and the same for targets.
+
+    Each example draws its own g from Beta(alpha, alpha), as in eq. 1 of Rahaman and Thiery.
+
+    Args:
+        key: a JAX random key.
+        images: floats [B, ...], a dict or tuple of those, or uint8 images [B, H, W, channels].
+        targets: [B, C], one-hot or soft.
+        alpha: 0 switches mixup off.
+
+    Returns:
+        The blended inputs as floats, with uint8 images scaled to [0, 1], and the blended targets [B, C].
+
+    Examples:
+        >>> images, targets = cj.augment.mixup(jax.random.key(0), jnp.ones((4, 8, 8, 3)), jnp.eye(4), alpha=1.0)
+        >>> bool(jnp.allclose(targets.sum(axis=1), 1))
+        True
+    """
+    alpha = as_scalar("alpha", alpha, 0)
+    images, targets = map_parts(_blendable, scaled(as_arrays(images))), as_float(as_numbers("targets", targets))
+    count = count_rows(images)
+    check_shape("targets", targets, (count, None), f"[{count}, C] (see jax.nn.one_hot)")
+    if is_concrete(alpha) and alpha == 0:
+        return images, targets
+    share_key, partner_key = jax.random.split(key)
+    share = jax.random.beta(share_key, alpha, alpha, (count,), jnp.float32)
+    share = jnp.where(alpha == 0, 1, share)  # Beta(0, 0) is NaN
+    partner = jax.random.permutation(partner_key, count)
+
+    def blend(x: jax.Array) -> jax.Array:
+        return x + (1 - share).reshape(-1, *[1] * (x.ndim - 1)) * (x[partner] - x)
+
+    return jax.tree.map(blend, (images, targets))
+
+
+def _blendable(name: str, part: Any) -> jax.Array:
+    part = as_numbers(f"images{name}", part)
+    if jnp.issubdtype(part.dtype, jnp.integer):
+        raise TypeError(
+            f"mixup blends floats or uint8 images of four axes, but images{name} is {part.dtype} {list(part.shape)}. "
+            "Convert measurements to floats, in training and in prediction alike. Token ids cannot be blended: leave "
+            "mixup out, or mix their embeddings."
+        )
+    return as_float(part)

@@ -1,5 +1,8 @@
-"""Networks by name: a backbone between shared preprocessing and a linear head."""
+"""Networks by name: a description of each family, and a backbone between shared preprocessing and a linear head."""
 
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -8,7 +11,64 @@ import jax.numpy as jnp
 
 from calib_jax._core.checks import check_count, check_shape
 from calib_jax._core.images import as_float_images
-from calib_jax.models._families import FAMILY_OF
+from calib_jax.models._convolutional import VGG, DenseNet, RahamanCNN, ResNet, SmallCNN
+from calib_jax.models._vit import ViT
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    backbones: dict[str, Callable[..., nn.Module]]
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # ImageNet's
+    deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
+    smallest_side: int = 32
+    is_resnet: bool = False
+    head_has_bias: bool = True
+    repository: str | None = None  # of its weights on the hub, if it has any, with {} for the network's name
+    stored_backbone: tuple[str, ...] = ()  # what the names of the backbone's tensors start with there
+    stored_head: str = "head"
+
+
+_FAMILIES = (
+    Family({"small_cnn": SmallCNN}, smallest_side=1),
+    Family({"rahaman_cnn": RahamanCNN}, head_has_bias=False),
+    Family(
+        {
+            "resnet18": partial(ResNet, (2, 2, 2, 2)),
+            "resnet34": partial(ResNet, (3, 4, 6, 3)),
+            "resnet50": partial(ResNet, (3, 4, 6, 3), bottleneck=True),
+            "resnet101": partial(ResNet, (3, 4, 23, 3), bottleneck=True),
+            "resnet152": partial(ResNet, (3, 8, 36, 3), bottleneck=True),
+        },
+        is_resnet=True,
+        repository="timm/{}.a1_in1k",
+        stored_head="fc",
+    ),
+    Family(
+        {"densenet121": partial(DenseNet, (6, 12, 24, 16)), "densenet169": partial(DenseNet, (6, 12, 32, 32))},
+        repository="timm/{}.tv_in1k",
+        stored_head="classifier",
+    ),
+    Family(
+        {
+            "vgg16": partial(VGG, (2, 2, 3, 3, 3)),
+            "vgg19": partial(VGG, (2, 2, 4, 4, 4)),
+            "vgg16_bn": partial(VGG, (2, 2, 3, 3, 3), normalised=True),
+            "vgg19_bn": partial(VGG, (2, 2, 4, 4, 4), normalised=True),
+        },
+        repository="timm/{}.tv_in1k",
+        stored_head="head.fc",
+    ),
+    Family(
+        {"vit_b16": partial(ViT, 12, 768, 12)},
+        mean=(0.5, 0.5, 0.5),
+        deviation=(0.5, 0.5, 0.5),
+        repository="google/vit-base-patch16-224",
+        stored_backbone=("vit",),
+        stored_head="classifier",
+    ),
+)
+FAMILY_OF = {name: family for family in _FAMILIES for name in family.backbones}
+
 
 NAMES = tuple(FAMILY_OF)
 """The architectures that `create` builds."""
@@ -20,6 +80,7 @@ class Classifier(nn.Module):
     small_stem: bool = False
     resize: int | None = None
     dtype: Any = jnp.float32
+    torchvision_init: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
@@ -33,10 +94,16 @@ class Classifier(nn.Module):
                 f"Pass resize={family.smallest_side}."
             )
         x = (x - jnp.array([[[family.mean]]])) / jnp.array([[[family.deviation]]])
-        options = {"small_stem": True} if self.small_stem else {}
+        options = {"small_stem": self.small_stem, "torchvision_init": self.torchvision_init} if family.is_resnet else {}
         features = family.backbones[self.architecture](name="backbone", **options)(x.astype(self.dtype), train)
-        head = nn.Dense(self.num_classes, use_bias=family.head_has_bias, name="head")
+        uniform = _uniform(features.shape[-1] ** -0.5)
+        start: dict[str, Any] = {"kernel_init": uniform, "bias_init": uniform} if self.torchvision_init else {}
+        head = nn.Dense(self.num_classes, use_bias=family.head_has_bias, name="head", **start)
         return head(features.astype(jnp.float32))
+
+
+def _uniform(bound: float) -> Callable[..., jax.Array]:
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)
 
 
 def create(
@@ -46,8 +113,9 @@ def create(
     small_stem: bool = False,
     resize: int | None = None,
     dtype: Any = jnp.float32,
+    torchvision_init: bool = False,
 ) -> nn.Module:
-    """A Linen module, `model.apply(variables, images, train=False) -> logits`, for images in [0, 1].
+    """Build an image classifier by name.
 
     The module normalises its input itself, and takes grey or RGB. Its parameters are under "backbone"
     and "head".
@@ -58,6 +126,12 @@ def create(
         small_stem: for a ResNet on 32 px images, a 3x3 first convolution without stride or pooling.
         resize: scale images to this side first, so that small ones suit a pretrained network.
         dtype: the backbone's arithmetic, such as `jnp.bfloat16`. Parameters and logits stay float32.
+        torchvision_init: start a ResNet as torchvision does, with He's variance by fan-out, every BatchNorm scale at
+            1, and a uniform head. By default the variance is by fan-in, and each block starts as the identity.
+
+    Returns:
+        A Linen module, for which `model.apply(variables, images, train=False)` takes images [B, H, W, channels] in
+        [0, 1] and gives logits [B, num_classes].
 
     Examples:
         >>> model = cj.models.create("small_cnn", 10)
@@ -67,6 +141,8 @@ def create(
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}.")
     check_count("num_classes", num_classes, least=2)
-    if small_stem and not FAMILY_OF[name].has_small_stem:
+    if small_stem and not FAMILY_OF[name].is_resnet:
         raise ValueError(f"small_stem is for ResNets only, got {name!r}. Use resize instead.")
-    return Classifier(name, num_classes, small_stem, resize, jnp.dtype(dtype))
+    if torchvision_init and not FAMILY_OF[name].is_resnet:
+        raise ValueError(f"torchvision_init is for ResNets only, got {name!r}.")
+    return Classifier(name, num_classes, small_stem, resize, jnp.dtype(dtype), torchvision_init)

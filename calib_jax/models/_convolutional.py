@@ -4,6 +4,9 @@ Those are VGG (Simonyan and Zisserman, 2015), ResNet (He et al., 2016) with the 
 DenseNet (Huang et al., 2017).
 """
 
+import functools
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -70,10 +73,16 @@ def _stretch_to_seven(x: jax.Array, axis: int) -> jax.Array:
     return jnp.stack([span.mean(axis) for span in spans], axis)
 
 
+def _resnet_conv(torchvision_init: bool) -> Callable[..., Conv]:
+    fan_out = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+    return functools.partial(Conv, kernel_init=fan_out) if torchvision_init else Conv
+
+
 class _Block(nn.Module):
     width: int
     stride: int
     bottleneck: bool
+    torchvision_init: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
@@ -81,15 +90,17 @@ class _Block(nn.Module):
             layers = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
         else:
             layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
-        y = x
+        y, conv = x, _resnet_conv(self.torchvision_init)
+        # A last scale of 0 makes a new block the identity.
+        last_scale = nn.initializers.ones if self.torchvision_init else nn.initializers.zeros
         for index, (features, size, stride) in enumerate(layers, 1):
-            y = Conv(features, size, stride, name=f"conv{index}")(y)
+            y = conv(features, size, stride, name=f"conv{index}")(y)
             if index < len(layers):
                 y = nn.relu(batch_norm(y, train, f"bn{index}"))
-            else:  # a new block starts as the identity
-                y = batch_norm(y, train, f"bn{index}", scale_init=nn.initializers.zeros)
+            else:
+                y = batch_norm(y, train, f"bn{index}", scale_init=last_scale)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = batch_norm(Conv(y.shape[-1], 1, self.stride, name="downsample.0")(x), train, "downsample.1")
+            x = batch_norm(conv(y.shape[-1], 1, self.stride, name="downsample.0")(x), train, "downsample.1")
         return nn.relu(x + y)
 
 
@@ -97,17 +108,19 @@ class ResNet(nn.Module):
     depths: tuple[int, ...]
     bottleneck: bool = False
     small_stem: bool = False
+    torchvision_init: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         size, stride = (3, 1) if self.small_stem else (7, 2)
-        x = nn.relu(batch_norm(Conv(64, size, stride, name="conv1")(x), train, "bn1"))
+        x = nn.relu(batch_norm(_resnet_conv(self.torchvision_init)(64, size, stride, name="conv1")(x), train, "bn1"))
         if not self.small_stem:
             x = max_pool(x, 3, padding=1)
         for stage, depth in enumerate(self.depths):
             for index in range(depth):
                 stride = 2 if stage > 0 and index == 0 else 1
-                x = _Block(64 * 2**stage, stride, self.bottleneck, name=f"layer{stage + 1}.{index}")(x, train)
+                name = f"layer{stage + 1}.{index}"
+                x = _Block(64 * 2**stage, stride, self.bottleneck, self.torchvision_init, name=name)(x, train)
         return x.mean(axis=(1, 2))
 
 

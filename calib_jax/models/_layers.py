@@ -1,6 +1,7 @@
 """Layers with PyTorch's padding conventions, written the way each backend runs them fastest."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -52,11 +53,12 @@ class Conv(nn.Module):
     stride: int = 1
     padded: bool = True
     use_bias: bool = False
+    kernel_init: Callable = nn.initializers.he_normal()
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape, jnp.float32).astype(x.dtype)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32).astype(x.dtype)
         padding = self.size // 2 if self.padded else 0
         x = _convolve(x, kernel, self.stride, padding)
         if self.use_bias:

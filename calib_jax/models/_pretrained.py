@@ -10,8 +10,7 @@ import numpy as np
 from flax import traverse_util
 
 from calib_jax._core.atomic import PathLike
-from calib_jax.models._catalogue import Classifier
-from calib_jax.models._families import FAMILY_OF
+from calib_jax.models._catalogue import FAMILY_OF, Classifier
 
 _STORED_NAMES = {
     "kernel": "weight",
@@ -29,6 +28,9 @@ def load_pretrained(model: nn.Module, source: PathLike | None = None, *, keep_he
         source: a local .safetensors file or a Hugging Face repository. The default is timm's ImageNet
             repository for the network, such as "timm/resnet18.a1_in1k", or "google/vit-base-patch16-224".
         keep_head: load the file's head as well. The model must have its number of classes.
+
+    Returns:
+        One network's variables, for `model.apply` or as the `initial` of `training.train_ensemble`.
 
     Raises:
         ValueError: naming the first tensor that is missing, left over or of another shape.

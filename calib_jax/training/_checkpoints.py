@@ -72,7 +72,7 @@ class Checkpoints:
     def _another(self, what: str) -> ValueError:
         return ValueError(
             f"{self.folder} holds a run with another {what}. "
-            "Choose another checkpoint_dir, or delete this one to start afresh."
+            "To resume it, state the setting that it had. Otherwise choose another checkpoint_dir, or delete this one."
         )
 
     def _folder_of(self, member: int) -> epath.Path:

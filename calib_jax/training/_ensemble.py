@@ -1,4 +1,4 @@
-"""Deep ensembles of classifiers, trained with mixup."""
+"""Deep ensembles of classifiers, on any rows and with hard or soft labels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +10,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from calib_jax._core.atomic import PathLike
-from calib_jax._core.checks import as_labels, check_count, raise_for_values
-from calib_jax._core.images import Images, check_images
+from calib_jax._core.calling import as_arrays, has_four_axes, logits_in
+from calib_jax._core.checks import as_labels, as_numbers, check_count, check_range, check_shape, raise_for_values
+from calib_jax._core.compiling import is_all_ours
+from calib_jax._core.images import check_images
 from calib_jax._core.mesh import Strategy
+from calib_jax._core.rows import count_rows, map_parts
 from calib_jax._core.types import ArrayLike
 from calib_jax.augment import mixup
-from calib_jax.training._loop import train
+from calib_jax.training._loop import OnEpoch, train
 from calib_jax.training._member import augment_batch
 from calib_jax.training._networks import as_network
 from calib_jax.training._recipe import Recipe, batch_loss
@@ -24,66 +27,84 @@ from calib_jax.training._recipe import Recipe, batch_loss
 def train_ensemble(
     key: jax.Array,
     model: nn.Module | Callable[..., Any],
-    images: Images,
+    images: Any,
     labels: ArrayLike,
     recipe: Recipe,
     *,
     num_members: int = 1,
     initial: Any = None,
     checkpoint_dir: PathLike | None = None,
+    checkpoint_seconds: float = 300.0,
+    on_epoch: OnEpoch | None = None,
     strategy: Strategy | None = None,
     members_at_once: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Any:
-    """Train independent members and return their variables, stacked for `parallel.ensemble_predictor`.
+    """Train independent members, for `parallel.ensemble_predictor`.
 
     Member k takes its first weights, data order and augmentations from `fold_in(key, k)`, so it does not
-    depend on the other members or the devices. At the end, BatchNorm's statistics are recomputed on up
-    to 2,000 unmixed, unaugmented training images.
+    depend on the other members or the devices. All of a network's state and random streams take part. At the end,
+    BatchNorm's statistics are recomputed on up to 2,000 unmixed, unaugmented training rows.
 
     Args:
         key: a JAX random key.
-        model: a Linen module called as `model(images, train=...)`, such as one from `models.create`. Or a
-            function from `nnx.Rngs` to an NNX module, or an NNX module whose weights every member starts from. The
-            result is then one NNX module in evaluation mode, with the members stacked in its arrays.
-        images: [N, H, W, channels], uint8 or floats in [0, 1], or a data set's streamed `images`.
-        labels: [N] class indices.
+        model: a Linen module, such as one from `models.create`. Or a function from `nnx.Rngs` to an NNX module, or an
+            NNX module whose weights every member starts from. It is told its mode by an argument such as `train`
+            or `deterministic`, if it has one, and returns logits [B, C].
+        images: the rows. Images are [N, H, W, channels], uint8 or floats in [0, 1], or a data set's streamed
+            `images`, and the network gets them as floats. With `Recipe(augment=None)`, or an augmentation of yours,
+            they may be any array or DataFrame, or a dict or tuple of those, which it gets as they are.
+        labels: [N] class indices, or [N, C] probabilities, such as a teacher's.
         recipe: the training settings.
         num_members: K.
         initial: one Linen network's variables for every member to start from, to fine-tune.
-        checkpoint_dir: saves up to ten times a run. The same call resumes there to the same result, and
+        checkpoint_dir: saves each member when it is done. The same call resumes there to the same result, and
             a larger `num_members` trains only the new members. Other settings are refused. It may be
             on Google Cloud Storage, as "gs://bucket/run".
+        checkpoint_seconds: unfinished members are also saved, at the end of an epoch, once this long has passed.
+        on_epoch: `on_epoch(member, epoch, variables)` is called after each epoch. Both count from 0, and `variables`
+            are that member's alone, or its NNX module. Until the last epoch, BatchNorm's statistics are the running
+            ones. If it raises, the work so far is saved, without a `checkpoint_dir` in a folder that the error
+            names. With several processes, the last checkpoint stands.
         strategy: "vmap" trains members together and "loop" in turn. The default is "loop" on CPU and
             "vmap" on accelerators.
         members_at_once: how many train together, when all would not fit in memory. Overrides `strategy`.
         mesh: spreads members and batches over devices; see `parallel.make_mesh`.
         progress: show a bar.
 
+    Returns:
+        Linen's variables, or one NNX module in evaluation mode, with the members on a leading axis of every array.
+        With the recipe's `snapshots` or `swag_draws`, each member gives that many in a row.
+
     Raises:
         FloatingPointError: when a loss turns NaN. Nothing after the last sound checkpoint is saved.
     """
-    check_images(images)
-    check_count("the number of images", images.shape[0], least=2)
+    rows = as_training_rows(images, recipe)
     check_count("num_members", num_members)
-    labels = np.asarray(as_labels(labels, images.shape[0]))
-    example = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
+    check_range("checkpoint_seconds", checkpoint_seconds, 0)
+    if on_epoch is not None and not callable(on_epoch):
+        raise TypeError(f"on_epoch must be a function of member, epoch and variables, got {on_epoch!r}.")
     network, initial = as_network(model, initial)
-    outputs = jax.eval_shape(
-        lambda v, x: network.predict(network.init(key, x) if v is None else v, x), initial, example
+    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape[1:]), jnp.result_type(x.dtype)), rows)
+    logits = jax.eval_shape(
+        lambda v, x: logits_in(network.predict(network.init(key, x) if v is None else v, x)), initial, example
     )
-    raise_for_values(np.zeros(outputs.shape), labels)
+    shape = getattr(logits, "shape", type(logits).__name__)
+    if shape != (2, shape[-1]) or shape[-1] < 2:
+        raise ValueError(f"model must return logits [B, C], for two classes or more, but for 2 rows it gave {shape}.")
     stacked = train(
         key,
         network,
-        images,
-        labels.astype(np.int32),
+        rows,
+        _as_targets(labels, count_rows(rows), shape[-1]),
         recipe,
         mixup_loss,
         num_members=num_members,
         initial=initial,
         checkpoint_dir=checkpoint_dir,
+        checkpoint_seconds=checkpoint_seconds,
+        on_epoch=on_epoch,
         strategy=strategy,
         members_at_once=members_at_once,
         mesh=mesh,
@@ -92,12 +113,38 @@ def train_ensemble(
     return network.result(stacked)
 
 
-def mixup_loss(key: jax.Array, recipe: Recipe, forward: Callable, images: jax.Array, labels: jax.Array) -> jax.Array:
+def as_training_rows(images: Any, recipe: Recipe) -> Any:
+    def as_numeric(name: str, part: Any) -> Any:
+        is_streamed = has_four_axes(part) and not isinstance(part, np.ndarray)
+        return part if is_streamed else as_numbers(f"images{name}", part)
+
+    rows = map_parts(as_numeric, as_arrays(images))
+    check_count("the number of rows", count_rows(rows), least=2)
+    if recipe.augment is not None and (has_four_axes(rows) or is_all_ours(recipe.augment)):
+        try:
+            check_images(rows)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{error} To train on rows as they are, use Recipe(augment=None).") from None
+    return rows
+
+
+def _as_targets(labels: ArrayLike, count: int, classes: int) -> np.ndarray:
+    labels = np.asarray(as_numbers("labels", labels))
+    if is_soft := labels.ndim == 2:
+        check_shape("labels", labels, (count, classes), f"[{count}], or [{count}, {classes}] for the model's classes")
+        if (labels <= 0).all() and (labels < 0).any():
+            raise ValueError("Soft labels must be probabilities. For log-probabilities, pass np.exp(labels).")
+    labels = labels.astype(np.float32) if is_soft else as_labels(labels, count)
+    raise_for_values(np.zeros((1, classes)), labels)
+    return labels / labels.sum(axis=1, keepdims=True) if is_soft else labels.astype(np.int32)
+
+
+def mixup_loss(key: jax.Array, recipe: Recipe, forward: Callable, rows: Any, labels: jax.Array) -> jax.Array:
     augment_key, mixup_key = jax.random.split(key)
-    # Mixing an identity matrix records each blend's ingredients before the class count is known.
-    images, shares = mixup(
-        mixup_key, augment_batch(augment_key, recipe, images), jnp.eye(len(labels)), alpha=recipe.mixup
-    )
-    logits = forward(images)
-    targets = jnp.matmul(shares, jax.nn.one_hot(labels, logits.shape[-1]), precision="highest")
-    return batch_loss(recipe, logits, targets)
+    rows = augment_batch(augment_key, recipe, rows)
+    if recipe.mixup:
+        # Mixing an identity matrix records each blend's ingredients before the class count is known.
+        rows, shares = mixup(mixup_key, rows, jnp.eye(len(labels)), alpha=recipe.mixup)
+    logits = forward(rows)
+    targets = labels if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
+    return batch_loss(recipe, logits, jnp.matmul(shares, targets, precision="highest") if recipe.mixup else targets)

@@ -2,29 +2,32 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from calib_jax._core.atomic import PathLike
 from calib_jax._core.backend import keeps_on_device, on_accelerator, runs_on_cpu
 from calib_jax._core.batches import one_behind, read_ahead
 from calib_jax._core.identity import digest, hidden_digest
-from calib_jax._core.images import Images
 from calib_jax._core.mesh import MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up, to_host
 from calib_jax._core.progress import progress_bar
+from calib_jax._core.rows import take
 from calib_jax._core.sharding import is_on_one_device
 from calib_jax.training._checkpoints import Checkpoints
 from calib_jax.training._member import Data, Group, Loss, Member, State, stack
 from calib_jax.training._networks import Network, fields
 from calib_jax.training._recipe import Recipe
 
-_CHECKPOINTS_A_RUN = 10
-_IMAGES_FOR_STATISTICS = 2000
+OnEpoch = Callable[[int, int, Any], object]
+_ROWS_FOR_STATISTICS = 2000
 _STEPS_A_DISPATCH = 100  # on an accelerator, rounded up to whole epochs
 # This runs once a member, and optimising the random initialisers takes ten times as long as the rest.
 _start = jax.jit(Member.start, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
@@ -33,7 +36,7 @@ _start = jax.jit(Member.start, static_argnums=0, compiler_options={"xla_backend_
 def train(
     key: jax.Array,
     network: Network,
-    images: Images,
+    rows: Any,
     labels: np.ndarray,
     recipe: Recipe,
     loss: Loss,
@@ -41,14 +44,16 @@ def train(
     num_members: int = 1,
     initial: Any = None,
     checkpoint_dir: PathLike | None = None,
+    checkpoint_seconds: float = 300.0,
+    on_epoch: OnEpoch | None = None,
     strategy: Strategy | None = None,
     members_at_once: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Any:
-    """The stacked variables of members trained to minimise `loss`."""
+    """The stacked variables of members trained to minimise `loss`, or of their snapshots or draws."""
     mesh = resolve_mesh(mesh)
-    images, on_device = _placed(images, labels, mesh)
+    rows, on_device = _placed(rows, labels, mesh)
     recipe = dataclasses.replace(recipe, batch_size=min(recipe.batch_size, len(labels)))
     full_batches, left_over = divmod(len(labels), recipe.batch_size)
     steps_an_epoch = full_batches + (recipe.keep_last_batch and left_over > 1)
@@ -57,48 +62,59 @@ def train(
     lanes = 1 if mesh is None else mesh.shape[MEMBERS]
     at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=runs_on_cpu(mesh))
     group = Group(member, round_up(min(at_once, num_members), lanes), mesh)
-    checkpoints = None
-    if checkpoint_dir is not None:
-        checkpoints = Checkpoints(checkpoint_dir, *_settings(key, member, images, labels, initial))
+
+    def checkpoints_in(folder: PathLike) -> Checkpoints:
+        return Checkpoints(folder, *_settings(key, member, rows, labels, initial))
+
+    checkpoints = None if checkpoint_dir is None else checkpoints_in(checkpoint_dir)
     epochs_done = [checkpoints.epochs_done(i) if checkpoints else 0 for i in range(num_members)]
     if checkpoints and min(epochs_done) < recipe.epochs:
         checkpoints.check_writable()
-    example = images[np.arange(1)]
+    example = take(rows, np.arange(1))
 
     def load(index: int) -> State:
         arguments = (member, jax.random.fold_in(key, index), example, initial)
-        if checkpoints and epochs_done[index]:
-            return checkpoints.restore(index, _start.eval_shape(*arguments))
-        return to_host(_start(*arguments))
+        if not (checkpoints and epochs_done[index]):
+            return to_host(_start(*arguments))
+        shapes, count = _start.eval_shape(*arguments), _num_samples(recipe, epochs_done[index])
+        return checkpoints.restore(index, shapes | ({"samples": [shapes["variables"]] * count} if count else {}))
 
-    trained: dict[int, Any] = {}
+    trained: dict[int, list[Any]] = {}
+    keeper = _Keeper(checkpoints, checkpoints_in, checkpoint_seconds, on_epoch, network)
     remaining = sum(recipe.epochs - done for done in epochs_done) * steps_an_epoch
     with progress_bar("Training", remaining, progress) as bar:
         for indices in _equally_advanced(epochs_done, group.size):
             states = [load(index) for index in indices]
             if epochs_done[indices[0]] < recipe.epochs:
-                run = _Run(group, indices, images, labels, on_device, checkpoints, bar)
-                states = run(states, epochs_done[indices[0]])
-            trained |= {index: state["variables"] for index, state in zip(indices, states, strict=True)}
-    return jax.device_put(stack([trained[index] for index in range(num_members)]))
+                states = _Run(group, indices, (rows, labels), on_device, keeper, bar)(states, epochs_done[indices[0]])
+            trained |= {i: x.get("samples", [x["variables"]]) for i, x in zip(indices, states, strict=True)}
+    return jax.device_put(stack([variables for index in range(num_members) for variables in trained[index]]))
 
 
-def _placed(images: Images, labels: np.ndarray, mesh: Mesh | None) -> tuple[Images, Data | None]:
-    """Images that can be indexed, and all data on each device if they are to stay there. A stream stays a stream."""
-    if mesh is None and isinstance(images, jax.Array) and on_accelerator(images) and is_on_one_device(images):
-        return images, (images, jax.device_put(labels))
-    images = np.asarray(images) if isinstance(images, jax.Array) else images
-    stays = isinstance(images, np.ndarray) and keeps_on_device(images.nbytes, mesh)
-    return images, place((images, labels), mesh) if stays else None
+def _num_samples(recipe: Recipe, epochs_done: int) -> int:
+    """How many snapshots or draws a member has given by then. Its state holds them as "samples"."""
+    if recipe.snapshots > 1:
+        return epochs_done * recipe.snapshots // recipe.epochs
+    return recipe.swag_draws if epochs_done == recipe.epochs else 0
+
+
+def _placed(rows: Any, labels: np.ndarray, mesh: Mesh | None) -> tuple[Any, Data | None]:
+    """Rows that can be indexed, and all data on each device if they are to stay there. A stream stays a stream."""
+    if mesh is None and all(on_accelerator(x) and is_on_one_device(x) for x in jax.tree.leaves(rows)):
+        return rows, (rows, jax.device_put(labels))
+    rows = jax.tree.map(lambda x: to_host(x) if isinstance(x, jax.Array) else x, rows)
+    parts = jax.tree.leaves(rows)
+    stays = all(isinstance(x, np.ndarray) for x in parts) and keeps_on_device(sum(x.nbytes for x in parts), mesh)
+    return rows, place((rows, labels), mesh) if stays else None
 
 
 def _settings(
-    key: jax.Array, member: Member, images: Images, labels: np.ndarray, initial: Any
+    key: jax.Array, member: Member, rows: Any, labels: np.ndarray, initial: Any
 ) -> tuple[dict[str, Any], set[str]]:
     """What the result depends on, and which of that is at its default."""
     (model, model_defaults), (recipe, recipe_defaults) = member.network.settings(), fields("recipe", member.recipe)
     settings = {"key": digest(jax.random.key_data(key))} | model | recipe
-    sample = images[np.linspace(0, len(labels) - 1, 64).astype(int)]
+    sample = take(rows, np.linspace(0, len(labels) - 1, 64).astype(int))
     settings |= {"data set": digest((sample, labels)), "set of initial weights": digest(initial)}
     return settings, model_defaults | recipe_defaults
 
@@ -111,108 +127,177 @@ def _equally_advanced(epochs_done: list[int], size: int) -> Iterator[list[int]]:
 
 
 @dataclasses.dataclass
+class _Keeper:
+    """Saves the members when it is time, and shows them to `on_epoch`."""
+
+    checkpoints: Checkpoints | None
+    checkpoints_in: Callable[[PathLike], Checkpoints]
+    seconds: float
+    on_epoch: OnEpoch | None
+    network: Network
+    saved_at: float = dataclasses.field(default_factory=time.monotonic)
+    unsaved: dict[int, tuple[int, State]] = dataclasses.field(default_factory=dict)  # with the epochs done
+
+    def is_due(self) -> bool:
+        if self.checkpoints is None:
+            return False
+        is_due = time.monotonic() - self.saved_at >= self.seconds
+        # Processes save together, so one clock decides.
+        return bool(multihost_utils.broadcast_one_to_all(is_due)) if jax.process_count() > 1 else is_due
+
+    def keep(self, states: dict[int, State], epochs_done: int, is_last: bool) -> None:
+        if self.checkpoints or self.on_epoch:
+            self.unsaved |= {index: (epochs_done, state) for index, state in states.items()}
+        if self.checkpoints and (is_last or self.is_due()):
+            self._save(self.checkpoints)
+        if self.on_epoch is None:
+            return
+        try:
+            for index, state in states.items():
+                self.on_epoch(index, epochs_done - 1, self.network.result(jax.device_put(state["variables"])))
+        except BaseException as error:
+            if jax.process_count() == 1:  # otherwise the others would never join in
+                checkpoints = self.checkpoints or self.checkpoints_in(tempfile.mkdtemp(prefix="calib_jax-"))
+                self._save(checkpoints)
+                error.add_note(f"The work so far is saved. To go on, pass checkpoint_dir={str(checkpoints.folder)!r}.")
+            raise
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        for index, (epochs_done, state) in self.unsaved.items():
+            checkpoints.save(index, epochs_done, state)
+        self.unsaved, self.saved_at = {}, time.monotonic()
+
+
+@dataclasses.dataclass
 class _Run:
     """One group's way from some epoch to the end."""
 
     group: Group
     indices: list[int]
-    images: Images
-    labels: np.ndarray
+    data: Data
     on_device: Data | None
-    checkpoints: Checkpoints | None
+    keeper: _Keeper
     bar: Any
+    seeds: list[list[int]] = dataclasses.field(init=False)  # of each member's order of the rows
 
-    def __call__(self, states: list[State], first_epoch: int) -> list[State]:
-        epochs = self.group.member.recipe.epochs
+    def __call__(self, states: list[State], done: int) -> list[State]:
+        member, recipe = self.group.member, self.group.member.recipe
         states = states + states[-1:] * (self.group.size - len(states))  # spare places repeat a member
-        seeds = [state["key"].tolist() for state in states]
-        state = self.group.join(states)
+        self.seeds, samples = [state["key"].tolist() for state in states], [x.get("samples", []) for x in states]
+        state = self.group.join([{name: x for name, x in state.items() if name != "samples"} for state in states])
         advance = self._step_by_step if self.on_device is None else self._many_steps_at_once
-        between_checkpoints = -(-epochs // _CHECKPOINTS_A_RUN) if self.checkpoints else epochs
-        stops = [stop for stop in range(0, epochs, between_checkpoints) if stop > first_epoch]
-        for start, stop in itertools.pairwise([first_epoch, *stops, epochs]):
-            state = advance(state, seeds, range(start, stop))
-            if stop < epochs:
-                self._keep(self.group.split(state), stop)
-        return self._keep(self._with_clean_statistics(state, seeds), epochs)
+        cycle = recipe.epochs // recipe.snapshots
+        while done < recipe.epochs:
+            state, done = advance(state, range(done, done + 1 if self.keeper.on_epoch else round_up(done + 1, cycle)))
+            states = self.group.split(state)
+            self._check([_largest(x["variables"]) for x in states], done - 1)
+            if done % cycle == 0:
+                clean = self._with_clean_statistics(states, [x["variables"] for x in states])
+                if done == recipe.epochs:
+                    states = [x | {"variables": variables} for x, variables in zip(states, clean, strict=True)]
+                new = [clean] if recipe.snapshots > 1 else []
+                if recipe.swag_draws:
+                    draws = zip(*map(member.swag_draws, states), strict=True)
+                    new = [self._with_clean_statistics(states, list(draw)) for draw in draws]
+                samples = [[*old, *(sample[lane] for sample in new)] for lane, old in enumerate(samples)]
+            states = [x | {"samples": own} if own else x for x, own in zip(states, samples, strict=True)]
+            self.keeper.keep(dict(zip(self.indices, states, strict=False)), done, done == recipe.epochs)
+        return states[: len(self.indices)]
 
     @property
     def _steps_an_epoch(self) -> int:
         return self.group.member.steps // self.group.member.recipe.epochs
 
     def _order(self, seed: list[int], epoch: int) -> np.ndarray:
-        return np.random.default_rng([*seed, epoch]).permutation(len(self.labels))
+        return np.random.default_rng([*seed, epoch]).permutation(len(self.data[1]))
 
-    def _batches(self, seeds: list[list[int]], epoch: int, steps: int) -> Iterator[tuple[Any, Any]]:
-        size, orders = self.group.member.recipe.batch_size, [self._order(seed, epoch) for seed in seeds]
+    def _batches(self, epoch: int, steps: int) -> Iterator[Data]:
+        size, orders = self.group.member.recipe.batch_size, [self._order(seed, epoch) for seed in self.seeds]
         batches = ([order[start : start + size] for order in orders] for start in range(0, steps * size, size))
         if self.on_device is not None:
             return (self.group.take(self.on_device, self.group.join(rows)) for rows in batches)
-        return read_ahead(lambda rows: self.group.join([(self.images[r], self.labels[r]) for r in rows]), batches)
+        return read_ahead(lambda rows: self.group.join([take(self.data, own) for own in rows]), batches)
 
-    def _step_by_step(self, state: State, seeds: list[list[int]], epochs: range) -> State:
+    def _step_by_step(self, state: State, epochs: range) -> tuple[State, int]:
+        """Through `epochs`, or until a checkpoint is due. Gives the state, and the number of epochs done."""
+
         def dispatched(steps: int) -> Iterator[tuple[jax.Array, int]]:
             nonlocal state
             for epoch in epochs:
-                for number, batch in enumerate(self._batches(seeds, epoch, steps), epoch * steps):
+                for number, batch in enumerate(self._batches(epoch, steps), epoch * steps):
                     state, loss = self.group.step(state, *batch, number)
                     yield loss, epoch
+                if self.keeper.is_due():
+                    return
 
         for loss, epoch in one_behind(dispatched(self._steps_an_epoch)):
             self._check(loss, epoch)
             self.bar.update(len(self.indices))
-        return state
+        return state, epoch + 1
 
-    def _many_steps_at_once(self, state: State, seeds: list[list[int]], epochs: range) -> State:
+    def _many_steps_at_once(self, state: State, epochs: range) -> tuple[State, int]:
         def dispatched(room: int) -> Iterator[tuple[jax.Array, range]]:
             nonlocal state
             for first in epochs[::room]:
                 part = range(first, min(first + room, epochs.stop))
-                orders = np.zeros((len(seeds), room, len(self.labels)), np.int32)
-                orders[:, : len(part)] = [[self._order(seed, epoch) for epoch in part] for seed in seeds]
+                orders = np.zeros((len(self.seeds), room, len(self.data[1])), np.int32)
+                orders[:, : len(part)] = [[self._order(seed, epoch) for epoch in part] for seed in self.seeds]
                 state, losses = self.group.epochs(state, self.on_device, self.group.join([*orders]), first, len(part))
                 yield losses, part
+                if self.keeper.is_due():
+                    return
 
         for losses, part in one_behind(dispatched(-(-_STEPS_A_DISPATCH // self._steps_an_epoch))):
             for epoch, loss in zip(part, np.asarray(losses), strict=False):
                 self._check(loss, epoch)
             self.bar.update(len(self.indices) * len(part) * self._steps_an_epoch)
-        return state
+        return state, part.stop
 
     def _check(self, loss: Any, epoch: int) -> None:
         finite = np.isfinite(np.atleast_1d(loss))
         if not finite.all():
             raise FloatingPointError(
                 f"Member {self.indices[finite.argmin()]} diverged in epoch {epoch + 1}: its loss or weights turned "
-                "NaN or infinite. Lower the learning rate, and check what the augmentation and the loss return."
+                "NaN or infinite. Lower the learning rate, check that the rows hold no NaN and no id beyond an "
+                "embedding, and check what the augmentation and the loss return."
             )
 
-    def _keep(self, states: list[State], epochs_done: int) -> list[State]:
-        states = states[: len(self.indices)]
-        self._check([sum(np.abs(x).max() for x in jax.tree.leaves(s["variables"])) for s in states], epochs_done - 1)
-        if self.checkpoints:
-            for index, state in zip(self.indices, states, strict=True):
-                self.checkpoints.save(index, epochs_done, state)
-        return states
+    def _with_clean_statistics(self, states: list[State], variables: list[Any]) -> list[Any]:
+        """Replace BatchNorm's running averages, gathered on mixed rows and earlier weights, by means over plain rows.
 
-    def _with_clean_statistics(self, state: State, seeds: list[list[int]]) -> list[State]:
-        """Replace BatchNorm's running averages, gathered on mixed images, by means over plain ones."""
-        if "batch_stats" not in state["variables"]:
-            return self.group.split(state)
-        member = self.group.member
-        size = member.recipe.batch_size
-        steps = min(-(-_IMAGES_FOR_STATISTICS // size), len(self.labels) // size)
-        from_zero = []
-        for images, _ in self._batches(seeds, member.recipe.epochs, steps):
-            from_zero.append(self.group.statistics_from(state, images, 0.0))
-        from_one = self.group.split(self.group.statistics_from(state, images, 1.0))
-        from_zero, states = list(map(self.group.split, from_zero)), self.group.split(state)
-        for lane, result in enumerate(states):
-            old = flatten_dict(result["variables"]["batch_stats"], sep="/")
-            zero = flatten_dict(stack([batch[lane] for batch in from_zero]), sep="/")
-            for path, one in flatten_dict(from_one[lane], sep="/").items():
-                if not member.is_frozen(path):
-                    momentum = np.median(one - zero[path][-1])
-                    old[path] = zero[path].mean(axis=0) / (1 - momentum)
-            result["variables"]["batch_stats"] = unflatten_dict(old, sep="/")
-        return states
+        A layer's new value is m * old + (1 - m) * batch, so passes from 0 and from 1 reveal its momentum m.
+        """
+        old = [flatten_dict(x.get("batch_stats", {})) for x in variables]
+        paths = [path for path in old[0] if path[-1] in ("mean", "var")]
+        if not paths:
+            return variables
+        recipe = self.group.member.recipe
+        steps = min(-(-_ROWS_FOR_STATISTICS // recipe.batch_size), len(self.data[1]) // recipe.batch_size)
+
+        def replaced(lane: int, statistics: dict) -> Any:
+            return variables[lane] | {"batch_stats": unflatten_dict(old[lane] | statistics)}
+
+        def passes(reset: dict, count: int) -> list[dict]:
+            """For each member, its statistics after each of `count` batches, stacked."""
+            state = self.group.join([{"key": x["key"], "variables": replaced(i, reset)} for i, x in enumerate(states)])
+            after = [self.group.statistics_after(state, rows) for rows, _ in self._batches(recipe.epochs, count)]
+            return [flatten_dict(stack(list(own))) for own in zip(*map(self.group.split, after), strict=True)]
+
+        # Those of a frozen layer stay, and so do constants. A nudge also moves those that have settled.
+        nudged = {path: old[0][path] + 1 for path in paths}
+        moved = passes(nudged, 1)[0]
+        paths = [path for path in paths if (moved[path][0] != nudged[path]).any()]
+        from_zero = passes({path: np.zeros_like(old[0][path]) for path in paths}, steps)
+        from_one = passes({path: np.ones_like(old[0][path]) for path in paths}, 1)
+        clean = [
+            replaced(lane, {p: zero[p].mean(axis=0) / (1 - np.median(one[p][0] - zero[p][0])) for p in paths})
+            for lane, (zero, one) in enumerate(zip(from_zero, from_one, strict=True))
+        ]
+        self._check(list(map(_largest, clean)), recipe.epochs - 1)
+        return clean
+
+
+def _largest(variables: Any) -> float:
+    """Not finite if a weight or a statistic is not. Other state may hold anything."""
+    arrays = jax.tree.leaves([variables["params"], variables.get("batch_stats")])
+    return sum(float(np.abs(x).max(initial=0)) for x in arrays)

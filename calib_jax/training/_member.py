@@ -12,8 +12,11 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from calib_jax import posterior
+from calib_jax._core.calling import has_four_axes, logits_in, scaled
 from calib_jax._core.images import as_float_images
 from calib_jax._core.mesh import BATCH, MEMBERS, is_key, place, to_host
+from calib_jax._core.rows import count_rows
 from calib_jax.augment import HeklerPolicy
 from calib_jax.models._catalogue import Classifier
 from calib_jax.training._networks import Linen, Network
@@ -21,12 +24,15 @@ from calib_jax.training._recipe import Recipe, make_optimizer
 
 # {"variables": the network's, "optimizer": optax's state, "key": raw key data}
 State = dict[str, Any]
-# loss(key, recipe, forward, images, labels), where forward(images) gives the network's outputs
-Loss = Callable[[jax.Array, Recipe, Callable[[jax.Array], jax.Array], jax.Array, jax.Array], jax.Array]
+# loss(key, recipe, forward, rows, labels), where forward(rows) gives the network's outputs
+Loss = Callable[[jax.Array, Recipe, Callable[[Any], jax.Array], Any, jax.Array], jax.Array]
 
 
-def augment_batch(key: jax.Array, recipe: Recipe, images: jax.Array) -> jax.Array:
-    return jax.vmap(recipe.augment)(jax.random.split(key, len(images)), as_float_images(images))
+def augment_batch(key: jax.Array, recipe: Recipe, rows: Any) -> Any:
+    if recipe.augment is None:
+        return scaled(rows)
+    rows = as_float_images(rows) if has_four_axes(rows) else rows
+    return jax.vmap(recipe.augment)(jax.random.split(key, count_rows(rows)), rows)
 
 
 def _covers(prefix: str, path: str) -> bool:
@@ -50,14 +56,14 @@ class Member:
     steps: int
     closures: str | None = None  # a hash of what its functions read, so that a change is traced anew
 
-    def start(self, key: jax.Array, example: jax.Array, initial: Any) -> State:
+    def start(self, key: jax.Array, example: Any, initial: Any) -> State:
         init_key, key = jax.random.split(key)
         variables = initial
         if initial is None:
-            variables = self.network.init(init_key, as_float_images(example))
+            variables = self.network.init(init_key, example)
             if self.recipe.init_scale != 1:
-                scaled = jax.tree.map(lambda x: x * self.recipe.init_scale if x.ndim == 4 else x, variables["params"])
-                variables = {**variables, "params": scaled}
+                params = jax.tree.map(lambda x: x * self.recipe.init_scale if x.ndim == 4 else x, variables["params"])
+                variables = {**variables, "params": params}
         paths = flatten_dict(variables["params"], sep="/")
         for prefix in self.recipe.frozen:
             if not any(_covers(prefix, path) for path in paths):
@@ -66,19 +72,19 @@ class Member:
         optimizer = make_optimizer(self.recipe, self.steps).init(self._trainable(variables))
         return {"variables": variables, "optimizer": _with_raw_keys(optimizer), "key": jax.random.key_data(key)}
 
-    def step(self, state: State, images: jax.Array, labels: jax.Array, number: jax.Array) -> tuple[State, jax.Array]:
+    def step(self, state: State, rows: Any, labels: jax.Array, number: jax.Array) -> tuple[State, jax.Array]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state["key"]), number)
         loss_key, dropout_key = jax.random.split(key)
 
         def objective(trainable: dict) -> tuple[jax.Array, dict]:
             variables, statistics = self._with(state["variables"], trainable), {}
 
-            def forward(x: jax.Array) -> jax.Array:
+            def forward(x: Any) -> jax.Array:
                 outputs, changed = self.network.train(variables, x, dropout_key, self.is_frozen)
                 statistics.update(changed)
-                return outputs
+                return logits_in(outputs)
 
-            return self.loss(loss_key, self._resizing_first(), forward, images, labels), statistics
+            return self.loss(loss_key, self._resizing_first(), forward, rows, labels), statistics
 
         trainable = self._trainable(state["variables"])
         (loss, statistics), gradient = jax.value_and_grad(objective, has_aux=True)(trainable)
@@ -88,16 +94,15 @@ class Member:
         variables = self._with({**state["variables"], **statistics}, optax.apply_updates(trainable, updates))
         return {**state, "variables": variables, "optimizer": _with_raw_keys(after)}, loss
 
-    def statistics_from(self, state: State, images: jax.Array, old_value: jax.Array) -> Any:
-        """The running statistics after one batch, had they all been `old_value` before it.
-
-        A layer returns m * old_value + (1 - m) * batch, so calls with 0 and 1 reveal its momentum m.
-        """
-        statistics = flatten_dict(state["variables"]["batch_stats"], sep="/")
-        reset = {path: x if self.is_frozen(path) else jnp.full_like(x, old_value) for path, x in statistics.items()}
-        variables = {**state["variables"], "batch_stats": unflatten_dict(reset, sep="/")}
+    def statistics_after(self, state: State, rows: Any) -> Any:
         key = jax.random.wrap_key_data(state["key"])
-        return self.network.train(variables, as_float_images(images), key, self.is_frozen)[1]["batch_stats"]
+        return self.network.train(state["variables"], rows, key, self.is_frozen)[1]["batch_stats"]
+
+    def swag_draws(self, state: State) -> list[Any]:
+        """The variables of each, with the last statistics."""
+        key = jax.random.fold_in(jax.random.wrap_key_data(state["key"]), self.steps)
+        draws = to_host(posterior.sample_swag(key, state["optimizer"][-1], self.recipe.swag_draws))
+        return [self._with(state["variables"], draw) for draw in unstack(draws, self.recipe.swag_draws)]
 
     def _resizing_first(self) -> Recipe:
         """The recipe, warping at the size to which the network would enlarge its images anyway."""
@@ -114,15 +119,20 @@ class Member:
         return {path: x for path, x in flatten_dict(variables["params"], sep="/").items() if not self.is_frozen(path)}
 
     def _with(self, variables: Any, trainable: Any) -> dict[str, Any]:
-        params = flatten_dict(variables["params"], sep="/") | trainable
-        return {**variables, "params": unflatten_dict(params, sep="/")}
+        # A name may itself hold a slash, as WeightNorm's do.
+        params = {path: trainable.get("/".join(path), x) for path, x in flatten_dict(variables["params"]).items()}
+        return {**variables, "params": unflatten_dict(params)}
 
 
-Data = tuple[jax.Array, jax.Array]  # images and labels
+Data = tuple[Any, Any]  # rows and labels
 
 
 def stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def unstack(tree: Any, count: int) -> list[Any]:
+    return [jax.tree.map(lambda x, i=i: x[i], tree) for i in range(count)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +154,7 @@ class Group:
     def split(self, tree: Any) -> list[Any]:
         # Copies, because the next step reuses the device's memory.
         tree = jax.tree.map(np.array, to_host(tree))
-        return [tree] if self.lone else [jax.tree.map(lambda x, i=i: x[i], tree) for i in range(self.size)]
+        return [tree] if self.lone else unstack(tree, self.size)
 
     def _mapped(self, function: Callable, in_axes: tuple) -> Callable:
         return function if self.lone else jax.vmap(function, in_axes)
@@ -156,9 +166,9 @@ class Group:
 
     # A CPU calls each step from Python, because its convolution gradients are ten times slower inside `scan`.
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def step(self, state: State, images: jax.Array, labels: jax.Array, number: int) -> tuple[State, jax.Array]:
-        images = self._shard(images, MEMBERS, BATCH)
-        state, loss = self._mapped(self.member.step, (0, 0, 0, None))(state, images, labels, number)
+    def step(self, state: State, rows: Any, labels: jax.Array, number: int) -> tuple[State, jax.Array]:
+        rows = self._shard(rows, MEMBERS, BATCH)
+        state, loss = self._mapped(self.member.step, (0, 0, 0, None))(state, rows, labels, number)
         return self._shard(state, MEMBERS), self._shard(loss)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -194,12 +204,11 @@ class Group:
 
     @functools.partial(jax.jit, static_argnums=0)
     def take(self, data: Data, rows: jax.Array) -> Data:
-        return data[0][rows], data[1][rows]
+        return jax.tree.map(lambda x: x[rows], data)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def statistics_from(self, state: State, images: jax.Array, old_value: float) -> Any:
-        images = self._shard(images, MEMBERS, BATCH)
-        return self._mapped(self.member.statistics_from, (0, 0, None))(state, images, old_value)
+    def statistics_after(self, state: State, rows: Any) -> Any:
+        return self._mapped(self.member.statistics_after, (0, 0))(state, self._shard(rows, MEMBERS, BATCH))
 
 
 def _with_settled_dtypes(step: Callable[[State], State], state: State) -> State:

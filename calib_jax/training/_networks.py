@@ -1,4 +1,4 @@
-"""Linen and NNX modules behind one interface. Their arrays are nested dicts, under "params" and "batch_stats"."""
+"""Linen and NNX modules behind one interface. Their arrays are nested dicts, by collection, such as "params"."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,19 +6,21 @@ from typing import Any, Protocol
 
 import flax.linen as nn
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
+from calib_jax._core.calling import apply_linen, linen_call
 from calib_jax._core.identity import is_at_default
 
 IsFrozen = Callable[[str], bool]
 
 
 class Network(Protocol):
-    def init(self, key: jax.Array, images: jax.Array) -> Any: ...
+    def init(self, key: jax.Array, rows: Any) -> Any: ...
 
-    def predict(self, variables: Any, images: jax.Array) -> Any: ...
+    def predict(self, variables: Any, rows: Any) -> Any: ...
 
-    def train(self, variables: Any, images: jax.Array, key: jax.Array, is_frozen: IsFrozen) -> Any:
-        """The outputs in training mode, and the collections that have changed."""
+    def train(self, variables: Any, rows: Any, key: jax.Array, is_frozen: IsFrozen) -> tuple[Any, Any]:
+        """The outputs in training mode, and the collections of state as they are afterwards."""
 
     def settings(self) -> tuple[dict[str, Any], set[str]]:
         """What a checkpoint depends on, and which of that is at its default."""
@@ -31,13 +33,17 @@ class Network(Protocol):
 class Linen:
     model: nn.Module
 
-    def init(self, key: jax.Array, images: jax.Array) -> Any:
-        return self.model.init(key, images, train=False)
+    def init(self, key: jax.Array, rows: Any) -> Any:
+        variables = {}
+        for training in (True, False):  # some parts may run in training only
+            model, arguments, keywords = linen_call(self.model, rows, training)
+            variables |= flatten_dict(model.init(key, *arguments, **keywords))
+        return unflatten_dict(variables)
 
-    def predict(self, variables: Any, images: jax.Array) -> Any:
-        return self.model.apply(variables, images, train=False)
+    def predict(self, variables: Any, rows: Any) -> Any:
+        return apply_linen(self.model, variables, rows)
 
-    def train(self, variables: Any, images: jax.Array, key: jax.Array, is_frozen: IsFrozen) -> Any:
+    def train(self, variables: Any, rows: Any, key: jax.Array, is_frozen: IsFrozen) -> tuple[Any, Any]:
         def keep_frozen_statistics(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
             normalises = isinstance(layer, nn.BatchNorm) and context.method_name == "__call__"
@@ -46,8 +52,11 @@ class Linen:
                 return call(args[0], use_running_average=True)
             return call(*args, **kwargs)
 
+        state = {name: collection for name, collection in variables.items() if name != "params"}
+        rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}  # Linen draws any other stream from "params"
         with nn.intercept_methods(keep_frozen_statistics):
-            return self.model.apply(variables, images, train=True, mutable=["batch_stats"], rngs={"dropout": key})
+            outputs, after = apply_linen(self.model, variables, rows, True, mutable=list(state), rngs=rngs)
+        return outputs, updated(state, after)
 
     def settings(self) -> tuple[dict[str, Any], set[str]]:
         values, at_default = fields("model", self.model)
@@ -55,6 +64,12 @@ class Linen:
 
     def result(self, variables: Any) -> Any:
         return variables
+
+
+def updated(state: Any, after: Any) -> Any:
+    """`state` with its values from `after`, less what was sown, which would grow with each step."""
+    old, new = flatten_dict(state), flatten_dict(after)
+    return unflatten_dict({path: x if isinstance(x, tuple) else new.get(path, x) for path, x in old.items()})
 
 
 def fields(prefix: str, owner: Any) -> tuple[dict[str, Any], set[str]]:

@@ -9,8 +9,10 @@ import jax
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from calib_jax._core.calling import call_nnx, needs_rngs, nnx_layers
 from calib_jax._core.identity import digest, hidden_digest
 from calib_jax.storage import identify
+from calib_jax.training._networks import IsFrozen, updated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +33,23 @@ class NNX:
         raw = {place: jax.random.key_data(x) if place.startswith("keys/") else x for place, x in flat.items()}
         return unflatten_dict(raw, sep="/")
 
-    def init(self, key: jax.Array, _: jax.Array) -> Any:
+    def init(self, key: jax.Array, _: Any) -> Any:
         assert self.build is not None  # a finished module is given as the initial variables
         return self.variables_of(self.build(nnx.Rngs(key)))
 
-    def predict(self, variables: Any, images: jax.Array) -> Any:
-        return _call(self.result(variables), images, train=False)
+    def predict(self, variables: Any, rows: Any) -> Any:
+        return call_nnx(self.result(variables), rows)
 
-    def train(self, variables: Any, images: jax.Array, key: jax.Array, is_frozen: Callable[[str], bool]) -> Any:
+    def train(self, variables: Any, rows: Any, key: jax.Array, is_frozen: IsFrozen) -> tuple[Any, Any]:
         module = self._module(variables, key)
         module.train()
-        for path, layer in nnx.iter_modules(module):
-            if isinstance(layer, nnx.BatchNorm) and is_frozen("/".join(map(str, path))):
+        for name, layer in nnx_layers(module).items():
+            if isinstance(layer, nnx.BatchNorm) and is_frozen(name):
                 layer.use_running_average = True
-        outputs = _call(module, images, train=True)
-        after = self.variables_of(module)
-        return outputs, {name: after[name] for name in ("batch_stats", "other") if name in after}
+        takes_rngs = "rngs" in inspect.signature(module.__call__).parameters and "keys" not in variables
+        outputs = call_nnx(module, rows, True, **{"rngs": nnx.Rngs(key)} if takes_rngs or needs_rngs(module) else {})
+        state = {name: variables[name] for name in ("batch_stats", "other") if name in variables}
+        return outputs, updated(state, self.variables_of(module))
 
     def settings(self) -> tuple[dict[str, Any], set[str]]:
         return {"model": f"NNX {digest(self.layers.encode())} {hidden_digest(self.build)}"}, set()
@@ -90,10 +93,6 @@ def _by_place(state: nnx.State) -> dict[str, jax.Array]:
             name = jax.tree_util.keystr(path, simple=True, separator="/") + f".{number}" * (len(leaves) > 1)
             places[f"{collection}/{name}"] = leaf
     return places
-
-
-def _call(module: Any, images: jax.Array, train: bool) -> Any:
-    return module(images, train=train) if "train" in inspect.signature(module).parameters else module(images)
 
 
 def from_nnx(model: Any) -> tuple[NNX, Any]:

@@ -9,11 +9,17 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from calib_jax import posterior
 from calib_jax._core.checks import check_count, check_range
 from calib_jax.augment import CropAndFlip
 from calib_jax.base import Augment
 
 OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+_SWAG_RANK = 20
+
+
+class _DefaultRate(float):
+    """It stays recognisable through `dataclasses.replace`, so it cannot reach an optimiser that it does not suit."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,19 +29,25 @@ class Recipe:
     Attributes:
         epochs: passes over the data.
         learning_rate: the peak of a one-cycle schedule, which rises linearly from 0 for the `warmup`
-            share of the steps and falls linearly to 0.
+            share of the steps and falls linearly to 0. The default suits "sgd".
         optimizer: "sgd" is Nesterov with momentum 0.9; "adamw" suits fine-tuning. Or any of optax's, with its own
-            weight decay: `optax.lion` is called with the schedule, and `optax.lion(1e-4)` is used as it is.
-        mixup: the alpha of mixup; 0 switches it off.
-        augment: `augment(key, image) -> image`, applied before mixup.
+            weight decay: `optax.lion` is called with the schedule, and needs a `learning_rate`, while
+            `optax.lion(1e-4)` is used as it is.
+        mixup: the alpha of mixup; 0 is none.
+        augment: `augment(key, row) -> row`, applied before mixup. The default is for images. With None, the network
+            trains on the rows as they are.
         frozen: layers that keep their weights and BatchNorm statistics, by path: ("backbone",) trains the
             head alone, and "backbone/layer1" covers "backbone/layer1.0" and "backbone/layer1.1".
         loss: `loss(logits, targets)` in place of cross-entropy, for each row or for the batch. Both are [B, C],
             and the targets are probabilities.
         label_smoothing: the share of each target that is spread evenly over the classes.
         focal_gamma: above 0, the loss is focal (Lin et al., 2017): -sum(targets (1 - p)^gamma log p).
-        keep_last_batch: also train on the images that do not fill an epoch's last batch, if they are two or more.
+        keep_last_batch: also train on the rows that do not fill an epoch's last batch, if they are two or more.
         init_scale: multiplies the first random weights of convolutions. `6**-0.5` turns He's variance into PyTorch's.
+        snapshots: cycles of the schedule, which share the epochs. The end of each gives a member (Huang et al., 2017).
+        swag_draws: above 0, a run gives this many members, drawn by `posterior.sample_swag`.
+        swag_start: the share of the steps after which the rate stays as it is, and SWAG collects the weights. It does
+            so once an epoch, or more often where that would give fewer than 20.
 
     Examples:
         >>> import optax
@@ -45,23 +57,26 @@ class Recipe:
 
     epochs: int = 100
     batch_size: int = 50
-    learning_rate: float = 0.1
+    learning_rate: float = _DefaultRate(0.1)
     warmup: float = 0.25
     weight_decay: float = 2e-3
     optimizer: Literal["sgd", "adamw"] | OwnOptimizer = "sgd"
-    mixup: float = 1.0
-    augment: Augment = dataclasses.field(default_factory=CropAndFlip)
+    mixup: float = 0.0
+    augment: Augment | None = dataclasses.field(default_factory=CropAndFlip)
     frozen: tuple[str, ...] = ()
     loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     label_smoothing: float = 0.0
     focal_gamma: float = 0.0
     keep_last_batch: bool = False
     init_scale: float = 1.0
+    snapshots: int = 1
+    swag_draws: int = 0
+    swag_start: float = 0.75
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size, least=2)
-        for name in ("warmup", "label_smoothing"):
+        for name in ("warmup", "label_smoothing", "swag_start"):
             check_range(name, getattr(self, name), 0, 1)
         for name in ("learning_rate", "weight_decay", "mixup", "focal_gamma", "init_scale"):
             check_range(name, getattr(self, name), 0)
@@ -71,13 +86,31 @@ class Recipe:
             raise TypeError(f"loss must be a function of logits and targets, got {self.loss!r}.")
         if self.loss is not None and self.focal_gamma:
             raise ValueError("Give either loss or focal_gamma: each replaces cross-entropy.")
+        if self.augment is not None and not callable(self.augment):
+            raise TypeError(f"augment must be a function of a key and a row, or None, got {self.augment!r}.")
         self._check_optimizer()
+        self._check_samples()
+
+    def _check_samples(self) -> None:
+        check_count("snapshots", self.snapshots)
+        check_count("swag_draws", self.swag_draws, least=0)
+        if self.epochs % self.snapshots:
+            raise ValueError(f"epochs must be a multiple of snapshots, got {self.epochs} and {self.snapshots}.")
+        if self.snapshots > 1 and self.swag_draws:
+            raise ValueError("Give either snapshots or swag_draws: each has a schedule of its own.")
+        if self.snapshots > 1 and isinstance(self.optimizer, optax.GradientTransformation):
+            raise ValueError("snapshots needs to set the rate: write optimizer=optax.adam, learning_rate=1e-3, say.")
 
     def _check_optimizer(self) -> None:
         if isinstance(self.optimizer, optax.GradientTransformation):
             unused = ["learning_rate", "warmup", "weight_decay"]
         elif callable(self.optimizer):
             unused = ["weight_decay"]
+            if isinstance(self.learning_rate, _DefaultRate):
+                raise ValueError(
+                    "An optimizer of your own needs its rate: add learning_rate=1e-3, say, as the peak of the "
+                    "schedule, or pass a finished one, such as optax.adam(1e-3)."
+                )
         elif self.optimizer in ("sgd", "adamw"):
             unused = []
         else:
@@ -98,7 +131,20 @@ def one_cycle(recipe: Recipe, steps: int) -> optax.Schedule:
 
 def make_optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformationExtraArgs:
     """For parameters in one flat dict, by path. `update` also takes the loss's `value` and `value_fn`."""
-    schedule, optimizer = one_cycle(recipe, steps), recipe.optimizer
+    cycle = steps // recipe.snapshots
+    rate = one_cycle(recipe, cycle)
+    if not recipe.swag_draws:
+        return _with_rate(recipe, rate if recipe.snapshots == 1 else lambda step: rate(step % cycle))
+    start = int(recipe.swag_start * steps)
+    if steps - start < 2:
+        raise ValueError(f"SWAG needs two steps or more, and gets {steps - start}. Lower swag_start, or add epochs.")
+    every = min(max((steps - start) // _SWAG_RANK, 1), steps // recipe.epochs)
+    collect = posterior.swag(start=start, every=every, rank=min(_SWAG_RANK, steps - start))
+    return optax.chain(_with_rate(recipe, lambda step: rate(jnp.minimum(step, start))), collect)
+
+
+def _with_rate(recipe: Recipe, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+    optimizer = recipe.optimizer
     if optimizer == "adamw":
         return optax.adamw(schedule, weight_decay=recipe.weight_decay)
     if optimizer == "sgd":

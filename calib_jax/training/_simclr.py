@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 
 from calib_jax._core.atomic import PathLike
 from calib_jax._core.checks import as_float, as_numbers, check_shape
-from calib_jax._core.images import Images, check_images
+from calib_jax._core.rows import count_rows
 from calib_jax._core.types import ArrayLike
+from calib_jax.training._ensemble import as_training_rows
 from calib_jax.training._loop import train
 from calib_jax.training._member import augment_batch
 from calib_jax.training._networks import as_network
@@ -25,21 +26,26 @@ _TEMPERATURE = 0.2
 def train_embedding(
     key: jax.Array,
     model: nn.Module | Callable[..., Any],
-    images: Images,
+    images: Any,
     recipe: Recipe,
     *,
     checkpoint_dir: PathLike | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Any:
-    """Train `model` so that two augmented views of an image get close outputs, and return its variables.
+    """Train `model` so that two augmented views of an image get close outputs.
 
     The model's outputs are the embedding: `models.create(name, 128)` gives 128 dimensions. Use
     `augment.SimCLRPolicy` in the recipe; its mixup and its loss play no part. The other arguments are those of
     `train_ensemble`.
+
+    Returns:
+        One network's Linen variables, or its NNX module, without a leading axis.
     """
-    check_images(images)
-    unlabelled = np.zeros(images.shape[0], np.int32)
+    if recipe.augment is None or recipe.snapshots > 1 or recipe.swag_draws:
+        raise ValueError("An embedding's recipe needs an augment, such as SimCLRPolicy(), and no snapshots or SWAG.")
+    images = as_training_rows(images, recipe)
+    unlabelled = np.zeros(count_rows(images), np.int32)
     network, initial = as_network(model, None)
     stacked = train(
         key, network, images, unlabelled, recipe, _contrastive_loss,
@@ -50,6 +56,9 @@ def train_embedding(
 
 def nearest_distance(embeddings: ArrayLike, reference: ArrayLike) -> jax.Array:
     """For each row of [N, D] `embeddings`, the distance on the unit sphere to the nearest row of `reference`.
+
+    Returns:
+        Distances [N], from 0 to 2.
 
     Examples:
         >>> cj.training.nearest_distance([[2.0, 0.0], [-1.0, 0.0]], [[1.0, 0.0]]).tolist()
@@ -77,9 +86,9 @@ def _on_sphere(x: jax.Array) -> jax.Array:
     return x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, axis=-1, keepdims=True), 1e-24))
 
 
-def _contrastive_loss(key: jax.Array, recipe: Recipe, forward: Callable, images: jax.Array, _: jax.Array) -> jax.Array:
-    count = 2 * len(images)
-    embeddings = _on_sphere(forward(augment_batch(key, recipe, jnp.concatenate([images, images]))))
+def _contrastive_loss(key: jax.Array, recipe: Recipe, forward: Callable, rows: Any, labels: jax.Array) -> jax.Array:
+    count, twice = 2 * len(labels), jax.tree.map(lambda x: jnp.concatenate([x, x]), rows)
+    embeddings = _on_sphere(forward(augment_batch(key, recipe, twice)))
     similarity = embeddings @ embeddings.T / _TEMPERATURE - 1e9 * jnp.eye(count)
-    twins = jnp.roll(jnp.arange(count), len(images))
+    twins = jnp.roll(jnp.arange(count), len(labels))
     return optax.softmax_cross_entropy_with_integer_labels(similarity, twins).mean()

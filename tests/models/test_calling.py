@@ -92,6 +92,52 @@ def test_an_ensemble_takes_a_pytree_of_rows_on_a_mesh():
     assert_allclose(predict({"a": ROWS[:7], "b": pd.DataFrame(ROWS[:7])})[0], ROWS[:7] @ KERNEL + ROWS[:7], atol=1e-4)
 
 
+def in_torch():
+    torch = pytest.importorskip("torch")
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head, self.other = torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+        def forward(self, images):
+            logits = self.head(self.norm(images.mean(dim=(1, 2))))
+            self.other(logits)
+            return logits
+
+    return Network(), None
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: (Linen(), VARIABLES), lambda: (in_nnx(), None), pytest.param(in_torch, marks=pytest.mark.slow)],
+    ids=["linen", "nnx", "torch"],
+)
+def test_features_are_what_the_last_layer_sees(build):
+    assert_allclose(cj.models.features(*build(), BYTES, batch_size=50), pooled(BYTES / 255), atol=1e-4)
+
+
+def test_features_of_our_networks_give_their_logits():
+    model = cj.models.create("small_cnn", 3)
+    images = np.resize(BYTES, (5, 8, 8, 3))
+    shapes = jax.eval_shape(model.init, KEY, images)
+    variables = jax.tree.map(lambda x: np.float32(RNG.uniform(0.1, 0.2, x.shape)), shapes)
+    features = jax.jit(lambda variables: cj.models.features(model, variables, images))(variables)
+    head = variables["params"]["head"]
+    assert_allclose(np.asarray(features) @ head["kernel"] + head["bias"], jax.jit(model.apply)(variables, images), 1e-4)
+
+
+def test_features_name_what_to_pass():
+    features = cj.models.features
+    assert_allclose(features(Linen(), VARIABLES, BYTES, layer="norm"), pooled(BYTES / 255), atol=1e-4)
+    with pytest.raises(ValueError, match=r"no layer 'last'.*norm, Dropout_0, head"):
+        features(Linen(), VARIABLES, BYTES, layer="last")
+    with pytest.raises(TypeError, match="Linen, NNX or PyTorch"):
+        features(pooled, None, BYTES)
+    with pytest.raises(Exception, match="take one member"):
+        features(nn.Dense(4, False), {"params": {"kernel": KERNEL[None]}}, ROWS)
+
+
 def given(model, inputs=ROWS, **options):
     return Inputs(model, inputs, as_given=True, **options)
 

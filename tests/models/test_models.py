@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +41,21 @@ def test_networks_for_32_pixels():
     assert count(cj.models.create("resnet18", 10, small_stem=True), 32) == 11_173_962
     layers = [(3, 3, 64), (5, 64, 128), *[(3, 128, 128)] * 2, (3, 128, 256), *[(3, 256, 256)] * 2, (3, 256, 128)]
     assert count(cj.models.create("rahaman_cnn", 10), 32) == sum(k * k * a * b + 2 * b for k, a, b in layers) + 1280
+
+
+@pytest.mark.slow
+def test_a_resnet_can_start_as_torchvisions_does():
+    model = cj.models.create("resnet18", 1000, torchvision_init=True)
+
+    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    def some_weights(key):
+        params = model.init(key, jnp.zeros((1, 32, 32, 3)))["params"]
+        return params["backbone"]["layer3.0"]["conv1"], params["backbone"]["layer3.0"]["bn2"], params["head"]
+
+    convolution, norm, head = jax.device_get(some_weights(jax.random.key(0)))
+    assert convolution["kernel"].shape == (3, 3, 128, 256) and (norm["scale"] == 1).all()
+    assert convolution["kernel"].std() == pytest.approx((2 / (9 * 256)) ** 0.5, rel=0.01)
+    assert_allclose([np.abs(x).max() for x in head.values()], 512**-0.5, rtol=0.01)
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2), (5, 2)])

@@ -40,8 +40,8 @@ def test_it_gives_the_cpus_weights_without_reading_the_images_back(dispatches, m
 
 
 def test_it_stops_for_checkpoints_and_resumes_on_a_mesh(dispatches, tmp_path, monkeypatch):
-    monkeypatch.setattr(_loop, "_CHECKPOINTS_A_RUN", 2)
-    options = {"checkpoint_dir": tmp_path, "mesh": cj.parallel.make_mesh(2)}
+    monkeypatch.setattr(_loop, "_STEPS_A_DISPATCH", 6)
+    options = {"checkpoint_dir": tmp_path, "checkpoint_seconds": 0, "mesh": cj.parallel.make_mesh(2)}
     with as_on_an_accelerator():
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(_loop._Run, "_with_clean_statistics", lambda *_: 1 / 0)

@@ -1,6 +1,7 @@
 """Optimisers and losses of the user's."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from calib_jax.training._networks import Linen
 from calib_jax.training._recipe import batch_loss
 from support import synthetic
 
-PLAIN = Recipe(epochs=2, batch_size=45, mixup=0.0, augment=cj.augment.compose())
+PLAIN = Recipe(epochs=2, batch_size=45, augment=None)
 FLOATS = tiny.IMAGES / np.float32(255)
 
 
@@ -54,7 +55,7 @@ def test_an_optimiser_and_a_loss_equal_a_loop_written_by_hand():
     "optimizer", [optax.lion, optax.lbfgs(), optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau())]
 )
 def test_optimisers_that_take_a_schedule_or_need_the_loss_trace(optimizer):
-    member = Member(Linen(tiny.Net()), Recipe(optimizer=optimizer), mixup_loss, steps=10)
+    member = Member(Linen(tiny.Net()), Recipe(optimizer=optimizer, learning_rate=0.1), mixup_loss, steps=10)
     state = jax.eval_shape(member.start, jax.random.key(0), FLOATS, None)
     after, _ = jax.eval_shape(member.step, state, FLOATS, tiny.LABELS, 0)
     assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
@@ -75,13 +76,21 @@ def test_smoothed_and_focal_losses(smoothing, gamma):
     "settings",
     [
         {"optimizer": optax.adam(0.1), "learning_rate": 0.3},
-        {"optimizer": optax.adam, "weight_decay": 0.1},
+        {"optimizer": optax.adam, "weight_decay": 0.1, "learning_rate": 0.1},
         {"loss": optax.squared_error, "focal_gamma": 2.0},
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(settings):
     with pytest.raises(ValueError, match=list(settings)[1]):
         Recipe(**settings)
+
+
+def test_no_default_leaks_into_a_baseline():
+    assert Recipe(focal_gamma=2.0).mixup == 0 and Recipe().learning_rate == 0.1
+    for build in (Recipe, functools.partial(dataclasses.replace, Recipe())):
+        with pytest.raises(ValueError, match="needs its rate"):
+            build(optimizer=optax.adam)
+        build(optimizer=optax.adam, learning_rate=0.1), build(optimizer=optax.adam(1e-3))
 
 
 @pytest.mark.slow

@@ -65,6 +65,9 @@ def test_checkpoint_format_1_opens(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "samples" / "checkpoint_v1", tmp_path / "run")
     variables = tiny.train(num_members=1, checkpoint_dir=folder)
     assert_array_equal(variables["params"]["head"]["bias"][0], [1, 2, 3])  # planted, so it cannot be retrained
+    unstated = cj.training.Recipe(epochs=4, batch_size=15, augment=tiny.RECIPE.augment)
+    with pytest.raises(ValueError, match=r"recipe\.mixup: 1\.0, not 0\.0\. To resume it, state"):
+        tiny.train(recipe=unstated, num_members=1, checkpoint_dir=folder)
 
 
 @pytest.mark.slow
@@ -115,7 +118,7 @@ def test_embedding_learns_to_ignore_its_augmentation():
 def test_a_released_checkpoint_survives_new_fields_at_their_default(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "samples" / "checkpoint_v1", tmp_path / "run")
     recipe, policy = with_a_new_field(cj.training.Recipe), with_a_new_field(cj.augment.CropAndFlip)
-    later = recipe(epochs=4, batch_size=15, augment=policy(pad=1))
+    later = recipe(epochs=4, batch_size=15, mixup=1, augment=policy(pad=1))
     assert_array_equal(
         tiny.train(recipe=later, num_members=1, checkpoint_dir=folder)["params"]["head"]["bias"], [[1, 2, 3]]
     )
