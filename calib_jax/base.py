@@ -8,20 +8,23 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.audit import Audit, Promise
+from calib_jax._core.backend import on_accelerator
 from calib_jax._core.checks import (
     as_logits,
     check_fitted_on,
     is_concrete,
 )
 from calib_jax._core.decision import Decision
-from calib_jax._core.frozen import frozen, register, static
-from calib_jax._core.guard import MEMBERS_AND_ROWS, on_labelled, on_logits, on_unlabelled, spoilt_unless
+from calib_jax._core.frozen import is_builtin, register, static
+from calib_jax._core.guard import MEMBERS_AND_ROWS, logits_from, on_labelled, on_logits, on_unlabelled, spoilt_unless
+from calib_jax._core.numerics import clipped
 from calib_jax._core.status import Status, status_of, unsound_part
 from calib_jax._core.types import Array, ArrayLike
 
@@ -42,12 +45,70 @@ __all__ = [
 Result = TypeVar("Result")
 
 
-@frozen
+class _WholeNumbers:
+    """An integer field that is floats among the pytree's leaves, because `jax.grad` refuses integers."""
+
+    def __init__(self, name: str, read: Callable[[Any, Any], Any]) -> None:
+        self._name, self._read = name, read
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+        if isinstance(value, int):
+            value = float(value)
+        elif is_array and jnp.issubdtype(value.dtype, jnp.integer):
+            value = value.astype(np.float32)
+        vars(owner)[self._name] = value
+
+    def __get__(self, owner: Any, _: type | None = None) -> Any:
+        value = self if owner is None else vars(owner)[self._name]
+        if isinstance(value, float):
+            return int(self._read(np, value))
+        if isinstance(value, jax.core.Tracer) or on_accelerator(value):
+            return self._read(jnp, value).astype(np.int32)
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            value = value.addressable_data(0)
+        is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+        return np.asarray(self._read(np, np.asarray(value)), np.int32) if is_array else value
+
+
+def whole_numbers(name: str) -> Any:
+    """For a field of positions. One that is no longer whole, as after weight decay, reads as -1."""
+    return _WholeNumbers(name, lambda xp, x: xp.where(x == xp.round(x), x, -1))
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+def _as_pytree(cls: type[Result]) -> type[Result]:
+    """As `frozen`, but the leaves are the values that it holds, and not those that its attributes give."""
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
+    statics = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in statics]
+
+    def flatten(fitted: Any) -> tuple[list, tuple]:
+        return [vars(fitted)[name] for name in leaves], tuple(vars(fitted)[name] for name in statics)
+
+    def with_keys(fitted: Any) -> tuple[list, tuple]:
+        values, structure = flatten(fitted)
+        return list(zip(map(jax.tree_util.GetAttrKey, leaves), values, strict=True)), structure
+
+    def unflatten(structure: tuple, values: Any) -> Any:
+        held = dict(zip(leaves, values, strict=True))
+        fitted = cls(**dict(zip(statics, structure, strict=True)), **held)
+        vars(fitted).update(held)  # JAX also puts axes and shapes here, which must come back as they are
+        return fitted
+
+    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
+    return cls
+
+
+@_as_pytree
 class Calibrator:
     """The base of every fitted map: a frozen pytree that turns logits [..., C] into log-probabilities [..., C].
 
     A subclass lists its arrays as fields and writes `apply`. Calling it checks the logits, also against a static
     field `num_classes` if there is one, and runs `apply` compiled.
+
+    `jax.grad` and optax take a calibrator as they take any parameters. Where an update leaves one of ours outside its
+    legal range, as with shares that no longer sum to 1, it is used and saved at the nearest legal values.
 
     Attributes:
         status: how the fit ended, as a `Status`. It is an optional keyword of every subclass.
@@ -62,21 +123,28 @@ class Calibrator:
 
     status: ArrayLike = dataclasses.field(default=Status.CONVERGED.value, kw_only=True)
     _takes_members: ClassVar[bool] = False
+    _ranges: ClassVar[dict[str, tuple[float, float]]] = {}  # of its fields' values
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        frozen(cls)
+        _as_pytree(cls)
 
     def __call__(self, logits: ArrayLike) -> Array:
+        """Calibrate logits [..., C].
+
+        Returns:
+            Log-probabilities [..., C].
+        """
         return on_logits(_apply, self._usable_on(logits), self, members=self._takes_members)
 
     def _usable_on(self, logits: ArrayLike) -> Any:
         logits = as_logits(logits, MEMBERS_AND_ROWS if self._takes_members else "..., C")
-        check_fitted_on(logits, getattr(self, "num_classes", logits.shape[-1]), np.shape(self.status))
+        classes = getattr(self, "num_classes", None)  # a subclass need not have one
+        check_fitted_on(logits, classes or logits.shape[-1], np.shape(vars(self)["status"]))
         # Once for each object, as it reads the arrays back from the device. A spoilt fit returns NaN instead.
         if "_was_checked" not in vars(self) and is_concrete(self):
             on_host = jax.device_get(self)  # inside a user's jit, even a concrete JAX array compares to a tracer
-            part = None if status_of(on_host) == Status.INVALID.value else unsound_part(on_host)
+            part = None if status_of(on_host) == Status.INVALID.value else unsound_part(within_limits(on_host))
             if part:
                 raise ValueError(f"This {part} holds impossible values, which no fit gives. Fit it again.")
             object.__setattr__(self, "_was_checked", True)
@@ -89,16 +157,47 @@ class Calibrator:
             logits: floats [..., C], which may hold -inf.
 
         Returns:
-            Log-probabilities [..., C].
+            Log-probabilities [..., C]. Logits or probabilities serve too: a call normalises them.
         """
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, logits).")
 
+    def _within_limits(self) -> Self:
+        limited = {name: clipped(getattr(self, name), *limits) for name, limits in self._ranges.items()}
+        return dataclasses.replace(self, **limited) if limited else self  # type: ignore[type-var]
+
+
+# Statuses are multiples of 10, so one that weight decay has shrunk still reads as itself. A spoilt one is NaN.
+Calibrator.status = _WholeNumbers("status", lambda xp, x: xp.where(x >= 0, 10 * xp.ceil(x / 10 - 1e-3), -1))
+
+
+def within_limits(tree: Result) -> Result:
+    """`tree`, with each calibrator in it put back into the legal range, which an optimiser may have left."""
+
+    def limited(node: Any) -> Any:
+        if not isinstance(node, Calibrator):
+            return node
+        inner = jax.tree.map(limited, node, is_leaf=lambda x: x is not node and isinstance(x, Calibrator))
+        return inner._within_limits()
+
+    return jax.tree.map(limited, tree, is_leaf=lambda x: isinstance(x, Calibrator))
+
+
+def field_values(tree: Any) -> list[Any]:
+    """The leaves of `tree` as they are stored: with a calibrator's integers as integers."""
+    values = []
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Calibrator)):
+        if isinstance(leaf, Calibrator):
+            held = (field.name for field in dataclasses.fields(leaf) if not field.metadata.get("static"))  # type: ignore[arg-type]
+            values += field_values([getattr(leaf, name) for name in held])
+        else:
+            values.append(leaf)
+    return values
+
 
 def _apply(logits: Array, calibrator: Calibrator) -> Array:
-    log_probs = calibrator.apply(logits)
-    shape, expected = np.shape(log_probs), logits.shape[1:] if calibrator._takes_members else logits.shape
-    if shape != expected:
-        raise ValueError(f"{type(calibrator).__name__}.apply must return shape {expected}, got {shape}.")
+    log_probs = logits_from(calibrator._within_limits().apply, logits, members=calibrator._takes_members)
+    if not is_builtin(type(calibrator)):
+        log_probs = jax.nn.log_softmax(log_probs)
     return spoilt_unless(status_of(calibrator) != Status.INVALID.value, log_probs.astype(logits.dtype))
 
 

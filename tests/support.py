@@ -20,11 +20,19 @@ from experiments.accelerator.enrolled import members, synthetic  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 FITS = {method.fit.__name__.removeprefix("fit_"): method.fit for method in cj.calibrators.METHODS.values()}
+QUICK_FITS = ("temperature", "bayesian", "isotonic", "platt", "vector")  # one for each kind of solver
 
 
 def allows(*messages):
     """Marks a test whose inputs earn these warnings, which other tests check. Any other is still an error."""
     return pytest.mark.filterwarnings(*(f"ignore:.*{message}:calib_jax.CalibrationWarning" for message in messages))
+
+
+def in_tiers(names, *, quick=(), slow=None):
+    """Parameters of which only some are quick. The others are slow, or if `slow` names some, left for a release."""
+    tier = dict.fromkeys(names if slow is None else slow, (pytest.mark.slow,)) | dict.fromkeys(quick, ())
+    assert set(tier) <= set(names)
+    return [pytest.param(name, marks=tier.get(name, (pytest.mark.release,))) for name in names]
 
 
 def probs(logits):

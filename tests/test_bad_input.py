@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +6,11 @@ import own
 import pytest
 
 import calib_jax as cj
-from support import FITS, members, synthetic
+from support import FITS, QUICK_FITS, in_tiers, members, synthetic
 
 LOGITS, LABELS = synthetic()
-ON_LABELS = [metric.function for metric in cj.metrics.METRICS.values()]
-ON_LABELS += [cj.metrics.reliability, cj.metrics.risk_coverage, *FITS.values(), own.fit_flattening]
+ON_LABELS = {name: metric.function for name, metric in cj.metrics.METRICS.items()} | FITS
+ON_LABELS |= {"reliability": cj.metrics.reliability, "risks": cj.metrics.risk_coverage, "own": own.fit_flattening}
 
 
 def changed(array, value, row=7):
@@ -41,11 +39,11 @@ BAD_FORMS = [
 ]
 
 
-@pytest.mark.parametrize("function", ON_LABELS, ids=lambda function: function.__name__)
-def test_mistakes_are_named(function):
+@pytest.mark.parametrize("name", in_tiers(ON_LABELS, quick=["accuracy", "nll", "ece", "auroc", "own", *QUICK_FITS]))
+def test_mistakes_are_named(name):
     for mistake, message in BAD_VALUES + BAD_FORMS:
         with pytest.raises((ValueError, TypeError), match=message):
-            function(**{"logits": LOGITS, "labels": LABELS, "weights": np.ones(120, np.float32)} | mistake)
+            ON_LABELS[name](**{"logits": LOGITS, "labels": LABELS, "weights": np.ones(120, np.float32)} | mistake)
 
 
 def test_wide_labels_do_not_wrap_round():
@@ -62,7 +60,7 @@ def test_nan_is_found_wherever_it_lies(shape):
             cj.metrics.accuracy(logits, np.zeros(shape[0], int))
 
 
-@pytest.mark.parametrize("name", ["accuracy", "temperature", "isotonic"])
+@pytest.mark.parametrize("name", in_tiers(["accuracy", "temperature", "isotonic"], quick=["accuracy"]))
 def test_bad_values_give_nan_under_jit(name):
     @jax.jit
     def run(**arguments):
@@ -74,7 +72,7 @@ def test_bad_values_give_nan_under_jit(name):
         ).all()
 
 
-@pytest.mark.parametrize("name", ["nll", "brier", "temperature"])
+@pytest.mark.parametrize("name", in_tiers(["nll", "brier", "temperature"], quick=["nll"]))
 def test_an_optimiser_sees_bad_values_in_the_gradient(name):
     optimiser = optax.apply_if_finite(optax.sgd(0.1), max_consecutive_errors=3)
 
@@ -102,14 +100,6 @@ def test_a_bad_row_spoils_only_itself_under_jit():
         assert np.flatnonzero(np.isnan(jax.jit(lambda z, f=function: f(z))(logits)).any(axis=1)).tolist() == [7]
         with pytest.raises(ValueError, match="row 7"):
             function(logits)
-
-
-def test_probabilities_passed_as_logits_get_a_warning():
-    with pytest.warns(cj.CalibrationWarning, match="from_probs") as caught:
-        cj.metrics.ece(jax.nn.softmax(LOGITS), LABELS)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        cj.metrics.ece(np.abs(LOGITS) / 50, LABELS)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

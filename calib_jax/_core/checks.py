@@ -16,11 +16,12 @@ from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import Array, ArrayLike
 
 SUM_TOLERANCE = 0.02  # of rounded or half-precision probabilities
+_FEW_ROWS = 4
 _TAKE_SOFT_LABELS = "nll, brier, ece, reliability, Totals, fit_temperature, fit_bayesian and the affine fits"
 
 
 class CalibrationWarning(UserWarning):
-    """The result is usable but probably not what you want: a fit on a bound, or suspicious input."""
+    """The result is right, but you may have hoped for more, as from a fit on too few rows."""
 
 
 def warn(message: str) -> None:
@@ -63,6 +64,11 @@ def check_range(name: str, value: Any, low: float, high: float = np.inf) -> None
 def as_numbers(name: str, value: ArrayLike) -> Any:
     """A real array, left on the host if it is there: a compiled call moves it more cheaply."""
     value = without_tensor(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} is a masked array, and its mask would be lost. Pass {name}.filled(0), and give the masked rows "
+            f"a weight of 0 or leave them out. To rule single classes out, pass logits.filled(-np.inf)."
+        )
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
@@ -246,12 +252,17 @@ def _raise_for_soft_labels(shares: np.ndarray, used: np.ndarray) -> None:
         )
 
 
-def warn_if_probabilities(logits: Any, weights: Any = None) -> None:
+def raise_if_probabilities(logits: Any, weights: Any = None) -> None:
     rows = np.asarray(logits, np.float32)
     if weights is not None:
         rows = rows[..., np.asarray(weights) > 0, :]
-    if (rows >= 0).all() and (np.abs(rows.sum(axis=-1) - 1) < 0.02).all():
-        warn(
-            "logits look like probabilities: every row is non-negative and sums to 1. "
-            "If they are, convert them with calib_jax.from_probs."
+    totals = rows.sum(axis=-1)
+    tolerance = SUM_TOLERANCE if totals.size >= _FEW_ROWS else 1e-6  # a few rows of logits can come close by chance
+    if (rows >= 0).all() and (np.abs(totals - 1) < tolerance).all():
+        raise ValueError(
+            "logits look like probabilities: every row is non-negative and sums to 1. Convert them with "
+            "calib_jax.from_probs. If they really are logits, subtract 1 from all, which changes no probability."
         )
+
+
+warn_if_probabilities = raise_if_probabilities

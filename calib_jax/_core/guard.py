@@ -28,10 +28,18 @@ from calib_jax._core.checks import (
     is_concrete,
     is_soft,
     raise_for_values,
-    warn_if_probabilities,
+    raise_if_probabilities,
 )
 from calib_jax._core.compiling import compiled, is_all_ours
-from calib_jax._core.numerics import confidence, hidden_nan, materialised
+from calib_jax._core.frozen import is_builtin
+from calib_jax._core.numerics import (
+    blanked,
+    confidence,
+    hidden_nan,
+    log_or_minus_infinity,
+    materialised,
+    nan_if_used,
+)
 from calib_jax._core.padding import can_pad, padded, padded_count, row_by_row
 from calib_jax._core.sharding import WHOLE, varying_like, with_automatic_axes
 from calib_jax._core.status import warn_about
@@ -118,13 +126,16 @@ def on_logits(
     With `members`, the kernel removes the first axis.
     """
     logits = as_logits(logits, "K, ..., C" if members else "..., C")
+    is_plain = is_concrete(logits, arrays) and is_all_ours((kernel, arrays, options))  # so nothing differentiates it
 
     def run(logits: Any, count: int | None = None) -> tuple[Result, Array]:
         bare = _unmarked(arrays, count)
-        return compiled(_each_row, logits, bare, kernel=kernel, options=tuple(options.items()), members=members)
+        return compiled(
+            _each_row, logits, bare, kernel=kernel, options=tuple(options.items()), members=members, blanks=not is_plain
+        )
 
     exact_rows |= members and logits.ndim > 3  # padding merges axes, which would hide views among the members
-    if not exact_rows and can_pad(logits, arrays) and is_all_ours((kernel, arrays, options)):
+    if not exact_rows and is_plain and can_pad(logits, arrays):
         result, flags = row_by_row(lambda x: run(x, x.shape[-2]), logits, range(members, logits.ndim - 1))
     else:
         result, flags = run(_settled(logits))
@@ -132,10 +143,33 @@ def on_logits(
     return result
 
 
-def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
+def logits_from(function: Callable[[Array], Any], logits: Array, *, members: bool = False) -> Array:
+    """What a pool or a calibrator makes of logits, as logits, even if a user's returns probabilities.
+
+    Made-up rows show which it returns, so that a row's result never depends on the others. With `members`, the
+    function removes the first axis.
+    """
+    result, expected = function(logits), logits.shape[members:]
+    if not isinstance(result, jax.Array | np.ndarray) or result.shape != expected:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        found = result.shape if isinstance(result, jax.Array | np.ndarray) else type(result).__name__
+        raise ValueError(f"{name} must return shape {expected} for logits of shape {logits.shape}, got {found}.")
+    if is_builtin(function) or is_builtin(type(function).__call__):  # the call of a Calibrator comes here itself
+        return result  # type: ignore[return-value]
+    shape = (*logits.shape[:members], *[1] * (len(expected) - 1), logits.shape[-1])
+    probe = np.cos(np.arange(math.prod(shape))).reshape(shape) - 2
+    near, far = (jax.lax.stop_gradient(function(jnp.asarray(scale * probe, logits.dtype))) for scale in (1, 1e6))
+    most = (len(logits) if members else 1) + SUM_TOLERANCE
+    are_probabilities = (near > 0).any() & ~((near < 0) | (near > most) | (far < 0) | (far > most)).any()
+    result = jnp.asarray(result, logits.dtype)
+    return jnp.where(are_probabilities, log_or_minus_infinity(jnp.where(are_probabilities, result, 1)), result)
+
+
+def spoilt_unless(valid: ArrayLike, tree: Result, *, by_row: bool = False) -> Result:
     """`tree` with NaN, False or -1 wherever `valid`, which lines up with the leading axes, is false.
 
     The gradient there is NaN too. A select would make it 0, which an optimiser takes for a sound step.
+    A result that is spoilt `by_row` spoils only a gradient that uses those rows.
     """
     nan = hidden_nan()
 
@@ -143,7 +177,7 @@ def spoilt_unless(valid: ArrayLike, tree: Result) -> Result:
         x = jnp.asarray(x)
         mask = jnp.reshape(valid, jnp.shape(valid) + (1,) * (x.ndim - jnp.ndim(valid)))
         if jnp.issubdtype(x.dtype, jnp.inexact):
-            return x * jnp.where(mask, 1, nan.astype(x.dtype))
+            return nan_if_used(mask, x) if by_row else x * jnp.where(mask, 1, nan.astype(x.dtype))
         return x & mask if x.dtype == bool else jnp.where(mask, x, np.array(-1).astype(x.dtype))
 
     return jax.tree.map(spoil, tree)
@@ -230,7 +264,7 @@ def _explain(rows: _Rows, flags: np.ndarray) -> None:
         return
     if not valid:
         raise_for_values(*rows)
-    warn_if_probabilities(rows.logits, rows.weights)
+    raise_if_probabilities(rows.logits, rows.weights)
 
 
 def _legal_and_within_unit_range(logits: Array) -> tuple[Array, Array]:
@@ -286,11 +320,17 @@ def _cleaned_shares(shares: Array, weights: Array) -> tuple[Array, Array]:
     return shares / totals, (shares >= 0).all() & (jnp.abs(totals - 1) <= SUM_TOLERANCE).all()
 
 
-def _each_row(logits: Array, arrays: tuple, *, kernel: Callable, options: tuple, members: bool) -> tuple[Any, Array]:
+def _each_row(
+    logits: Array, arrays: tuple, *, kernel: Callable, options: tuple, members: bool, blanks: bool
+) -> tuple[Any, Array]:
     def checked(logits: Array, arrays: tuple) -> tuple[Any, Array]:
         logits = as_float(logits)
         legal, within_unit_range = _legal_and_within_unit_range(logits)
-        result = spoilt_unless(legal.all(axis=0) if members else legal, kernel(logits, *arrays, **dict(options)))
+        if blanks:  # a bad row's NaN would otherwise reach the gradient of the kernel's parameters
+            blank = np.eye(1, logits.shape[-1], dtype=logits.dtype).reshape((1,) * legal.ndim + (-1,))
+            logits = blanked(legal[..., None], logits, blank)
+        result = kernel(logits, *arrays, **dict(options))
+        result = spoilt_unless(legal.all(axis=0) if members else legal, result, by_row=True)
         return result, jnp.stack([legal.all(), within_unit_range])
 
     rows_spec = PartitionSpec(*tuple(jax.typeof(logits).sharding.spec)[members : logits.ndim - 1])

@@ -53,6 +53,35 @@ def nan_unless(valid: Array, x: Array) -> Array:
     return jnp.where(valid, x, hidden_nan().astype(x.dtype))
 
 
+@jax.custom_jvp
+def _blanked(sound: Array, x: Array, blank: Array) -> Array:
+    return jnp.where(sound, x, blank)
+
+
+_blanked.defjvp(lambda primals, tangents: (_blanked(*primals), tangents[1]))
+
+
+@jax.custom_jvp
+def _spoilt(sound: Array, x: Array) -> Array:
+    return nan_unless(sound, x)
+
+
+@_spoilt.defjvp
+def _overflowing(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    sound, x = primals
+    factor = jnp.where(sound, 1, jnp.finfo(x.dtype).max).astype(x.dtype)
+    # The barrier keeps the factors apart: their product is infinite, and would turn a 0 into NaN.
+    return _spoilt(sound, x), jax.lax.optimization_barrier(tangents[1] * factor) * factor
+
+
+# Together these keep a bad row out of a gradient that does not use it, such as a padded one of weight 0. `jit` gives
+# their derivative rules the one identity that `compiling` needs.
+blanked = jax.jit(_blanked)
+"""`(sound, x, blank)` gives `blank` where it is not `sound`, and passes every gradient on to `x`."""
+nan_if_used = jax.jit(_spoilt)
+"""`(sound, x)` gives NaN where it is not `sound`. There a gradient of 0 stays 0, and any other is not finite."""
+
+
 def in_row_blocks(function: Callable[..., Any], *arrays: Array) -> Any:
     """`function(*arrays)`, for a function that treats each position on the first axis on its own.
 
@@ -122,6 +151,20 @@ def rounding(dtype: jnp.dtype) -> float:
 
 def finite(x: Array) -> Array:
     return jnp.clip(x, -HUGE, HUGE)
+
+
+def clipped(x: Any, low: float, high: float) -> Any:
+    """Unlike `jnp.clip`, it keeps the whole gradient on a limit, and compiles nothing for values at hand."""
+    xp: Any = jnp if isinstance(x, jax.core.Tracer) else np
+    return xp.where(xp.asarray(x) < low, low, xp.where(xp.asarray(x) > high, high, x))
+
+
+def as_shares(x: Any, axis: int | tuple[int, ...]) -> Any:
+    """Non-negative `x` divided by its sum, unless that is 1 but for rounding."""
+    xp: Any = jnp if isinstance(x, jax.core.Tracer) else np
+    total = x.sum(axis=axis, keepdims=True)
+    held = jax.lax.stop_gradient(total) if xp is jnp else total
+    return x / xp.where(abs(total - 1) < 1e-5, 1 + (total - held), total)
 
 
 def is_log_of_zero(x: Array) -> Array:

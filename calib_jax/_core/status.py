@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import is_concrete, warn
+from calib_jax._core.checks import all_within, is_concrete, warn
 from calib_jax._core.frozen import fields_of, is_builtin, parts
 from calib_jax._core.types import Array, ArrayLike
 
@@ -88,6 +88,8 @@ def unsound_part(fitted: Any) -> str | None:
         if is_builtin(type(part)):
             arrays = [np.asarray(x) for x in fields_of(part).values() if isinstance(x, jax.Array | np.ndarray)]
             known = np.isin(status_of(part), list(Status)).all() and not any(np.isnan(x).any() for x in arrays)
+            limits = getattr(part, "_ranges", {}).items()
+            known &= all(all_within(getattr(part, name), *ends) for name, ends in limits)
             if not (known and getattr(part, "_is_sound", lambda: True)()):
                 return type(part).__name__
         if np.any(np.asarray(status_of(part)) == Status.INVALID):

@@ -25,6 +25,7 @@ from calib_jax.calibrators._per_class import few_rows_status
 from calib_jax.calibrators._temperature import temperature_kernel
 
 _FLOOR = 30.0  # a zero probability counts as this many temperatures below the top
+IMPOSSIBLE = 5.0  # from so many floors below the top, a logit stands for a zero, as a mask of -10,000 does
 # The spreads of the priors that `regularisation=1` stands for.
 _SCALE_SPREAD, _BIAS_SPREAD, _MIXING_SPREAD, _OVERALL_SPREAD = 0.05, 0.3, 0.1, 0.5
 
@@ -71,8 +72,12 @@ def fit_vector(
             Its hold on the biases and the overall scale is weak where the labels clearly ask for a large change.
             0 gives the plain maximum-likelihood fit. It may be traced, to `vmap` or `grad` over it.
 
+    Returns:
+        An `AffineScaling`, with `.scale` [C] and `.bias` [C]. Calling it on logits [..., C] gives log-probabilities
+        [..., C].
+
     Examples:
-        >>> calibrator = cj.calibrators.fit_vector([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
+        >>> calibrator = cj.calibrators.fit_vector([[1.0, -1.0], [-1.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
         >>> print(calibrator.scale.shape, calibrator.converged)
         (2,) True
 
@@ -90,8 +95,12 @@ def fit_matrix(
     Off-diagonal entries and biases are penalised (ODIR, Kull et al., 2019). The off-diagonal penalty grows
     with the number of classes, which keeps the default safe with a hundred of them.
 
+    Returns:
+        An `AffineScaling`, with `.scale` [C, C] and `.bias` [C]. Calling it on logits [..., C] gives log-probabilities
+        [..., C].
+
     Examples:
-        >>> cj.calibrators.fit_matrix([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5).scale.shape
+        >>> cj.calibrators.fit_matrix([[1.0, -1.0], [-1.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5).scale.shape
         (2, 2)
     """
     return _checked_fit(logits, labels, weights, regularisation, full=True, on_log_probs=False)
@@ -102,9 +111,13 @@ def fit_dirichlet(
 ) -> AffineScaling:
     """Dirichlet calibration: softmax(log p @ scale + bias), which is `fit_matrix` on log-probabilities.
 
+    Returns:
+        An `AffineScaling`, with `.scale` [C, C] and `.bias` [C]. Calling it on logits [..., C] gives log-probabilities
+        [..., C].
+
     Examples:
-        >>> calibrator = cj.calibrators.fit_dirichlet([[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
-        >>> bool(jnp.allclose(calibrator([1.0, 0.0]), calibrator([6.0, 5.0])))  # a row's offset does not matter
+        >>> calibrator = cj.calibrators.fit_dirichlet([[1.0, -1.0], [-1.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5)
+        >>> bool(jnp.allclose(calibrator([2.0, 0.0]), calibrator([7.0, 5.0])))  # a row's offset does not matter
         True
 
     References:
@@ -123,7 +136,7 @@ def _checked_fit(
 def _features(logits: Array, floor: Array, on_log_probs: bool) -> Array:
     x = jax.nn.log_softmax(logits) if on_log_probs else logits
     top = x.max(axis=-1, keepdims=True)
-    return jnp.where(x < top - 1e3 * floor, top - floor, x)
+    return jnp.where(x < top - IMPOSSIBLE * floor, top - floor, x)
 
 
 def affine(x: Array, scale: Array, bias: Array) -> Array:

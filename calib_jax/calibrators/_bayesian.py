@@ -5,7 +5,8 @@ The small calibrators are its members. `_bayesian_model` has the formula of one,
 the average, but it tells each member where to start its search, and its output is what the matrices multiply.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from calib_jax._core.checks import all_within, is_soft
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.labels import top_is_wrong
-from calib_jax._core.numerics import HUGE, in_row_blocks, keep_top_class, sum_of_products
+from calib_jax._core.numerics import HUGE, as_shares, in_row_blocks, keep_top_class, sum_of_products
 from calib_jax._core.sharding import varying_like
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -95,6 +96,12 @@ class BayesianAverage(Calibrator):
     centre: Array  # [C]: the mean of the pilot's log-probabilities, which only the matrices need
     members: tuple[str, ...] = static()
     num_classes: int = static()
+    _ranges: ClassVar = {
+        "weights": (0, HUGE),
+        "slopes": (0, HUGE),
+        "pilot_slopes": (0, HUGE),
+        "deepest": (0, float(KNOTS[-1])),
+    }
 
     @property
     def member_weights(self) -> dict[str, Array]:
@@ -149,6 +156,10 @@ class BayesianAverage(Calibrator):
         pilot = _Pilot(self.pilot_slopes, self.scales[0], self.deepest[0])
         return _covariates(pilot.log_probs(columns), self.centre, width=self.class_terms.shape[-1])
 
+    def _within_limits(self) -> Self:
+        limited = super()._within_limits()
+        return dataclasses.replace(limited, weights=as_shares(limited.weights, axis=(-2, -1)))
+
     def _is_sound(self) -> bool:
         batch, members = np.shape(self.status), len(self.members)
         nodes, _, width = np.shape(self.class_terms)[-3:]
@@ -164,10 +175,8 @@ class BayesianAverage(Calibrator):
         return (
             all(np.shape(x) == (*batch, *shape) and all_within(x, -HUGE, HUGE) for x, shape in shapes)
             and width in (0, 1, self.num_classes + 1)
-            and all(all_within(x, 0, HUGE) for x in (self.weights, self.slopes, self.pilot_slopes))
             and all_within(np.sum(self.weights, axis=(-2, -1)), 0.999, 1.001)
             and all_within(self.scales, 1e-38, HUGE)
-            and all_within(self.deepest, 0, KNOTS[-1])
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from calib_jax._core.frozen import register, static
-from calib_jax._core.guard import on_labelled
+from calib_jax._core.guard import logits_from, on_labelled
 from calib_jax._core.numerics import keep_top_class
 from calib_jax._core.status import Status, status_of, worst
 from calib_jax._core.types import Array, ArrayLike
@@ -24,8 +24,9 @@ class Chain(Calibrator):
 
     def apply(self, logits: Array) -> Array:
         for step in self.steps:
-            logits = step(logits)
-        return logits if self.steps else keep_top_class(jax.nn.log_softmax(logits), logits)
+            logits = logits_from(step, logits)
+        is_normalised = self.steps and isinstance(self.steps[-1], Calibrator)
+        return logits if is_normalised else keep_top_class(jax.nn.log_softmax(logits), logits)
 
 
 def fit_chain(
@@ -68,5 +69,5 @@ def _fit(logits: Array, labels: Array, weights: Array, *, fits: tuple[Fit, ...])
     steps = []
     for fit in fits:
         steps.append(fit(logits, labels, weights=weights))
-        logits = steps[-1](logits)
+        logits = logits_from(steps[-1], logits)
     return Chain(tuple(steps), logits.shape[-1], status=worst(Status.CONVERGED.value, *map(status_of, steps)))

@@ -1,5 +1,8 @@
 """Ensemble temperature scaling (Zhang, Kailkhura and Han, 2020)."""
 
+import dataclasses
+from typing import ClassVar, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.labels import count_mistakes
 from calib_jax._core.numerics import (
+    as_shares,
     finite,
     is_label,
     is_log_of_zero,
@@ -28,6 +32,7 @@ class EnsembleTemperatureScaling(Tempering):
 
     mixture: Array
     num_classes: int = static()
+    _ranges: ClassVar = {"mixture": (0, 1.001)}
 
     def apply(self, logits: Array) -> Array:
         uniform = jnp.full_like(logits, -jnp.log(self.num_classes))
@@ -36,8 +41,11 @@ class EnsembleTemperatureScaling(Tempering):
         mixed = jax.nn.logsumexp(jnp.stack([finite(term) + w for term, w in zip(terms, shares, strict=True)]), axis=0)
         return keep_top_class(jnp.where(is_log_of_zero(mixed), -jnp.inf, mixed), logits)
 
+    def _within_limits(self) -> Self:
+        return dataclasses.replace(self, mixture=as_shares(super()._within_limits().mixture, axis=-1))
+
     def _is_sound(self) -> bool:
-        on_simplex = all_within(self.mixture, 0, 1.001) and all_within(np.sum(self.mixture, axis=-1), 0.999, 1.001)
+        on_simplex = all_within(np.sum(self.mixture, axis=-1), 0.999, 1.001)
         return super()._is_sound() and on_simplex and np.shape(self.mixture) == (*np.shape(self.status), 3)
 
 
@@ -53,6 +61,10 @@ def fit_ensemble_temperature(
         logits: [N, C], where N may be any leading shape.
         labels: [N].
         weights: [N]. Weight 0 leaves a row out.
+
+    Returns:
+        An `EnsembleTemperatureScaling`, with the scalar `.temperature` and the `.mixture` [3]. Calling it on logits
+        [..., C] gives log-probabilities [..., C].
 
     Examples:
         >>> calibrator = cj.calibrators.fit_ensemble_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])

@@ -1,10 +1,12 @@
 """Histogram binning (Zadrozny and Elkan, 2001)."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import all_within, check_count
+from calib_jax._core.checks import check_count
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.numerics import (
@@ -27,14 +29,14 @@ class HistogramBinning(Calibrator):
     frequency: Array
     smoothing: Array
     num_classes: int = static()
+    _ranges: ClassVar = {"frequency": (0, 1.001), "smoothing": (1e-7, 1)}
 
     def apply(self, logits: Array) -> Array:
         bins = bin_index(jax.nn.softmax(logits), self.frequency.shape[1])
         return smoothed(jnp.asarray(self.frequency)[class_index(logits), bins], self.smoothing, logits)
 
     def _is_sound(self) -> bool:
-        fits = np.shape(self.frequency)[:-1] == (*np.shape(self.status), self.num_classes)
-        return fits and all_within(self.frequency, 0, 1.001) and all_within(self.smoothing, 1e-7, 1)
+        return np.shape(self.frequency)[:-1] == (*np.shape(self.status), self.num_classes)
 
 
 def fit_histogram(

@@ -1,5 +1,7 @@
 """Isotonic regression, a map a class (Zadrozny and Elkan, 2002) or one for all (Zhang et al., 2020)."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,11 @@ import numpy as np
 from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled
-from calib_jax._core.numerics import in_row_blocks, keep_top_class, log_odds, materialised, ratio, tie_width
+from calib_jax._core.numerics import in_row_blocks, keep_top_class, log_odds, materialised, nan_unless, ratio, tie_width
 from calib_jax._core.solvers.isotonic import fit_blocks, last_at_or_below
 from calib_jax._core.status import Status
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.base import Calibrator
+from calib_jax.base import Calibrator, whole_numbers
 from calib_jax.calibrators._per_class import few_rows_status, smoothed, uniform_share
 
 # Enough for float32 to keep scores on one step apart, while a probability moves by about as little.
@@ -31,13 +33,15 @@ class IsotonicRegression(Calibrator):
     shared: bool = static()
     num_classes: int = static()
     tilt: float = static(default=0.0)
+    _ranges: ClassVar = {"value": (0, 1.001), "smoothing": (1e-7, 1)}
 
     def apply(self, logits: Array) -> Array:
         odds = log_odds(logits)
         frequencies = self._frequencies(odds.reshape(-1, 1 if self.shared else self.num_classes))
         log_probs = smoothed(frequencies.reshape(logits.shape), self.smoothing, logits)
-        if self.tilt:
-            log_probs = jax.nn.log_softmax(log_probs + self.tilt * jnp.arcsinh(odds.clip(-1e6, 1e6)))
+        if self.tilt:  # only an optimiser can have made the steps fall, and the top class then stays as it was
+            log_probs = keep_top_class(log_probs + self.tilt * jnp.arcsinh(odds.clip(-1e6, 1e6)), logits)
+            log_probs = jax.nn.log_softmax(log_probs)
         return keep_top_class(log_probs, logits) if self.shared else log_probs
 
     def _frequencies(self, odds: Array) -> Array:
@@ -48,14 +52,17 @@ class IsotonicRegression(Calibrator):
         side = jnp.where(end[block] > 0, -1, 1)
         low, here, high = (jax.nn.sigmoid(side * x) for x in (end[block], odds, start[following]))
         along = jnp.where(odds > end[block] + tie_width(odds), ratio(here - low, high - low, 0), 0).clip(0, 1)
-        return value[block] + along * (value[following] - value[block])
+        return nan_unless(offsets.min() >= 0, value[block] + along * (value[following] - value[block]))
 
     def _is_sound(self) -> bool:
         *batch, size = np.shape(self.value)
         edges = (*batch, 2 if self.shared else self.num_classes + 1)
         fits = np.shape(self.start) == np.shape(self.end) == (*batch, size) and np.shape(self.offsets) == edges
         ordered = all_within(self.offsets, 0, size) and all_within(np.diff(self.offsets), 1, size)
-        return fits and ordered and all_within(self.value, 0, 1.001) and all_within(self.smoothing, 1e-7, 1)
+        return fits and ordered
+
+
+IsotonicRegression.offsets = whole_numbers("offsets")
 
 
 def fit_isotonic(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> IsotonicRegression:

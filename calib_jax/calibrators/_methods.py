@@ -26,6 +26,7 @@ class Method:
     label: str
     keeps_top_class: bool = False
     # When "auto" lets it challenge the Bayesian average: given this many rows a class, and at these class counts.
+    # Never for an isotonic method, whose steps lie at cases' scores and so would store those cases.
     _rows_a_class: float = math.inf
     _classes: tuple[float, float] = (2, math.inf)
 
@@ -50,7 +51,7 @@ METHODS: Mapping[str, Method] = MappingProxyType(
         "histogram": Method(fit_histogram, "histogram"),
         "venn-abers": Method(fit_venn_abers, "Venn-Abers"),
         "isotonic": Method(fit_isotonic, "IR"),
-        "temperature+isotonic": Method(fit_chain, "TS + IR", _rows_a_class=1000),
+        "temperature+isotonic": Method(fit_chain, "TS + IR"),
     }
 )
 """Every method by name, with its `.fit`, a short `.label`, and whether it `.keeps_top_class`."""

@@ -13,7 +13,7 @@ from calib_jax._core.solvers.logistic import Regression, logistic_regression
 from calib_jax._core.status import Status, has_converged, status_if, worst
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator
-from calib_jax.calibrators._per_class import few_rows_status
+from calib_jax.calibrators._per_class import certain_from, few_rows_status, with_certainties
 
 _ODDS_OF_CERTAINTY = 20.0  # stands in for the infinite log-odds of probability 0 or 1
 _COPIES = 8  # about how many numbers a regression holds for each row
@@ -30,10 +30,11 @@ class SigmoidScaling(Calibrator):
     b: Array
     c: Array
     num_classes: int = static()
+    certain: Array | None = None  # the log-odds from which a class counts as impossible or certain
 
     def apply(self, logits: Array) -> Array:
         a, b, c = (along_last(x, logits.ndim) for x in (self.a, self.b, self.c))
-        odds = _bounded_odds(logits)
+        odds = with_certainties(log_odds(logits), self.certain, _ODDS_OF_CERTAINTY)
         return jax.nn.log_softmax(jax.nn.log_sigmoid(a * jax.nn.log_sigmoid(odds) - b * jax.nn.log_sigmoid(-odds) + c))
 
     @property
@@ -88,11 +89,6 @@ def fit_beta(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None 
     return on_labelled(_fit, logits, labels, weights, beta=True)
 
 
-def _bounded_odds(logits: Array) -> Array:
-    odds = log_odds(logits)
-    return jnp.where(jnp.abs(odds) > 1e8, jnp.sign(odds) * _ODDS_OF_CERTAINTY, odds)
-
-
 def _fit(logits: Array, labels: Array, weights: Array, *, beta: bool) -> SigmoidScaling:
     counts, classes = as_counts(weights), logits.shape[-1]
 
@@ -102,14 +98,16 @@ def _fit(logits: Array, labels: Array, weights: Array, *, beta: bool) -> Sigmoid
         targets = jnp.where(hits, (positives + 1) / (positives + 2), 1 / (negatives + 2))
         return _fit_beta(odds, targets, counts) if beta else logistic_regression(odds[None], targets, counts)
 
-    columns = _bounded_odds(logits).T, is_label(logits, labels).T
+    odds = log_odds(logits)
+    certain = certain_from(odds, weights)
+    columns = with_certainties(odds, certain, _ODDS_OF_CERTAINTY).T, is_label(logits, labels).T
     fits = map_items(one_class, columns, entries=_COPIES * (4 if beta else 1) * len(labels))
     status = worst(
         status_if(~fits.converged.all(), Status.NOT_CONVERGED),
         status_if(fits.too_flat.all(), Status.TOO_FLAT),
         few_rows_status(labels, weights, classes),
     )
-    return SigmoidScaling(fits.slopes[:, 0], fits.slopes[:, -1], fits.intercept, classes, status=status)
+    return SigmoidScaling(fits.slopes[:, 0], fits.slopes[:, -1], fits.intercept, classes, certain, status=status)
 
 
 def _fit_beta(odds: Array, targets: Array, weights: Array) -> Regression:

@@ -1,6 +1,6 @@
 """Structured matrix scaling (Berta, Holzmüller, Jordan and Bach, 2026)."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ class StructuredMatrixScaling(Calibrator):
     scale: Array
     bias: Array
     num_classes: int = static()
+    _ranges: ClassVar = {"smoothing": (1e-7, 1)}
 
     def apply(self, logits: Array) -> Array:
         return jax.nn.log_softmax(affine(_features(logits, self.temperature, self.smoothing), self.scale, self.bias))
@@ -43,7 +44,6 @@ class StructuredMatrixScaling(Calibrator):
             (np.shape(self.bias), np.shape(self.scale)) == (vector, (*vector, self.num_classes))
             and np.shape(self.temperature) == np.shape(self.smoothing) == np.shape(self.status)
             and all_within(self.temperature, 1e-38, HUGE)
-            and all_within(self.smoothing, 1e-7, 1)
             and all(all_within(x, -HUGE, HUGE) for x in (self.scale, self.bias))
         )
 
@@ -62,9 +62,12 @@ def fit_structured_matrix(
         weights: [N]. Weight 0 leaves a row out.
         regularisation: multiplies the penalty. It may be traced.
 
+    Returns:
+        A `StructuredMatrixScaling`. Calling it on logits [..., C] gives log-probabilities [..., C].
+
     Examples:
-        >>> logits, labels = [[1.0, 0.0], [0.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5
-        >>> print(f"{jnp.exp(cj.calibrators.fit_structured_matrix(logits, labels)([1.0, 0.0]))[0]:.2f}")
+        >>> logits, labels = [[1.0, -1.0], [-1.0, 1.0]] * 20, [0, 1, 0, 1, 1, 0, 0, 1] * 5
+        >>> print(f"{jnp.exp(cj.calibrators.fit_structured_matrix(logits, labels)([1.0, -1.0]))[0]:.2f}")
         0.75
 
     References:

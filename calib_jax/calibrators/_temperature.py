@@ -12,7 +12,16 @@ from calib_jax._core.checks import all_within, is_concrete, is_soft, warn
 from calib_jax._core.frozen import frozen, register, static
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.labels import label_mean
-from calib_jax._core.numerics import HUGE, at_label, below_top, in_row_blocks, keep_top_class, ratio, sample_size
+from calib_jax._core.numerics import (
+    HUGE,
+    at_label,
+    below_top,
+    in_row_blocks,
+    keep_top_class,
+    nan_unless,
+    ratio,
+    sample_size,
+)
 from calib_jax._core.solvers.scalar import differentiable_root, increasing_root, minimise_on_grid
 from calib_jax._core.status import Status, has_converged, status_if
 from calib_jax._core.types import Array, ArrayLike
@@ -43,12 +52,19 @@ class Tempering(Calibrator):
 
 @register("temperature")
 class TemperatureScaling(Tempering):
-    """softmax(z / `.temperature`). `.at_bound` says that the validation set had no best temperature."""
+    """softmax(z / `.temperature`). `.at_bound` says that the validation set had no best temperature.
 
-    num_classes: int = static()
+    `TemperatureScaling(1.5)` makes one by hand, for any number of classes.
+    """
+
+    num_classes: int | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        if type(self.temperature) is int:  # which `jax.grad` would refuse
+            object.__setattr__(self, "temperature", float(self.temperature))
 
     def apply(self, logits: Array) -> Array:
-        return keep_top_class(tempered(logits, self.temperature), logits)
+        return nan_unless(self.temperature > 0, keep_top_class(tempered(logits, self.temperature), logits))
 
 
 def fit_temperature(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> TemperatureScaling:

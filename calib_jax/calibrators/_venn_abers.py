@@ -1,19 +1,20 @@
 """Inductive Venn-Abers predictors (Vovk, Petej and Fedorova, 2015)."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from calib_jax._core.checks import all_within
 from calib_jax._core.frozen import register, static
 from calib_jax._core.guard import on_labelled, on_logits, spoilt_unless
-from calib_jax._core.numerics import as_counts, is_label, log_odds, materialised, tie_width
+from calib_jax._core.numerics import HUGE, as_counts, is_label, log_odds, materialised, tie_width
 from calib_jax._core.sharding import repeat
 from calib_jax._core.solvers.isotonic import block_starts, last_at_or_below
 from calib_jax._core.status import Status
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator
-from calib_jax.calibrators._per_class import few_rows_status
+from calib_jax.calibrators._per_class import certain_from, few_rows_status, with_certainties
 from calib_jax.metrics._events import sum_by_level
 
 
@@ -26,6 +27,8 @@ class VennAbers(Calibrator):
     lower: Array
     upper: Array
     num_classes: int = static()
+    certain: Array | None = None  # the log-odds from which a class counts as impossible or certain
+    _ranges: ClassVar = {"lower": (0, 1), "upper": (1e-38, 1)}
 
     def interval(self, logits: ArrayLike) -> tuple[Array, Array]:
         """Each class's isotonic probability if the row were a miss of that class, and if it were a hit.
@@ -47,8 +50,6 @@ class VennAbers(Calibrator):
             leading == [*np.shape(self.status), self.num_classes]
             and shape == np.shape(self.lower) == np.shape(self.upper)
             and bool(np.all(np.asarray(self.levels)[..., 1:] >= np.asarray(self.levels)[..., :-1]))
-            and all_within(self.lower, 0, 1)
-            and all_within(self.upper, 1e-38, 1)
         )
 
 
@@ -57,7 +58,7 @@ def fit_venn_abers(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike |
 
     Of those two probabilities, the one for the true label is calibrated exactly, on data like the validation set.
     The calibrator merges them as the paper does for log loss, so it never gives 0 or 1. Each class is fitted against
-    the rest, which suits few classes. It stores three numbers for each validation score.
+    the rest, which suits few classes. It stores every validation score with its label, so a saved one holds the cases.
 
     Args:
         logits: [N, C], where N may be any leading shape.
@@ -81,7 +82,7 @@ def fit_venn_abers(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike |
 
 
 def _interval(logits: Array, fitted: VennAbers) -> tuple[Array, Array]:
-    odds = log_odds(logits).reshape(-1, fitted.num_classes)
+    odds = with_certainties(log_odds(logits), fitted.certain, HUGE).reshape(-1, fitted.num_classes)
     offsets, slack = jnp.arange(fitted.num_classes + 1) * fitted.levels.shape[1], 4 * tie_width(odds)
     # A tied level lies below a row that is a miss, and above one that is a hit.
     lower, upper = (
@@ -134,5 +135,7 @@ def _fit(logits: Array, labels: Array, weights: Array) -> VennAbers:
         upper, mirrored = jax.vmap(_with_a_hit)(jnp.stack([hits[::-1], mass - hits]), jnp.stack([mass[::-1], mass]))
         return jnp.concatenate([jnp.full(1, -jnp.inf, odds.dtype), levels[::-1]]), 1 - mirrored[::-1], upper
 
-    tables = jax.vmap(fit_class, 1)(materialised(log_odds(jax.lax.stop_gradient(logits))), is_label(logits, labels))
-    return VennAbers(*tables, classes, status=few_rows_status(labels, weights, classes))
+    odds = materialised(log_odds(jax.lax.stop_gradient(logits)))
+    certain = certain_from(odds, weights)
+    tables = jax.vmap(fit_class, 1)(with_certainties(odds, certain, HUGE), is_label(logits, labels))
+    return VennAbers(*tables, classes, certain, status=few_rows_status(labels, weights, classes))

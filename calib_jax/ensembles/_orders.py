@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.frozen import register, static
-from calib_jax._core.guard import on_labelled, spoilt_unless
+from calib_jax._core.guard import logits_from, on_labelled, spoilt_unless
 from calib_jax._core.numerics import (
     at_label,
     ratio,
@@ -16,7 +16,7 @@ from calib_jax._core.status import status_of, worst
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Calibrator, Fit, Pool
 from calib_jax.calibrators._temperature import Tempering, bounded_gaps, fit_temperature, search_temperature, tempered
-from calib_jax.ensembles._pools import NamedPool, by_value, mean_pool
+from calib_jax.ensembles._pools import NamedPool, by_value, mean_pool, pooled
 
 
 @register("calibrate_then_pool")
@@ -31,7 +31,7 @@ class CalibrateThenPool(Calibrator):
 
     def apply(self, logits: Array) -> Array:
         _check_members(logits, self.num_members)
-        return self.pool(jax.vmap(lambda calibrator, member: calibrator(member))(self.calibrators, logits))
+        return pooled(self.pool, jax.vmap(logits_from)(self.calibrators, logits))
 
 
 @register("joint")
@@ -45,7 +45,7 @@ class JointScaling(Tempering):
 
     def apply(self, logits: Array) -> Array:
         _check_first_axis(logits, self.num_members)
-        return self.pool(tempered(logits, self.temperature))
+        return pooled(self.pool, tempered(logits, self.temperature))
 
 
 @register("pool_then_calibrate")
@@ -60,7 +60,8 @@ class PoolThenCalibrate(Calibrator):
 
     def apply(self, logits: Array) -> Array:
         _check_first_axis(logits, self.num_members)
-        return self.calibrator(self.pool(logits))
+        result = logits_from(self.calibrator, logits_from(self.pool, logits, members=True))
+        return result if isinstance(self.calibrator, Calibrator) else jax.nn.log_softmax(result)
 
 
 def _check_members(logits: Array, num_members: int) -> None:
@@ -87,6 +88,9 @@ def fit_calibrate_then_pool(
 ) -> CalibrateThenPool:
     """Method B: calibrate each member of logits [K, N, C] on its own, then pool. It tends to be under-confident.
 
+    Returns:
+        A `CalibrateThenPool`. Calling it on logits [K, ..., C] gives log-probabilities [..., C].
+
     Examples:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
         >>> fitted = cj.ensembles.fit_calibrate_then_pool(members, [0, 0, 0, 1])
@@ -103,6 +107,9 @@ def fit_joint(
 
     The paper takes the best of 100 temperatures from 0.01 to 10. Here a grid that follows the scale of the
     logits finds the basin, and Newton's method its minimum.
+
+    Returns:
+        A `JointScaling`. Calling it on logits [K, ..., C] gives log-probabilities [..., C].
 
     Examples:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
@@ -129,6 +136,9 @@ def fit_pool_then_calibrate(
         fit: any calibrator's.
         weights: [N]. Weight 0 leaves a row out.
 
+    Returns:
+        A `PoolThenCalibrate`. Calling it on logits [K, ..., C] gives log-probabilities [..., C].
+
     Examples:
         >>> members = jnp.array([[[4.0, 0.0]] * 4, [[2.0, 0.0]] * 4])
         >>> fitted = cj.ensembles.fit_pool_then_calibrate(members, [0, 0, 0, 1])
@@ -151,19 +161,19 @@ def _in_order(
 
 
 def _calibrate_then_pool(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> CalibrateThenPool:
-    pool(logits)  # a pool that cannot take these members should fail now, not when applied
+    pooled(pool, logits)  # a pool that cannot take these members should fail now, not when applied
     calibrators = jax.vmap(lambda member: fit(member, labels, weights=weights))(logits)
     status = worst(jnp.atleast_1d(status_of(calibrators)), axis=(0, 1))
     return CalibrateThenPool(calibrators, pool, len(logits), logits.shape[-1], status=status)
 
 
 def _pool_then_calibrate(logits: Array, labels: Array, weights: Array, *, pool: Pool, fit: Fit) -> PoolThenCalibrate:
-    calibrator = fit(pool(logits), labels, weights=weights)
+    calibrator = fit(logits_from(pool, logits, members=True), labels, weights=weights)
     return PoolThenCalibrate(calibrator, pool, logits.shape[-1], len(logits), status=status_of(calibrator))
 
 
 def _joint(logits: Array, labels: Array, weights: Array, *, pool: Pool) -> JointScaling:
-    untempered = pool(jax.lax.stop_gradient(logits))
+    untempered = pooled(pool, jax.lax.stop_gradient(logits))
     possible = at_label(untempered, labels) > -jnp.inf
     weights = jnp.where(possible, weights, 0)
     gaps = bounded_gaps(logits)
@@ -173,10 +183,10 @@ def _joint(logits: Array, labels: Array, weights: Array, *, pool: Pool) -> Joint
         if pool == NamedPool("mean"):  # which needs only the label's probability
             sharpness = 1 / temperature
             members = label_gaps * sharpness - jnp.log(jnp.exp(gaps * sharpness).sum(axis=-1))
-            pooled = jax.nn.logsumexp(members, axis=0) - jnp.log(len(logits))
+            of_label = jax.nn.logsumexp(members, axis=0) - jnp.log(len(logits))
         else:
-            pooled = at_label(jax.nn.log_softmax(pool(tempered(logits, temperature))), labels)
-        return jnp.maximum(-ratio(jnp.sum(weights * jnp.where(possible, pooled, 0)), weights.sum(), 0), 0)
+            of_label = at_label(pooled(pool, tempered(logits, temperature)), labels)
+        return jnp.maximum(-ratio(jnp.sum(weights * jnp.where(possible, of_label, 0)), weights.sum(), 0), 0)
 
     temperature, status = search_temperature(nll, logits, weights)
     fitted = JointScaling(temperature, pool, logits.shape[-1], len(logits), status=status)

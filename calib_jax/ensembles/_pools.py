@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from calib_jax._core.backend import by_backend
 from calib_jax._core.checks import as_logits, check_count
-from calib_jax._core.frozen import register, static
-from calib_jax._core.guard import on_logits
+from calib_jax._core.frozen import is_builtin, register, static
+from calib_jax._core.guard import logits_from, on_logits
 from calib_jax._core.numerics import finite, is_log_of_zero
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Pool
@@ -19,6 +19,9 @@ _MEMBERS = "K, ..., C"
 
 def mean_pool(logits: ArrayLike) -> Array:
     """The mean of the members' probabilities, from [K, ..., C] to [..., C]. It is less confident than they are.
+
+    Returns:
+        Log-probabilities [..., C], for logits [K, ..., C].
 
     Examples:
         >>> members = jnp.array([[[2.0, -1.0]], [[-2.0, -3.0]]])
@@ -34,6 +37,9 @@ def logit_pool(logits: ArrayLike) -> Array:
     One member's zero probability rules a class out. Where that rules out every class, the classes with the
     fewest zeros remain.
 
+    Returns:
+        Log-probabilities [..., C], for logits [K, ..., C].
+
     Examples:
         >>> jnp.exp(cj.ensembles.logit_pool([[3.0, 0.0], [0.0, 3.0]])).tolist()
         [0.5, 0.5]
@@ -43,6 +49,9 @@ def logit_pool(logits: ArrayLike) -> Array:
 
 def median_pool(logits: ArrayLike) -> Array:
     """Each class's median probability, normalised. A row whose medians are all 0 gets the mean instead.
+
+    Returns:
+        Log-probabilities [..., C], for logits [K, ..., C].
 
     Examples:
         >>> print(np.exp(cj.ensembles.median_pool(cj.from_binary_probs([0.1, 0.7, 0.8]))).round(2))
@@ -56,6 +65,9 @@ def trimmed_pool(logits: ArrayLike, *, trim: int) -> Array:
     """Each class's mean probability without its `trim` lowest and `trim` highest members, normalised.
 
     To hand it to a fit, use `functools.partial(trimmed_pool, trim=...)`.
+
+    Returns:
+        Log-probabilities [..., C], for logits [K, ..., C].
 
     Examples:
         >>> print(np.exp(cj.ensembles.trimmed_pool(cj.from_binary_probs([0.0, 0.6, 0.8, 0.9]), trim=1)).round(2))
@@ -129,6 +141,12 @@ class NamedPool:
 
     def __hash__(self) -> int:
         return hash((self.name, self.trim))
+
+
+def pooled(pool: Pool, logits: Array) -> Array:
+    """Log-probabilities [..., C] from [K, ..., C], whether a user's pool returns those, logits or probabilities."""
+    result = logits_from(pool, logits, members=True)
+    return result if is_builtin(pool) else jax.nn.log_softmax(result)
 
 
 def by_value(pool: Pool) -> Pool:

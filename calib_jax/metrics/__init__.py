@@ -17,7 +17,7 @@ from calib_jax.metrics._binned import (
     mce,
     reliability,
 )
-from calib_jax.metrics._ranking import aurc, auroc, retention, risk_coverage
+from calib_jax.metrics._ranking import aurc, auroc, failure_auroc, retention, risk_coverage
 from calib_jax.metrics._risks import calibration_intercept, calibration_slope, net_benefit, observed_to_expected
 from calib_jax.metrics._scoring import (
     accuracy,
@@ -51,6 +51,7 @@ __all__ = [
     "ece",
     "entropy",
     "equal_mass_ece",
+    "failure_auroc",
     "mce",
     "net_benefit",
     "nll",

@@ -1,5 +1,6 @@
-"""Calibration errors from bins of confidence."""
+"""Calibration errors from bins of confidence, or with `positive_class` from bins of that class's probability."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,9 @@ from calib_jax._core.numerics import (
     bin_sums,
     confidence,
     ratio,
-    top_log_odds,
 )
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.metrics._events import check_positive_class, sum_by_level
+from calib_jax.metrics._events import Events, check_positive_class, sum_by_level
 from calib_jax.metrics._scoring import row_correct
 
 
@@ -63,19 +63,26 @@ class Bins(NamedTuple):
 
 
 def reliability(
-    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    positive_class: int | None = None,
+    weights: ArrayLike | None = None,
 ) -> Reliability:
     """`.count`, `.confidence` and `.accuracy` of the top class, in equal-width bins (lo, hi] of confidence.
 
-    Each has length `num_bins`. An empty bin has count 0, and NaN for the other two.
+    With `positive_class`, they are that class's mean probability and its frequency, in bins of that probability.
+
+    Returns:
+        A `Reliability` of three arrays [num_bins]. An empty bin has count 0, and NaN for the other two.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> cj.metrics.reliability(logits, labels, num_bins=4).accuracy.tolist()
         [nan, nan, 0.5, 1.0]
     """
-    check_count("num_bins", num_bins)
-    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="reliability", soft=True)
+    return _binned(_summary, logits, labels, weights, num_bins, positive_class, summary="reliability")
 
 
 def ece(
@@ -91,98 +98,153 @@ def ece(
     Bins are of equal width, (lo, hi]. By default this concerns the top class. With `positive_class`, it
     compares that class's probability with its frequency, which is the other common meaning for two classes.
 
+    Returns:
+        A scalar from 0 to 1, where lower is better.
+
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.2, 0.2, 0.8, 0.8]), [1, 0, 1, 1]
         >>> print(f"{cj.metrics.ece(logits, labels):.2f} {cj.metrics.ece(logits, labels, positive_class=1):.2f}")
         0.05 0.25
     """
-    check_count("num_bins", num_bins)
-    if positive_class is None:
-        return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="ece", soft=True)
-    check_positive_class(positive_class, logits)
-    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=positive_class, soft=True)
+    return _binned(_summary, logits, labels, weights, num_bins, positive_class, summary="ece")
 
 
-def mce(logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None) -> Array:
+def mce(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    positive_class: int | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
     """Maximum calibration error: the largest |confidence - accuracy| of any bin that has rows.
+
+    `positive_class` is as in `ece`.
+
+    Returns:
+        A scalar from 0 to 1, where lower is better.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.mce(logits, labels):.3f}")
         0.200
     """
-    check_count("num_bins", num_bins)
-    return on_labelled(_top_label, logits, labels, weights, num_bins=num_bins, summary="mce", soft=True)
+    return _binned(_summary, logits, labels, weights, num_bins, positive_class, summary="mce")
 
 
 def classwise_ece(
-    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    positive_class: int | None = None,
+    weights: ArrayLike | None = None,
 ) -> Array:
-    """The mean over classes of `ece(positive_class=c)` (Kull et al., 2019).
+    """The mean over classes of `ece(positive_class=c)` (Kull et al., 2019), or with `positive_class` its term alone.
+
+    Returns:
+        A scalar from 0 to 1, where lower is better.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.classwise_ece(logits, labels):.3f}")
         0.150
     """
+    if positive_class is not None:
+        return ece(logits, labels, num_bins=num_bins, positive_class=positive_class, weights=weights)
     check_count("num_bins", num_bins)
-    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, only=None, soft=True)
+    return on_labelled(_classwise, logits, labels, weights, num_bins=num_bins, soft=True)
 
 
 def equal_mass_ece(
-    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    positive_class: int | None = None,
+    weights: ArrayLike | None = None,
 ) -> Array:
-    """Top-class ECE in bins of equal weight. Rows of equal confidence that straddle an edge are shared out.
+    """`ece` in bins of equal weight. Rows of equal confidence that straddle an edge are shared out.
+
+    Returns:
+        A scalar from 0 to 1, where lower is better.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.equal_mass_ece(logits, labels, num_bins=2):.3f}")
         0.150
     """
-    check_count("num_bins", num_bins)
-    return on_labelled(_equal_mass, logits, labels, weights, num_bins=num_bins, soft=True)
+    return _binned(_equal_mass, logits, labels, weights, num_bins, positive_class)
 
 
 def debiased_ece(
-    logits: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, weights: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    num_bins: int = 15,
+    positive_class: int | None = None,
+    weights: ArrayLike | None = None,
 ) -> Array:
     """The root-mean-square calibration error, less the part that sampling noise explains (Kumar et al., 2019).
 
     Each equal-width bin of n rows adds gap^2 - accuracy (1 - accuracy) / (n - 1), by weight. Bins of one row
-    add nothing, and a negative total gives 0. Being a root mean square, it can exceed `ece`.
+    add nothing, and a negative total gives 0. Being a root mean square, it can exceed `ece`. `positive_class` is as
+    in `ece`.
+
+    Returns:
+        A scalar from 0 to 1, where lower is better.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.debiased_ece(logits, labels):.3f}")
         0.000
     """
+    return _binned(_debiased, logits, labels, weights, num_bins, positive_class, soft=False)
+
+
+def _binned(
+    kernel: Callable[..., Any],
+    logits: ArrayLike,
+    labels: ArrayLike,
+    weights: ArrayLike | None,
+    num_bins: int,
+    positive_class: int | None,
+    *,
+    soft: bool = True,
+    **options: Any,
+) -> Any:
     check_count("num_bins", num_bins)
-    return on_labelled(_debiased, logits, labels, weights, num_bins=num_bins)
+    check_positive_class(positive_class, logits)
+    return on_labelled(kernel, logits, labels, weights, soft=soft, num_bins=num_bins, of=positive_class, **options)
 
 
-def top_label_bins(logits: Array, labels: Array, weights: Array, num_bins: int) -> Bins:
-    return Bins.of(confidence(logits), row_correct(logits, labels), weights, num_bins)
+def claims_and_outcomes(logits: Array, labels: Array, positive_class: int | None) -> tuple[Array, Array]:
+    """[N] each: the probability given to the top class or the positive one, and whether that class is the label."""
+    if positive_class is None:
+        return confidence(logits), row_correct(logits, labels)
+    outcomes = label_shares(logits, labels)[:, positive_class].astype(logits.dtype)
+    return jax.nn.softmax(logits)[:, positive_class], outcomes
 
 
-def _top_label(logits: Array, labels: Array, weights: Array, *, num_bins: int, summary: str) -> Any:
-    return getattr(top_label_bins(logits, labels, weights, num_bins), summary)()
+def _summary(logits: Array, labels: Array, weights: Array, *, num_bins: int, of: int | None, summary: str) -> Any:
+    return getattr(Bins.of(*claims_and_outcomes(logits, labels, of), weights, num_bins), summary)()
 
 
-def _classwise(logits: Array, labels: Array, weights: Array, *, num_bins: int, only: int | None) -> Array:
-    classes = slice(None) if only is None else slice(only, only + 1)
-    probs, hits = jax.nn.softmax(logits)[:, classes], label_shares(logits, labels)[:, classes]
+def _classwise(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
+    probs, hits = jax.nn.softmax(logits), label_shares(logits, labels)
     return jax.vmap(lambda p, hit: Bins.of(p, hit, weights, num_bins).ece(), 1)(probs, hits).mean()
 
 
-def _equal_mass(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
-    _, mass, excess = sum_by_level(top_log_odds(logits), weights, confidence(logits) - row_correct(logits, labels))
+def _equal_mass(logits: Array, labels: Array, weights: Array, *, num_bins: int, of: int | None) -> Array:
+    claims, outcomes = claims_and_outcomes(logits, labels, of)
+    _, mass, excess = sum_by_level(Events.of(logits, labels, of).odds, weights, claims - outcomes)
     mass, excess = (jnp.concatenate([jnp.zeros(1, x.dtype), jnp.cumsum(x)]) for x in (mass, excess))
     at_edges = jnp.interp(jnp.linspace(0, 1, num_bins + 1, dtype=mass.dtype), mass / mass[-1], excess / mass[-1])
     return jnp.abs(jnp.diff(at_edges)).sum()
 
 
-def _debiased(logits: Array, labels: Array, weights: Array, *, num_bins: int) -> Array:
-    bins = top_label_bins(logits, labels, as_counts(weights), num_bins)
+def _debiased(logits: Array, labels: Array, weights: Array, *, num_bins: int, of: int | None) -> Array:
+    bins = Bins.of(*claims_and_outcomes(logits, labels, of), as_counts(weights), num_bins)
     count, _, accuracy = bins.reliability(empty=0)
     squares = jnp.where(count > 1.001, bins.gaps() ** 2 - ratio(accuracy * (1 - accuracy), count - 1, 0), 0)
     mean_square = jnp.sum(count * squares) / count.sum()

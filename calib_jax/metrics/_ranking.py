@@ -1,19 +1,21 @@
 """Metrics of how well confidence orders the rows."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.backend import map_items
-from calib_jax._core.checks import as_numbers, describe_row, is_concrete
-from calib_jax._core.guard import on_labelled, spoilt_unless
+from calib_jax._core.checks import as_logits, as_numbers, describe_row, is_concrete
+from calib_jax._core.guard import ROWS, on_labelled, spoilt_unless
 from calib_jax._core.numerics import confidence, is_label, log_odds, ratio, rounding, top_log_odds
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax.metrics._events import sum_by_level
+from calib_jax.metrics._events import Events, sum_by_level
 from calib_jax.metrics._scoring import row_correct
 
+Result = TypeVar("Result")
 _ENTRIES_A_SORTED_ROW = 64  # most of them in the blocks of `bin_sums`
 
 
@@ -33,7 +35,8 @@ def retention(
 ) -> Retention:
     """`.count` and `.accuracy` of the rows with confidence above each threshold (Hekler et al., Table 2).
 
-    Both have the shape of `thresholds`. Accuracy is NaN where no row is kept.
+    Returns:
+        A `Retention` of two arrays in the shape of `thresholds`. Accuracy is NaN where no row is kept.
 
     Examples:
         >>> kept = cj.metrics.retention(cj.from_binary_probs([0.6, 0.9]), [0, 1], [0.5, 0.6])
@@ -49,40 +52,74 @@ def retention(
 def risk_coverage(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> RiskCoverage:
     """The error rate (`.risk`) among the share of rows (`.coverage`) with at least each `.confidence`.
 
-    Each has length N, from the most confident row down. Rows of equal confidence make one point, and the
-    last point is repeated to fill the length.
+    Returns:
+        A `RiskCoverage` of three arrays [N], from the most confident row down. Rows of equal confidence make one point,
+        and the last point is repeated to fill the length.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> cj.metrics.risk_coverage(logits, labels).risk.tolist()
         [0.0, 0.25, 0.25, 0.25]
     """
-    return on_labelled(_risk_coverage, logits, labels, weights, exact_rows=True)
+    return _ranked_as_given(_risk_coverage, logits, labels, weights, exact_rows=True)
 
 
 def aurc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The area under `risk_coverage`: the mean over rows of the error rate among rows at least as confident.
+
+    Returns:
+        A scalar from 0 to 1, where lower is better.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.aurc(logits, labels):.3f}")
         0.125
     """
-    return on_labelled(_aurc, logits, labels, weights)
+    return _ranked_as_given(_aurc, logits, labels, weights)
 
 
 def auroc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The area under the ROC curve, with ties counted as half.
 
     With more than two classes it is the mean of each class against the rest, over the classes that occur.
-    It is NaN when all labels are the same.
+
+    Returns:
+        A scalar from 0 to 1, or NaN when all labels are the same.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.auroc(logits, labels):.3f}")
         0.833
     """
-    return on_labelled(_auroc, logits, labels, weights)
+    return _ranked_as_given(_auroc, logits, labels, weights)
+
+
+def failure_auroc(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """How well confidence finds mistakes: the chance that a right prediction is more confident than a wrong one.
+
+    Returns:
+        A scalar from 0 to 1, where 0.5 is chance and ties count as half. It is NaN if all rows are right, or all wrong.
+
+    Examples:
+        >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
+        >>> print(f"{cj.metrics.failure_auroc(logits, labels):.3f}")
+        0.833
+
+    References:
+        Hendrycks and Gimpel, A baseline for detecting misclassified and out-of-distribution examples, 2017.
+    """
+    return _ranked_as_given(_failure_auroc, logits, labels, weights)
+
+
+def _ranked_as_given(
+    kernel: Callable[..., Result], logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None, **options: Any
+) -> Result:
+    """In float64 for logits that come so, because rounding them would make ties."""
+    logits = as_logits(logits, ROWS)
+    if logits.dtype != np.float64 or jax.enable_x64.value or not is_concrete(labels, weights):
+        return on_labelled(kernel, logits, labels, weights, **options)
+    with jax.enable_x64():
+        return jax.tree.map(lambda x: x.astype(np.float32), on_labelled(kernel, logits, labels, weights, **options))
 
 
 def _is_threshold(x: ArrayLike) -> ArrayLike:
@@ -116,14 +153,19 @@ def _aurc(logits: Array, labels: Array, weights: Array) -> Array:
     return jnp.sum(mass * (jnp.cumsum(errors) / jnp.cumsum(mass))) / mass.sum()
 
 
-def _auroc(logits: Array, labels: Array, weights: Array) -> Array:
-    def one_class(column: tuple[Array, Array]) -> Array:
-        odds, hits = column
-        _, _, positives, negatives = sum_by_level(odds, weights, hits, ~hits)
-        true_positive_rate = (jnp.cumsum(positives) - positives / 2) / positives.sum()
-        return jnp.sum(negatives * true_positive_rate) / negatives.sum()
+def _area(odds: Array, hits: Array, weights: Array) -> Array:
+    _, _, positives, negatives = sum_by_level(odds, weights, hits, ~hits)
+    true_positive_rate = (jnp.cumsum(positives) - positives / 2) / positives.sum()
+    return jnp.sum(negatives * true_positive_rate) / negatives.sum()
 
+
+def _auroc(logits: Array, labels: Array, weights: Array) -> Array:
     odds, hits = log_odds(logits).T, is_label(logits, labels).T
     if len(odds) == 2:
-        return one_class((odds[1], hits[1]))
-    return jnp.nanmean(map_items(one_class, (odds, hits), entries=_ENTRIES_A_SORTED_ROW * len(labels)))
+        return _area(odds[1], hits[1], weights)
+    entries = _ENTRIES_A_SORTED_ROW * len(labels)
+    return jnp.nanmean(map_items(lambda column: _area(*column, weights), (odds, hits), entries=entries))
+
+
+def _failure_auroc(logits: Array, labels: Array, weights: Array) -> Array:
+    return _area(*Events.of(logits, labels, None), weights)

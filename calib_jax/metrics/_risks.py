@@ -28,6 +28,9 @@ def observed_to_expected(
         positive: the class whose risk is judged, or several to add up. With two classes the default is class 1.
         weights: [N].
 
+    Returns:
+        A scalar.
+
     Examples:
         >>> print(f"{cj.metrics.observed_to_expected(cj.from_binary_probs([0.5] * 4), [1, 0, 0, 0]):.2f}")
         0.50
@@ -42,6 +45,9 @@ def calibration_intercept(
 
     It is NaN if all cases are of one kind. The arguments are those of `observed_to_expected`.
 
+    Returns:
+        A scalar.
+
     Examples:
         >>> print(f"{cj.metrics.calibration_intercept(cj.from_binary_probs([0.5] * 4), [1, 0, 0, 0]):.2f}")
         -1.10
@@ -55,6 +61,9 @@ def calibration_slope(
     """The slope of a logistic regression of the outcome on the log-odds: ideally 1, and lower for too extreme risks.
 
     It is NaN unless positive and negative cases overlap in risk. The arguments are those of `observed_to_expected`.
+
+    Returns:
+        A scalar.
 
     Examples:
         >>> logits = cj.from_binary_probs([0.1] * 4 + [0.9] * 4)
@@ -74,8 +83,10 @@ def net_benefit(
 ) -> Array:
     """(true positives - false positives t / (1 - t)) / N, when cases with a risk of t or more are treated.
 
-    The result has the shape of `thresholds`, which are fractions below 1. The other arguments are those of
-    `observed_to_expected`.
+    `thresholds` are fractions below 1. The other arguments are those of `observed_to_expected`.
+
+    Returns:
+        An array in the shape of `thresholds`.
 
     Examples:
         >>> print(f"{cj.metrics.net_benefit(cj.from_binary_probs([0.1, 0.2, 0.6, 0.9]), [0, 0, 1, 1], 0.2):.4f}")

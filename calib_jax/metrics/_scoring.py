@@ -16,6 +16,9 @@ from calib_jax._core.types import Array, ArrayLike
 def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The share of rows whose top class is the label.
 
+    Returns:
+        A scalar from 0 to 1.
+
     Examples:
         >>> float(cj.metrics.accuracy([[2.0, 0.0], [3.0, 0.0]], [0, 1]))
         0.5
@@ -25,6 +28,9 @@ def accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None 
 
 def balanced_accuracy(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean of each class's recall, over the classes that occur in `labels`.
+
+    Returns:
+        A scalar from 0 to 1.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
@@ -39,6 +45,9 @@ def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = Non
 
     For soft labels y [N, C] it is the cross-entropy, -sum(y log p).
 
+    Returns:
+        A scalar of 0 or more, where lower is better.
+
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.nll(logits, labels):.3f}")
@@ -48,9 +57,12 @@ def nll(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = Non
 
 
 def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two. From 0 to 2.
+    """The mean of |p - onehot(label)|^2, summed over all classes, also when there are two.
 
     For soft labels y [N, C] it is the mean over a label drawn from y, which is |p - y|^2 + 1 - |y|^2.
+
+    Returns:
+        A scalar from 0 to 2, where lower is better.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
@@ -63,6 +75,9 @@ def brier(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = N
 def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """Mean confidence minus accuracy: positive when over-confident (Rahaman and Thiery, eq. 5).
 
+    Returns:
+        A scalar from -1 to 1, which is ideally 0.
+
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
         >>> print(f"{cj.metrics.signed_ece(logits, labels):.3f}")
@@ -73,6 +88,9 @@ def signed_ece(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | Non
 
 def entropy(logits: ArrayLike, labels: ArrayLike | None = None, *, weights: ArrayLike | None = None) -> Array:
     """The mean of -sum(p log p), in nats. `labels` plays no part; it lets this stand in a list of metrics.
+
+    Returns:
+        A scalar from 0 to log C.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]
@@ -88,6 +106,9 @@ def deviation_from_calibration(logits: ArrayLike, labels: ArrayLike, *, weights:
     """The mean of (y - p)^2 - p (1 - p): 0 if calibrated, negative if under-confident (Rahaman and Thiery, eq. 7).
 
     The paper defines it for two classes. This is half the sum over all classes, which is the same there.
+
+    Returns:
+        A scalar, which is ideally 0.
 
     Examples:
         >>> logits, labels = cj.from_binary_probs([0.9, 0.9, 0.7, 0.7]), [1, 1, 1, 0]

@@ -42,6 +42,9 @@ def calibration_test(
         groups: [N] patient ids. Rows that err together then count for less.
         weights: [N]. They count as rows. Weight 0 leaves a row out.
 
+    Returns:
+        A `CalibrationTest` of two scalars, `.statistic` and `.p_value`.
+
     Examples:
         >>> logits = cj.from_binary_probs([0.9] * 100)
         >>> [bool(cj.metrics.calibration_test(logits, [0] * k + [1] * (100 - k)).p_value < 0.05) for k in (12, 25)]

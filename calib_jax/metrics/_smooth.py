@@ -36,6 +36,9 @@ def smooth_ece(
     The kernel is reflected at 0 and 1, and its width is the one that equals the result. Like `ece`, it concerns the
     top class unless you name a `positive_class`, and noise keeps it above 0.
 
+    Returns:
+        A scalar from 0 to 1, where lower is better.
+
     Examples:
         >>> print(f"{cj.metrics.smooth_ece(cj.from_binary_probs([0.9] * 4), [1, 1, 1, 0]):.3f}")
         0.150
@@ -73,6 +76,9 @@ def smooth_reliability(
         confidence: the band's level.
         weights: [N]. They count as rows. Weight 0 leaves a row out.
 
+    Returns:
+        A `SmoothReliability` of five arrays [201] and the scalar `.bandwidth`.
+
     Examples:
         >>> curve = cj.metrics.smooth_reliability(cj.from_binary_probs([0.9] * 40), [1, 1, 1, 0] * 10)
         >>> print(*(f"{x[180]:.2f}" for x in (curve.confidence, curve.low, curve.accuracy, curve.high)))
@@ -92,6 +98,9 @@ def calibration_penalty(
 
     It is the root of the mean over all pairs of rows of r_i r_j exp(-|p_i - p_j| / 0.4), where p is the confidence
     and r the outcome less p. One sort computes that. It does not reward accuracy, so use it beside NLL.
+
+    Returns:
+        A scalar of 0 or more.
 
     Examples:
         >>> def loss(logits, labels):

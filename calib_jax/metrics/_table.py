@@ -35,6 +35,7 @@ METRICS: Mapping[str, Metric] = MappingProxyType(
             Metric(_binned.equal_mass_ece, "Equal-mass ECE", binned=True),
             Metric(_binned.debiased_ece, "Debiased ECE", binned=True),
             Metric(_ranking.aurc, "AURC"),
+            Metric(_ranking.failure_auroc, "Failure AUROC"),
             Metric(_smooth.smooth_ece, "Smooth ECE"),
         )
     }

@@ -63,9 +63,9 @@ class Entry:
             return functools.partial(self.call, labels=None)
         result = self.call(logits, labels, **options)
         if isinstance(result, cj.shift.Reference):  # at a site that has shifted beyond doubt
-            return result.adapt(
-                0.3 * logits + 4.0 * (np.arange(logits.shape[-1]) == 0).reshape((1,) * (logits.ndim - 1) + (-1,))
-            )
+            classes = logits.shape[-1]
+            shifted = 0.3 * logits + 4.0 * (np.arange(classes) == 0).reshape((1,) * (logits.ndim - 1) + (-1,))
+            return result.adapt(shifted, shares=np.full(classes, 1 / classes))
         return next((getattr(result, name) for name in ROW_METHODS if hasattr(result, name)), None)
 
     def answer(self, logits: Any, labels: Any, **options: Any) -> Any:

@@ -35,7 +35,9 @@ class Case:
 
     @property
     def recipe(self) -> cj.training.Recipe:
-        return cj.training.Recipe(epochs=self.steps // _BATCHES, batch_size=self.batch_size, learning_rate=0.01)
+        return cj.training.Recipe(
+            mixup=1.0, epochs=self.steps // _BATCHES, batch_size=self.batch_size, learning_rate=0.01
+        )
 
     @functools.cached_property
     def data(self) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ def sides(folder: Path) -> tuple[cj.data.ImageSet, ...]:
 def trained(train: cj.data.ImageSet, out: Path, members: int) -> Callable:
     """The ensemble, as `predict`. It resumes from the checkpoints under `out`."""
     model, key = cj.models.create("small_cnn", len(train.class_names)), jax.random.split(jax.random.key(0), 3)[0]
-    recipe = cj.training.Recipe(epochs=80, augment=cj.augment.RahamanPolicy(pad=4, cutout=8))
+    recipe = cj.training.Recipe(mixup=1.0, epochs=80, augment=cj.augment.RahamanPolicy(pad=4, cutout=8))
     variables = cj.training.train_ensemble(
         key, model, train.images, train.labels, recipe, num_members=members, checkpoint_dir=out / "checkpoints"
     )
