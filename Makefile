@@ -1,21 +1,24 @@
 PYTHON ?= python3
 NEW_PYTHON ?= $$(.ci/new-python)
 BIN := .venv/bin
-PYTEST := python -m pytest -n 2 --dist worksteal
+PYTEST := python -m pytest -n 2 --dist loadgroup
+# Only the development environment is pinned. `make test-newest` watches what users install.
+INSTALL_LOCKED := $(BIN)/pip install --quiet --no-compile --constraint requirements.lock
 
-.PHONY: demo test test-slow test-all test-newest test-oldest lint docs pictures accelerator
+.PHONY: demo test test-slow test-release test-newest test-oldest lint lock docs pictures accelerator
 
 demo: .venv/installed
 	$(BIN)/calib-jax demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not slow and not release" $(ARGS)
 
 test-slow: .venv/installed-slow
-	$(BIN)/$(PYTEST) -m slow $(ARGS)
+	$(BIN)/$(PYTEST) -m "slow and not release" $(ARGS)
 
-test-all: .venv/installed-slow
-	$(BIN)/$(PYTEST) $(ARGS)
+test-release: .venv/installed-slow
+	$(BIN)/$(PYTEST) -m release $(ARGS)
+	$(MAKE) test-newest ARGS=
 
 # These two run the tests in tests/versions.txt, each in an environment of its own.
 VERSION_TOOLS := 'pytest>=8.2' pytest-xdist equinox pandas
@@ -38,6 +41,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+lock: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --fork-strategy fewest \
+		--no-header --no-annotate --extra dev pyproject.toml tests/requirements-slow.txt --output-file requirements.lock
+
 accelerator: .venv/installed
 	$(BIN)/python -m experiments.accelerator $(ARGS)
 
@@ -51,14 +59,14 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/pip
+	$(INSTALL_LOCKED) --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+.venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/pip
+	$(INSTALL_LOCKED) --editable '.[dev]'
 	touch $@ .venv/installed
 
 .venv/installed-slow: tests/requirements-slow.txt .venv/installed-dev
-	$(BIN)/pip install --quiet --no-compile --requirement $<
+	$(INSTALL_LOCKED) --requirement $<
 	touch $@

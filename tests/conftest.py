@@ -51,6 +51,14 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", line)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share programs and fixtures, so one worker runs them all, unless they name a group themselves."""
+    for item in items:
+        if item.get_closest_marker("xdist_group") is None:
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+
+
 def pytest_report_header():
     return f"jax {jax.__version__}, compilation cache: {jax.config.jax_compilation_cache_dir}"
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import calib_jax as cj
 from experiments.accelerator import enrolled
 from experiments.accelerator.enrolled import LOOSE, Entry
+from support import in_tiers
 
 ENTRIES = [
     *enrolled.ENTRIES,
@@ -49,7 +50,7 @@ _SHARED_KERNELS = {
     "metrics": (*cj.metrics.__all__, "totals"),
     "affine": LOOSE,
     "sigmoids": ("fit_platt", "fit_beta"),
-    "temperatures": ("fit_identity", "fit_temperature", "fit_ensemble_temperature"),
+    "temperatures": ("fit_identity", "fit_temperature", "fit_ensemble_temperature", "soft_temperature"),
     "steps": ("fit_chain", "fit_histogram", "fit_isotonic", "fit_multiclass_isotonic", "fit_venn_abers"),
     "own": ("own_calibrator", "own_in_a_chain"),
 }
@@ -70,7 +71,18 @@ FAMILIES = [
 ]
 
 
-def families_but(excluded):
-    """Parametrises a test over the families that it applies to."""
-    families = [family for family in FAMILIES if family.name != excluded]
-    return pytest.mark.parametrize("family", families, ids=lambda family: family.name)
+NAMES = [family.name for family in FAMILIES]
+# Labelled rows and single rows, members, and a user's code.
+WAYS_THROUGH_THE_GUARD = ("temperatures", "pools", "own")
+
+
+def families(*, but=None, quick=(), slow=None):
+    """Parametrises a test over the families that it applies to. A family's tests share a worker, and its programs."""
+    tiers = in_tiers([name for name in NAMES if name != but], quick=quick, slow=slow)
+    return pytest.mark.parametrize(
+        "family",
+        [
+            pytest.param(FAMILIES[NAMES.index(name)], id=name, marks=[*marks, pytest.mark.xdist_group(name)])
+            for (name,), marks, _ in tiers
+        ],
+    )

@@ -109,7 +109,7 @@ def run_command(words):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path):
     def cells_with_output(notebook):
         return [bool(cell.get("outputs")) for cell in notebook.cells]

@@ -5,7 +5,7 @@ from support import ROOT, succeeds
 
 
 def test_public_names_and_signatures_are_pinned():
-    """A public name stays for good, so adding one takes a line in that file."""
+    """Users build on a public name, so adding or changing one takes a line in that file."""
     current = [name + signature(value) for name, value in public_names()]
     assert current == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 

@@ -82,7 +82,11 @@ def test_a_fit_without_labels_that_returns_sets(tmp_path):
         cj.guarded(lambda logits, labels: 0)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(float, marks=pytest.mark.slow), np.array], ids=["number", "array"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(float, marks=pytest.mark.release), pytest.param(np.array, marks=pytest.mark.slow)],
+    ids=["number", "array"],
+)
 def test_a_variable_that_a_pool_a_fit_or_a_calibrator_reads_is_read_anew(kind):
     factor = kind(1.0)
 

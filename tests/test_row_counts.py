@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
-from support import allows, as_on_an_accelerator, compilations, synthetic
+from support import allows, as_on_an_accelerator, compilations, in_tiers, synthetic
 
 LOGITS, LABELS = synthetic(rows=128)
 KEY, PAIRS, DOUBTS = jax.random.key(0), np.arange(128) // 2, np.float32(-LOGITS.max(axis=1))
@@ -74,9 +74,10 @@ def test_thirty_new_row_counts_compile_nothing(name):
     assert compiled == []
 
 
-@pytest.mark.slow
 @allows("some pay for it")
-@pytest.mark.parametrize("name", ["certificate by group", "triage", "sets", "reference"])
+@pytest.mark.parametrize(
+    "name", in_tiers(["certificate by group", "triage", "sets", "reference"], slow=["triage", "sets"])
+)
 def test_groups_and_draws_line_up_with_their_rows_as_under_jit_which_pads_nothing(name):
     assert_same(WORK[name](LOGITS[:99], LABELS[:99]), jax.jit(WORK[name])(LOGITS[:99], LABELS[:99]))
 

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 4 * * 1"
 
 permissions:
   contents: read
@@ -16,9 +18,18 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last is the default. `make test-newest` finds the first as python3.13.
-          python-version: |
-            3.13
-            3.11
+          python-version: "3.11"
           cache: pip
       - run: .ci/run
+
+  # Weekly, so that a new release of a dependency shows here and not in somebody's pull request.
+  newest:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make test-newest

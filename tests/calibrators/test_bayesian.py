@@ -13,7 +13,7 @@ from calib_jax.calibrators import _bayesian_model as model
 from calib_jax.calibrators import _bayesian_posterior as laplace
 from calib_jax.calibrators import fit_bayesian, fit_temperature
 from experiments.benchmarks import which_method
-from support import allows, nll, probs, synthetic
+from support import allows, in_tiers, nll, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 ONES = np.ones(120, np.float32)
@@ -69,7 +69,7 @@ def test_hard_zeros_cost_little(zero):
     assert nll(fitted(rounded(TEST[0])), TEST[1]) < 1.05 * nll(TEST[0] / 2, TEST[1])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_thousand_classes_in_memory_that_is_linear_in_the_rows():
     logits, labels = synthetic(rows=1200, classes=1000)
     fitted = fit_bayesian(logits[:200], labels[:200])
@@ -78,8 +78,7 @@ def test_a_thousand_classes_in_memory_that_is_linear_in_the_rows():
     assert jax.jit(fit_bayesian).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 10 * 4 * 50_000_000
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["bayesian", "structured-matrix", "vector"])
+@pytest.mark.parametrize("name", in_tiers(["bayesian", "structured-matrix", "vector"], slow=["vector"]))
 @allows("weights count as rows")
 def test_large_arrays_under_vmap_give_what_weights_give(name):
     """XLA fuses differently from a few thousand entries up, and has got a centring wrong there."""
@@ -89,7 +88,7 @@ def test_large_arrays_under_vmap_give_what_weights_give(name):
     assert_allclose(np.exp(jax.tree.map(lambda x: x[1], many)(LOGITS)), expected, atol=1e-2)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_it_beats_temperature_scaling_on_twelve_real_classifiers(shared):
     """At 50 rows. Each size compiles for each classifier, so the larger ones are left to the benchmark."""
     fits = {name: which_method.FITS[name] for name in ("TS", "uncalibrated", "Bayesian")}

@@ -6,17 +6,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 import calib_jax as cj
-from support import FITS, allows, probs, synthetic
+from support import FITS, QUICK_FITS, allows, in_tiers, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 labels_on_zeros = pytest.mark.filterwarnings("ignore:.* have a label that the logits give probability 0")
 ONES = np.ones(120, np.float32)
 WITH_ZEROS = np.where(LOGITS < -3, -np.inf, LOGITS)
 WITH_ZEROS[:2] = [[0, -np.inf, -np.inf, -np.inf], [0, 0, 0, 0]]
+EVERY_FIT = in_tiers(FITS, quick=QUICK_FITS)
 ITERATIVE = ("vector", "matrix", "dirichlet", "structured_matrix")
 
 
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("name", EVERY_FIT)
 def test_order_weights_and_padding(name):
     rng = np.random.default_rng(0)
     counts = np.bincount(rng.integers(120, size=120), minlength=120)
@@ -30,7 +31,7 @@ def test_order_weights_and_padding(name):
 
 
 @labels_on_zeros
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("name", EVERY_FIT)
 def test_rows_are_independent_and_zero_probabilities_are_legal(name):
     fitted = FITS[name](WITH_ZEROS, LABELS, weights=ONES)
     result = np.exp(fitted(WITH_ZEROS))
@@ -51,7 +52,9 @@ def test_zero_probabilities_leave_the_gradient_finite():
     assert [name for name in FITS if not np.isfinite(found[name]).all()] == []
 
 
-@pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "multiclass_isotonic"])
+@pytest.mark.parametrize(
+    "name", in_tiers(["temperature", "ensemble_temperature", "multiclass_isotonic"], quick=["temperature"])
+)
 @pytest.mark.parametrize(
     "labels",
     [LABELS, pytest.param(LOGITS.argmin(axis=1).astype(np.int32), marks=allows("on a bound"))],
@@ -65,8 +68,7 @@ def test_predicted_class_is_kept_in_float32(name, labels):
     assert (np.exp(result).argmax(axis=1) == close.argmax(axis=1)).all()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["temperature", "ensemble_temperature"])
+@pytest.mark.parametrize("name", in_tiers(["temperature", "ensemble_temperature"], slow=["temperature"]))
 def test_temperature_is_differentiable_through_the_fit_also_on_a_bound(name):
     # Scaling the logits scales the best temperature by as much.
     at = jax.jit(jax.value_and_grad(lambda scale, labels: FITS[name](scale * LOGITS / 100, labels).temperature))
@@ -75,8 +77,10 @@ def test_temperature_is_differentiable_through_the_fit_also_on_a_bound(name):
         assert_allclose(slope, value, rtol=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["temperature", "ensemble_temperature", "isotonic", "beta", "histogram", "vector"])
+@pytest.mark.parametrize(
+    "name",
+    in_tiers(["temperature", "ensemble_temperature", "isotonic", "beta", "histogram", "vector"], slow=["temperature"]),
+)
 def test_float64_mode_leaves_float32_alone(name):
     """The conformance suite's gradients are in float64."""
     expected = probs(FITS[name](LOGITS, LABELS, weights=ONES)(LOGITS))
@@ -86,7 +90,7 @@ def test_float64_mode_leaves_float32_alone(name):
     assert_allclose(probs(result), expected, atol=2e-3 if name in ITERATIVE else 1e-4)
 
 
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("name", EVERY_FIT)
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_any_scale_of_logits_keeps_the_accuracy_or_says_why_not(name, scale):
     labels = np.where(np.arange(120) % 10, LOGITS.argmax(axis=1), LABELS)
@@ -99,12 +103,13 @@ def test_any_scale_of_logits_keeps_the_accuracy_or_says_why_not(name, scale):
         assert fitted.status == cj.Status.CONVERGED and (np.argmax(fitted(logits), axis=1) == labels).mean() > 0.85
 
 
-@pytest.mark.parametrize("name", ["platt", "beta"])
+@pytest.mark.parametrize("name", in_tiers(["platt", "beta"], quick=["platt"]))
 def test_scores_that_differ_by_rounding_alone_are_reported(name):
     with pytest.warns(cj.CalibrationWarning, match="too close together"):
         assert not FITS[name](np.float32(1e-7) * LOGITS, LABELS, weights=ONES).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", cj.calibrators.METHODS.values(), ids=cj.calibrators.METHODS)
 @pytest.mark.parametrize("used", [np.arange(120) < 36, (LABELS > 0) | (np.arange(120) < 9)], ids=["all", "one"])
 def test_methods_that_fit_each_class_warn_of_too_few_rows(method, used):
@@ -116,7 +121,7 @@ def test_methods_that_fit_each_class_warn_of_too_few_rows(method, used):
     assert getattr(fitted, "converged", True)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_regularisation_may_be_traced():
     def loss(strength):
         return cj.metrics.nll(FITS["vector"](LOGITS, LABELS, regularisation=strength)(LOGITS), LABELS)

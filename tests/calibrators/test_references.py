@@ -11,9 +11,9 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
 import calib_jax as cj
-from support import FITS, allows, best_temperature, nll, probs, synthetic
+from support import FITS, allows, best_temperature, in_tiers, nll, probs, synthetic
 
-REAL = ["cifar10_resnet20", "cifar100_resnet20", "pneumoniamnist_resnet50"]
+REAL = in_tiers(["cifar10_resnet20", "cifar100_resnet20", "pneumoniamnist_resnet50"], slow=["cifar10_resnet20"])
 LOGITS, LABELS = synthetic()
 ONES = np.ones(120, np.float32)
 
@@ -28,7 +28,6 @@ def smoothed(frequencies, rows):
 
 
 @pytest.mark.parametrize("name", REAL)
-@pytest.mark.slow
 def test_temperature(real, name):
     z, y, _, _ = halves(real, name)
     assert FITS["temperature"](z, y).temperature == approx(best_temperature(lambda t: nll(z / t, y)), rel=1e-5)
@@ -45,7 +44,6 @@ def test_temperature_and_its_gradient_in_several_blocks_of_rows():
 
 
 @pytest.mark.parametrize("name", REAL)
-@pytest.mark.slow
 def test_ensemble_temperature(real, name):
     z, y, test, _ = halves(real, name)
     onehot = np.eye(z.shape[1])[y]
@@ -69,7 +67,6 @@ def test_ensemble_temperature(real, name):
 
 @pytest.mark.parametrize("name", REAL)
 @pytest.mark.parametrize("method", ["isotonic", "multiclass_isotonic"])
-@pytest.mark.slow
 def test_isotonic(real, name, method):
     z, y, test, _ = halves(real, name)
     p, onehot, q = probs(z), np.eye(z.shape[1])[y], probs(test)
@@ -105,6 +102,7 @@ def test_platt():
     assert_allclose(probs(ours(LOGITS)), expected / expected.sum(axis=1, keepdims=True), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [LABELS, (LABELS + 1) % 4], ids=["free", "constrained"])
 def test_beta(labels):
     p, hit = probs(LOGITS)[:, 1], labels == 1
@@ -128,6 +126,7 @@ def test_histogram():
     assert_allclose(probs(FITS["histogram"](LOGITS, LABELS, weights=ONES)(LOGITS)), smoothed(expected, 120), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["matrix", "dirichlet"])
 @pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")  # scikit-learn before 1.10 has no `alpha`
 def test_unregularised_matrices_are_logistic_regression(method):
@@ -145,8 +144,7 @@ def test_unregularised_vector_scaling():
     )
 
 
-@pytest.mark.parametrize("method", ["vector", "matrix", "dirichlet"])
-@pytest.mark.slow
+@pytest.mark.parametrize("method", in_tiers(["vector", "matrix", "dirichlet"], slow=["matrix"]))
 @allows("too few rows a class")
 def test_defaults_are_safe_with_a_hundred_classes(real, method):
     z, y, test, test_labels = halves(real, "cifar100_resnet20")
@@ -155,6 +153,7 @@ def test_defaults_are_safe_with_a_hundred_classes(real, method):
     assert nll(fitted(test), test_labels) < 1.02 * nll(baseline(test), test_labels)
 
 
+@pytest.mark.slow
 def test_chain_is_its_steps_in_turn():
     first = FITS["temperature"](LOGITS, LABELS, weights=ONES)(LOGITS)
     assert_allclose(
@@ -164,6 +163,7 @@ def test_chain_is_its_steps_in_turn():
     )
 
 
+@pytest.mark.slow
 def test_structured_matrix_minimises_the_published_loss():
     x = np.log(smoothed(probs(LOGITS / best_temperature(lambda t: nll(LOGITS / t, LABELS))), 120))
 
@@ -177,6 +177,7 @@ def test_structured_matrix_minimises_the_published_loss():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_venn_abers_is_isotonic_regression_with_the_new_row_added(tied):
     logits = LOGITS[np.arange(120) % 9] if tied else LOGITS
@@ -190,7 +191,7 @@ def test_venn_abers_is_isotonic_regression_with_the_new_row_added(tied):
     assert_allclose(np.exp(fitted(new)), merged / merged.sum(axis=1, keepdims=True), atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["vector", "dirichlet"])
 @allows("too few rows a class")
 def test_priors_learn_a_real_bias_and_stay_safe_with_a_hundred_classes(shared, name):
@@ -201,6 +202,7 @@ def test_priors_learn_a_real_bias_and_stay_safe_with_a_hundred_classes(shared, n
         assert ours < limit * scaled
 
 
+@pytest.mark.slow
 def test_ets_without_mistakes_is_no_bolder_than_temperature_scaling():
     labels = LOGITS.argmax(axis=1).astype(np.int32)
     with pytest.warns(cj.CalibrationWarning, match="no mistakes"):

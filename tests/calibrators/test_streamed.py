@@ -13,7 +13,9 @@ import calib_jax as cj
 from support import as_on_an_accelerator, best_temperature, compilations, nll, probs, synthetic
 
 streamed = cj.calibrators.fit_temperature_streamed
-BOTH_PATHS = pytest.mark.parametrize("classes", [4, 600], ids=["every class", "classes in bins"])
+BOTH_PATHS = pytest.mark.parametrize(
+    "classes", [4, pytest.param(600, marks=pytest.mark.slow)], ids=["every class", "classes in bins"]
+)
 
 
 def in_batches(*arrays, cuts=(1, 50, 57)):
@@ -108,6 +110,7 @@ def test_a_batch_is_let_go_before_the_next_is_made_and_its_size_compiles_nothing
     assert compiled == []
 
 
+@pytest.mark.slow
 @BOTH_PATHS
 def test_an_accelerator_sends_back_only_sums(classes):
     logits, labels = synthetic(rows=500, classes=classes)

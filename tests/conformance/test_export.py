@@ -2,13 +2,11 @@
 
 import jax
 import numpy as np
-import pytest
-from enrolled import families_but
+from enrolled import WAYS_THROUGH_THE_GUARD, families
 from numpy.testing import assert_allclose
 
 
-@pytest.mark.slow
-@families_but("metrics")  # they sum all rows up
+@families(but="metrics", slow=(*WAYS_THROUGH_THE_GUARD, "fit_bayesian"))  # metrics sum all rows up
 def test_rows_export_for_any_batch_size(family):
     logits, labels = family.inputs()
     uses = {entry.name: entry.by_row(logits, labels) for entry in family.entries}
@@ -19,6 +17,7 @@ def test_rows_export_for_any_batch_size(family):
         assert_allclose(found[name], np.asarray(use(logits / 1.44))[:5], atol=1e-4, err_msg=name)
 
 
+@families(quick=WAYS_THROUGH_THE_GUARD)
 def test_lowers_for_accelerators_at_full_precision_and_without_the_host(family):
     program = jax.export.export(jax.jit(family.answers), platforms=("cuda", "tpu"))(*family.inputs()).mlir_module()
     assert "callback" not in program

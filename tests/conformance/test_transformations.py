@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from enrolled import ENTRIES, FAMILIES, check, families_but
+from enrolled import ENTRIES, FAMILIES, WAYS_THROUGH_THE_GUARD, check, families
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose
 
@@ -18,14 +18,15 @@ def is_undecided(decisions):
     return not decisions.any() or (decisions == -1).all()
 
 
-def test_an_equal_second_call_compiles_nothing(entry):
-    entry.answer(*entry.inputs(0))
+@families(quick=WAYS_THROUGH_THE_GUARD)
+def test_an_equal_second_call_compiles_nothing(family):
+    family.answers(*family.inputs(0))
     with compilations() as compiled:
-        entry.answer(*entry.inputs(1))
+        family.answers(*family.inputs(1))
     assert compiled == []
 
 
-@slow
+@families(slow=WAYS_THROUGH_THE_GUARD)
 @allows("too few rows a class", "every set holds")
 def test_inside_jit_after_the_users_arithmetic_with_a_thousand_classes(family):
     logits, labels = family.inputs(rows=40, classes=1000)
@@ -37,7 +38,7 @@ def test_inside_jit_after_the_users_arithmetic_with_a_thousand_classes(family):
     family.check(jax.jit(lambda x: family.answers(arithmetic(x), labels))(logits), expected)
 
 
-@slow
+@families()
 def test_on_pixels_under_vmap_in_scan_in_shard_map(family):
     """Nested, because one compilation then serves all. One lane has a NaN, which must spoil it and no other."""
     inputs = [family.inputs(seed) for seed in range(8)]
@@ -74,7 +75,7 @@ def on_a_mesh(logits, labels):
     return mesh, *jax.device_put((logits, labels), tuple(jax.NamedSharding(mesh, spec) for spec in by_row))
 
 
-@slow
+@families(slow=WAYS_THROUGH_THE_GUARD)
 def test_two_classes_on_a_mesh_with_an_explicit_and_an_automatic_axis(family):
     inputs = family.inputs(classes=2)
     expected, (mesh, logits, labels) = family.answers(*inputs), on_a_mesh(*inputs)
@@ -93,8 +94,7 @@ def test_arrays_on_a_mesh_need_no_jit(name):
     check(entry, entry.answer(*on_a_mesh(*inputs)[1:]), entry.answer(*inputs))
 
 
-@slow
-@families_but("decisions")
+@families(but="decisions", slow=(*WAYS_THROUGH_THE_GUARD, "metrics", "sigmoids"))
 def test_gradients_match_finite_differences(family):
     logits, labels = family.inputs()
     rng = np.random.default_rng(1)
@@ -120,6 +120,7 @@ def test_gradients_match_finite_differences(family):
         assert_allclose(slope, (above - below) / (2 * step), rtol=2e-3, atol=1e-5, err_msg=entry.name)
 
 
+@slow
 def test_decisions_can_stand_inside_a_gradient():
     """They are steps, with no slope to compare, so tracing them is enough."""
     (family,) = (family for family in FAMILIES if family.name == "decisions")

@@ -19,7 +19,7 @@ def run(folder, *flags):
     return json.loads((folder / "report.json").read_text()), (folder / "report.md").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_reduced_run_names_the_hardware_and_claims_no_accelerator(tmp_path):
     refused = python("-m", "experiments.accelerator", "--out", tmp_path, JAX_PLATFORMS="cpu")
     assert refused.returncode == 2 and "--reduced" in refused.stderr
@@ -56,7 +56,7 @@ def test_the_mixup_run_is_the_papers_task_with_and_without_it():
     assert task.split == paper.split and task.arms() == {name: paper.arms()[name] for name in ("mixup1", "mixup0")}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_mixup_run_ends_with_the_ratios(tmp_path, shared):
     rows = run(tmp_path, "--only", "mixup", "--data", shared)[0]["mixup"]
     with_mixup, without = (row["nll"] for row in rows[:-1] if "calibrate" in row["setup"])
