@@ -3,16 +3,18 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import log_softmax
+from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
 from statsmodels.stats.multitest import multipletests
 
 import calib_jax as cj
 from calib_jax.calibrators import fit_identity, fit_temperature
 from calib_jax.comparison._ranks import alike, critical_difference
-from support import best_temperature, nll, synthetic
+from support import best_temperature, nll, probs, synthetic
 
 LOGITS, LABELS = synthetic(rows=600)
 
@@ -57,7 +59,7 @@ def test_no_patient_is_both_fitted_and_scored():
         assert (row.mean < np.log(4) - 1e-4) == leaks
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_intervals_cover_the_true_change():
     def halving(*_):
         return lambda logits: log_softmax(logits / 2, axis=1)
@@ -176,3 +178,19 @@ def test_a_metric_of_your_own_needs_a_direction_and_an_infinite_loss_comes_last(
         cj.compare_across(fits, **options)
     result = cj.compare_across(fits, **options, best={"gain": "highest"})
     assert result.mean_ranks() == {"sure": 2, "half": 1} and r"a & $-$$\infty$ & \textbf{$-$" in result.to_latex()
+
+
+def test_each_method_can_bring_its_own_logits():
+    fits = {"one": dividing(2), "two": lambda *_: lambda members: members.mean(axis=0)}
+    own = {"two": np.stack([LOGITS, 0 * LOGITS]), "one": LOGITS}
+    one, two = cj.compare(fits, own, LABELS, sizes=[120], draws=5, metrics=["nll"]).rows
+    assert_allclose([one.values, two.values], [compare({"one": dividing(2)}).rows[0].values] * 2, rtol=1e-6)
+    with pytest.raises(ValueError, match="names of the fits"):
+        cj.compare(fits, {"one": LOGITS}, LABELS)
+
+
+def test_the_reliability_plot_takes_a_positive_class():
+    ax = cj.plots.reliability(Figure().subplots(), LOGITS, LABELS, num_bins=5, positive_class=2)
+    rate, risk = calibration_curve(LABELS == 2, probs(LOGITS)[:, 2], n_bins=5)
+    assert_allclose(ax.lines[-1].get_data(), [risk, rate], atol=1e-5)
+    assert ax.get_xlabel() == "Predicted risk"

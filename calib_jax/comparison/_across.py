@@ -11,7 +11,7 @@ import numpy as np
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.types import Array
 from calib_jax.comparison import _ranks
-from calib_jax.comparison._compare import checked_rows, compare, metric_functions, named, named_sets
+from calib_jax.comparison._compare import checked_baseline, checked_rows, compare, metric_functions, named, named_sets
 from calib_jax.comparison._result import (
     Comparison,
     as_latex,
@@ -35,7 +35,7 @@ _BEST: dict[str, Best] = {
     **dict.fromkeys(("accuracy", "balanced_accuracy", "auroc", "failure_auroc"), "highest"),
     **dict.fromkeys(("signed_ece", "deviation_from_calibration"), "nearest 0"),
 }
-_MOST_DECIMALS = 5
+_MOST_DECIMALS = 6
 
 
 class _Cell(NamedTuple):
@@ -172,10 +172,13 @@ class Ranking:
 
     def _table(self, metric: str, size: int) -> list[list[_Cell]]:
         lines = [list(map(_Cell, ["Data set", *map(str, self._methods)]))]
-        for name, scores, losses in zip(
-            self.comparisons, self._scores(metric, size), self._losses(metric, size), strict=True
-        ):
-            lines.append([_Cell(str(name)), *self._line(scores, int(losses.argmin()), self.best[metric])])
+        all_scores, all_losses = self._scores(metric, size), self._losses(metric, size)
+        for name, scores, losses in zip(self.comparisons, all_scores, all_losses, strict=True):
+            # The same decimals throughout, unless a data set's figures are so small that they need more.
+            decimals = max(min(_decimals(all_losses, digits=4), 3), _decimals(losses, digits=2))
+            texts = [f"{mean:z.{decimals}f}" for mean in scores[..., 0].mean(axis=1)]
+            bold = {texts[place] for place in self._best_and_ties(scores, losses, self.best[metric])}
+            lines.append([_Cell(str(name)), *(_Cell(text, text in bold) for text in texts)])
         ranks, tests = self.mean_ranks(metric, size), self.paired_tests(metric, size)
         leader = min(ranks, key=ranks.__getitem__)
         against = {frozenset(test[:2]): test.adjusted_p_value for test in tests}
@@ -186,27 +189,32 @@ class Ranking:
             list(map(_Cell, ["Adjusted p", *p_values])),
         ]
 
-    def _line(self, scores: np.ndarray, winner: int, best: Best) -> list[_Cell]:
-        """One data set's means, to three significant digits of the best."""
-        means = scores[..., 0].mean(axis=1)
-        decimals = 2 - math.floor(math.log10(abs(means[winner]))) if 0 < abs(means[winner]) < np.inf else 3
-        texts = [f"{mean:z.{np.clip(decimals, 0, _MOST_DECIMALS)}f}" for mean in means]
+    def _best_and_ties(self, scores: np.ndarray, losses: np.ndarray, best: Best) -> list[int]:
+        """On one data set. They end at the first method that is clearly worse, or mere noise would earn a tie."""
         if best == "nearest 0":
-            scores = scores * np.sign(means)[:, None, None]
-        level = 1 - (1 - self.confidence) / (len(means) - 1)  # Bonferroni's, over the best method's rivals
-        intervals = [paired_change(own, scores[winner], level)[1:] for own in scores]
-        return [
-            _Cell(text, text == texts[winner] or low <= 0 <= high)
-            for text, (low, high) in zip(texts, intervals, strict=True)
-        ]
+            scores = scores * np.sign(scores[..., :1].mean(axis=1, keepdims=True))
+        winner, *rivals = np.argsort(losses).tolist()
+        level = 1 - (1 - self.confidence) / len(rivals)  # Bonferroni's
+
+        def is_tied(rival: int) -> bool:
+            _, low, high = paired_change(scores[rival], scores[winner], level)
+            return low <= 0 <= high
+
+        return [winner, *itertools.takewhile(is_tied, rivals)]
 
     def _caption(self, metric: str, size: int) -> str:
         return (
             f"{metric_label(metric)} ({self.best[metric]} is best) with {size:,} validation rows, as the mean of "
-            f"{self._scores(metric, size)[0].shape[1]} draws. In bold: the best, and those that paired intervals at a "
-            f"joint level of {100 * self.confidence:g}% do not separate from it. Last row: Wilcoxon's test over the "
-            "data sets against the method with the best mean rank, with Holm's adjustment for all pairs."
+            f"{self._scores(metric, size)[0].shape[1]} draws. In bold: the best, and the runners-up that paired "
+            f"intervals at a joint level of {100 * self.confidence:g}% do not separate from it. Last row: Wilcoxon's "
+            "test over the data sets against the method with the best mean rank, with Holm's adjustment for all pairs."
         )
+
+
+def _decimals(values: np.ndarray, *, digits: int) -> int:
+    """Those that give the median of `values` so many significant digits."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return min(max(digits - 1 - math.floor(math.log10(np.median(sizes))), 0), _MOST_DECIMALS) if len(sizes) else 3
 
 
 def _p_value(value: float) -> str:
@@ -257,7 +265,8 @@ def compare_across(
 
     Args:
         fits: two or more, by name, as for `compare`.
-        datasets: by name, `(logits, labels)` or `(logits, labels, groups)`. Their sizes and classes may differ.
+        datasets: by name, `(logits, labels)` or `(logits, labels, groups)`, as for `compare`. Their sizes and classes
+            may differ.
         sizes: numbers of validation rows.
         draws: validation sets of each size.
         metrics: names from `metrics.METRICS`, or by name a JAX function `metric(logits, labels, *, weights)`.
@@ -277,11 +286,12 @@ def compare_across(
         {'none': 2.0, 'TS': 1.0}
     """
     sets, directions = named_sets("datasets", datasets), _directions(metric_functions(metrics), best or {})
-    if not sets or (isinstance(fits, Mapping) and len(fits) < 2):
+    checked_baseline(fits, baseline)
+    if not sets or len(fits) < 2:
         raise ValueError("A ranking needs at least one data set and two fits.")
     for name, (logits, labels, _) in sets.items():  # before any long work
         with named(f"datasets[{name!r}]"):
-            checked_rows(logits, labels)
+            checked_rows(logits, labels, fits)
     options: dict[str, Any] = {"sizes": sizes, "draws": draws, "metrics": metrics, "baseline": baseline}
     options |= {"confidence": confidence, "seed": seed, "progress": False}
     comparisons = {}

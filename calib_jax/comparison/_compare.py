@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,7 @@ _PARTS = 10  # of the jackknife
 
 
 class _Test(NamedTuple):
-    logits: np.ndarray
+    logits: dict[str, np.ndarray]  # by method
     labels: np.ndarray
     scored: dict[int, np.ndarray]  # for each size, the rows [draws, N] that each draw is scored on
     kept: np.ndarray  # [1 + parts, N]: all rows, then all but each part
@@ -136,7 +136,8 @@ def compare(
     Args:
         fits: by name, a `fit(logits, labels)` that returns a function from logits to log-probabilities. It is vmapped
             over the draws if JAX can trace it. A scikit-learn classifier, or a fit that returns one, works too.
-        logits: [N, C], or [K, N, C] for fits that take members.
+        logits: [N, C], or [K, N, C] for fits that take members. Methods with networks of their own each have theirs,
+            in a dict with the names of `fits`.
         labels: [N].
         sizes: numbers of validation rows.
         draws: validation sets of each size.
@@ -159,10 +160,10 @@ def compare(
         >>> result.rows[1].method, result.rows[1].high < 0
         ('TS', True)
     """
-    baseline, functions = _checked_baseline(fits, baseline), metric_functions(metrics)
+    baseline, functions = checked_baseline(fits, baseline), metric_functions(metrics)
     check_count("draws", draws, least=2)
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
-    logits, labels = checked_rows(logits, labels)
+    logits, labels = checked_rows(logits, labels, fits)
     codes = group_codes(groups, len(labels))
     if np.ndim(sizes) != 1 or not len(sizes):
         raise TypeError(f"sizes must be a sequence of row counts, such as (50, 200), got {sizes!r}.")
@@ -180,12 +181,26 @@ def compare(
     return Comparison(tuple(rows), baseline, confidence, scores)
 
 
-def checked_rows(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def checked_rows(logits: Any, labels: ArrayLike, methods: Iterable[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each method's logits, and the labels."""
+    if not isinstance(logits, Mapping):
+        return dict.fromkeys(methods, _checked_logits(logits, labels)), np.asarray(labels, np.int32)
+    if logits.keys() != set(methods):
+        raise ValueError(f"A dict of logits needs the names of the fits, {list(methods)}, got {list(logits)}.")
+    own = {}
+    for method in methods:
+        with named(f"logits[{method!r}]"):
+            own[method] = _checked_logits(logits[method], labels)
+    if len(classes := {x.shape[-1] for x in own.values()}) > 1:
+        raise ValueError(f"All logits must have the same number of classes, got {sorted(classes)}.")
+    return own, np.asarray(labels, np.int32)
+
+
+def _checked_logits(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
     logits = np.asarray(as_logits(logits, "K, N, C" if np.ndim(logits) == 3 else "N, C"))
-    labels = np.asarray(as_labels(labels, logits.shape[-2]))
-    raise_for_values(logits, labels)
+    raise_for_values(logits, as_labels(labels, logits.shape[-2]))
     warn_if_probabilities(logits)
-    return logits, labels.astype(np.int32)
+    return logits
 
 
 def named_sets(argument: str, sets: Any) -> dict[str, tuple]:
@@ -204,10 +219,11 @@ def _jackknife(codes: np.ndarray, seed: int) -> np.ndarray:
 
 def _further_test(parts: tuple, rest: _Test, fitted_groups: ArrayLike | None, seed: int) -> _Test:
     """A fit is never scored on a case that it has seen, be that in another form."""
-    (logits, labels), groups = checked_rows(*parts[:2]), parts[2]
-    if logits[..., 0, :].shape != rest.logits[..., 0, :].shape:
-        expected = ", ".join(map(str, [*rest.logits.shape[:-2], "N", rest.logits.shape[-1]]))
-        raise ValueError(f"logits must have shape [{expected}], as those that are fitted do, got {logits.shape}.")
+    (logits, labels), groups = checked_rows(parts[0], parts[1], rest.logits), parts[2]
+    for own, fitted in zip(logits.values(), rest.logits.values(), strict=True):
+        if own[..., 0, :].shape != fitted[..., 0, :].shape:
+            expected = ", ".join(map(str, [*fitted.shape[:-2], "N", fitted.shape[-1]]))
+            raise ValueError(f"logits must have shape [{expected}], as those that are fitted do, got {own.shape}.")
     if (groups is None or fitted_groups is None) and np.array_equal(labels, rest.labels):
         kept = rest.kept if groups is None else _jackknife(group_codes(groups, len(labels)), seed)
         return rest._replace(logits=logits, kept=kept)
@@ -230,17 +246,16 @@ def _all_scores(
     functions: Mapping[str, Callable[..., Array]],
     progress: bool,
 ) -> Scores:
-    scorers = {
-        name: snapshot(
-            functools.partial(_scores, functions), np.zeros(x.logits.shape[-2:], np.float32), x.labels, x.kept
-        )
-        for name, x in sets.items()
-    }
+    def scorer(test: _Test) -> Callable[..., Array]:
+        example = np.zeros(next(iter(test.logits.values())).shape[-2:], np.float32)
+        return snapshot(functools.partial(_scores, functions), example, test.labels, test.kept)
+
+    scorers = {name: scorer(test) for name, test in sets.items()}
     found: dict[Any, dict] = {name: collections.defaultdict(list) for name in sets}
-    logits, labels, tested = sets[None].logits, sets[None].labels, [test.logits for test in sets.values()]
     with progress_bar("Comparing", len(fits) * sum(map(len, validation.values())), progress) as bar:
         for (size, rows), (method, fit) in itertools.product(validation.items(), fits.items()):
-            for draw, outputs in enumerate(_predictions(method, fit, logits, labels, rows, tested)):
+            tested = [test.logits[method] for test in sets.values()]
+            for draw, outputs in enumerate(_predictions(method, fit, tested[0], sets[None].labels, rows, tested)):
                 for (name, test), output in zip(sets.items(), outputs, strict=True):
                     by_part = np.asarray(scorers[name](output, test.labels, test.kept & test.scored[size][draw]), float)
                     for metric, values in zip(functions, by_part.T, strict=True):
@@ -249,7 +264,7 @@ def _all_scores(
     return {(name, *key): np.array(values) for name in sets for key, values in found[name].items()}
 
 
-def _checked_baseline(fits: Mapping[str, Any], baseline: str | None) -> str:
+def checked_baseline(fits: Mapping[str, Any], baseline: str | None) -> str:
     if not (isinstance(fits, Mapping) and fits and all(callable(x) or hasattr(x, "fit") for x in fits.values())):
         raise TypeError(f'fits must map names to fits, as in {{"TS": cj.calibrators.fit_temperature}}, got {fits!r}.')
     if baseline is not None and baseline not in fits:

@@ -20,6 +20,7 @@ def reliability(
     labels: ArrayLike,
     *,
     num_bins: int = 15,
+    positive_class: int | None = None,
     gap: bool = False,
     min_count: float = 0,
     weights: ArrayLike | None = None,
@@ -27,20 +28,20 @@ def reliability(
 ) -> "Axes":
     """Draw accuracy against confidence for logits [N, C] and labels [N].
 
-    Each bin with more than `min_count` rows gets a point.
-    With `gap`, the height is accuracy minus confidence, so that under-confidence lies above 0.
+    Each bin with more than `min_count` rows gets a point. With `positive_class`, the curve is that class's observed
+    rate against its predicted risk. With `gap`, the height is less the diagonal, so that under-confidence lies above 0.
 
     Returns:
         `ax`, with the curve on it.
     """
-    count, confidence, accuracy = map(
-        np.asarray, metrics.reliability(logits, labels, num_bins=num_bins, weights=weights)
-    )
+    curve = metrics.reliability(logits, labels, num_bins=num_bins, positive_class=positive_class, weights=weights)
+    count, confidence, accuracy = map(np.asarray, curve)
     shown = count > min_count
     _mark_calibrated(ax, end=0 if gap else 1)
     style = {"marker": "o", "markersize": 3, **style}
     ax.plot(confidence[shown], (accuracy - gap * confidence)[shown], **style)
-    ax.set(xlabel="Confidence", ylabel="Accuracy - confidence" if gap else "Accuracy", xlim=(0, 1.02))
+    across, up = _axis_names(positive_class)
+    ax.set(xlabel=across, ylabel=f"{up} - {across.lower()}" if gap else up, xlim=(0, 1.02))
     return ax
 
 
@@ -65,9 +66,13 @@ def smooth_reliability(
     _mark_calibrated(ax, end=1)
     (line,) = ax.plot(curve.confidence, curve.accuracy, **style)
     ax.fill_between(curve.confidence, curve.low, curve.high, color=line.get_color(), alpha=0.2, linewidth=0)
-    names = ("Confidence", "Accuracy") if positive_class is None else ("Predicted risk", "Observed rate")
-    ax.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1.02))
+    across, up = _axis_names(positive_class)
+    ax.set(xlabel=across, ylabel=up, xlim=(0, 1.02))
     return ax
+
+
+def _axis_names(positive_class: int | None) -> tuple[str, str]:
+    return ("Confidence", "Accuracy") if positive_class is None else ("Predicted risk", "Observed rate")
 
 
 def _mark_calibrated(ax: "Axes", end: float) -> None:
@@ -105,10 +110,6 @@ def risk_coverage(
     ax.plot(coverage[shown], risk[shown], **style)
     ax.set(xlabel="Coverage", ylabel="Error among accepted", xlim=(0, 1.02))
     return ax
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def set_sizes(ax: "Axes", sets: ArrayLike, labels: ArrayLike, **style: Any) -> "Axes":

@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from calib_jax._core.atomic import PathLike, atomic_write
+from calib_jax._core.atomic import PICTURE, PathLike, atomic_write, check_output
 
 
 def panels(rows: int, columns: int, *, width: float = 3.6, height: float = 3.0, **options: Any) -> tuple[Figure, Any]:
@@ -19,5 +19,6 @@ def panels(rows: int, columns: int, *, width: float = 3.6, height: float = 3.0, 
 
 
 def save_png(figure: Figure, path: PathLike) -> None:
+    check_output(path, kind=PICTURE)
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=90)
