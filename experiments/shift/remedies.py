@@ -17,21 +17,16 @@ _PERTURBED_LEVELS = 10
 def remedies(network: NetworkLogits) -> dict[str, Callable[[np.ndarray], Any]]:
     views, labels, groups = network.validation.logits[0, :, :1], network.validation.labels, network.validation.groups
     scaling = cj.calibrators.fit_temperature(views[0, 0], labels)
-    reference = cj.shift.fit_reference(calibrated := scaling(views[0, 0]), labels, groups=groups)
+    calibrated = scaling(views[0, 0])
     pipeline = cj.fit_pipeline(None, views, labels, groups=groups)
     on_noise = fit_on_perturbed(network.perturbed.logits[:, 0, 0], network.perturbed.labels)
-
-    def share_matching(logits: np.ndarray) -> Any:
-        return reference.adapt(log_probs := scaling(logits[0, 0]))(log_probs)
 
     return {
         "TS": lambda logits: scaling(logits[0, 0]),
         "TS + TTA": lambda logits: scaling(cj.ensembles.logit_pool(logits[:, 0])),
         "TS on perturbed images": lambda logits: on_noise(logits[0, 0]),
         "TS + ATC": lambda logits: matched_to_atc(scaling(logits[0, 0]), calibrated, labels),
-        "TS + share matching": share_matching,
         "pipeline": lambda logits: pipeline(None, logits),
-        "pipeline + share matching": lambda logits: pipeline.adapt(None, logits)(None, logits),
     }
 
 

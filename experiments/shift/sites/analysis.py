@@ -19,7 +19,6 @@ from experiments.shift.sites.stages import TaskLogits, home_name
 METHODS = (
     "TS",  # the baseline of every change
     "TS + TTA",
-    "TS + share matching",
     "plain re-estimation",
     "TS on the site's labels",
     "feature matching",
@@ -41,15 +40,13 @@ class Calibrated(NamedTuple):
 
 def _remedies(validation: Arrays) -> Callable[[Arrays], np.ndarray]:
     scaling = cj.calibrators.fit_temperature(validation["logits"], validation["labels"])
-    reference = cj.shift.fit_reference(scaling(validation["logits"]), validation["labels"], groups=validation["groups"])
 
     def in_order_of_methods(site: Arrays) -> np.ndarray:
         plain = site["views"][0]
-        # Refusing a shift, or a temperature on its bound, is a remedy's result here and no mistake.
+        # A temperature on its bound is a remedy's result here and no mistake.
         with warnings.catch_warnings(action="ignore", category=cj.CalibrationWarning):
-            by_shares = reference.adapt(scaling(plain))(scaling(plain))
             with_labels = cj.calibrators.fit_temperature(plain, site["labels"])(plain)
-        without_labels = [scaling(plain), scaling(cj.ensembles.logit_pool(site["views"])), by_shares]
+        without_labels = [scaling(plain), scaling(cj.ensembles.logit_pool(site["views"]))]
         matched = [scaling(site["matched"]), scaling(site["one_pass"])]
         return np.stack([*without_labels, scaling(site["reestimated"]), with_labels, *matched])
 

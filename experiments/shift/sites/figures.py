@@ -32,7 +32,7 @@ def _draw(ax: Any, rows: list[Row]) -> None:
     for index, method in enumerate(METHODS[1:]):
         own = where(rows, method=method)
         change, low, high = (column(own, f"nll_change_percent{end}") for end in ("", "_low", "_high"))
-        places, colour, is_shown = np.arange(len(own)) + (index - 2.5) / 8, f"C{index}", change <= _MOST_SHOWN
+        places, colour, is_shown = np.arange(len(own)) + (index - 2) / 7, f"C{index}", change <= _MOST_SHOWN
         ax.hlines(places[is_shown], low[is_shown], np.minimum(high, _MOST_SHOWN)[is_shown], colour, lw=1)
         ax.plot(change[is_shown], places[is_shown], "o", color=colour, markersize=4, label=method)
         for place, beyond in zip(places[~is_shown], change[~is_shown], strict=True):

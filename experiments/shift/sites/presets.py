@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import flax.linen as nn
+
 from calib_jax.augment import HeklerPolicy
 from calib_jax.training import Recipe
 from experiments.common.networks import Network
@@ -39,6 +41,8 @@ class Preset:
     def __post_init__(self) -> None:
         if any(task.network.members != 1 for task in self.tasks):
             raise ValueError("Each task here has one network. For several, pass --seeds.")
+        if not all(isinstance(task.network.model(2), nn.Module) for task in self.tasks):
+            raise ValueError("The study of sites takes Linen networks only. The other two studies take NNX too.")
 
 
 def _cpu() -> Preset:
