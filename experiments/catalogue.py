@@ -1,6 +1,7 @@
 """The names that settings refer to. A file given to `--extend` adds its own, as docs/guides/studies.md shows."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import calib_jax as cj
@@ -37,12 +38,22 @@ class Catalogue(dict[str, Any]):
 
 # load(data_folder, image_size) -> (train, test), two ImageSets
 datasets = Catalogue("data set", reserved=("cifar10", "cifar100", "imagenette", "imagewoof", "retinopathy", "skin"))
-# build(num_classes) -> a Linen module, called as model(images, train=...)
+# build(num_classes) -> a Linen module, or build(num_classes, rngs) -> an NNX module
 networks = Catalogue("network", reserved=cj.models.NAMES)
 # fit(logits, labels, *, weights) -> a calibrator
 calibrators = Catalogue("calibrator", {name: method.fit for name, method in cj.calibrators.METHODS.items()})
+# pool(logits [K, ..., C]) -> [..., C]. The trim of "trimmed" depends on K.
+pools = Catalogue(
+    "pool",
+    {"mean": cj.ensembles.mean_pool, "median": cj.ensembles.median_pool, "logit": cj.ensembles.logit_pool},
+    reserved=("trimmed",),
+)
+# metric(logits, labels, *, weights) -> one number, in JAX
+metrics = Catalogue("metric", {name: metric.function for name, metric in cj.metrics.METRICS.items()})
 # a sequence of augment(key, image), one for each view
 views = Catalogue(
     "set of views",
     {name: getattr(cj.augment, name)() for name in ("flips", "shifts", "flips_and_shifts", "symmetries")},
 )
+# the files that --extend has run
+extensions: list[Path] = []

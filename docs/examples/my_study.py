@@ -1,10 +1,12 @@
-"""A data set, a network, a calibrator and a set of views of your own. docs/guides/studies.md runs it."""
+"""A data set, two networks, a calibrator, a pool, a metric and views of your own. docs/guides/studies.md runs it."""
 
 from functools import partial
 from pathlib import Path
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from flax import nnx
 from sklearn.datasets import load_digits
 
 import calib_jax as cj
@@ -25,6 +27,25 @@ class Perceptron(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
         return nn.Dense(self.num_classes)(nn.relu(nn.Dense(64)(images.reshape(len(images), -1))))
+
+
+@catalogue.networks.named("linear")
+class Linear(nnx.Module):
+    def __init__(self, num_classes: int, rngs: nnx.Rngs) -> None:
+        self.layer = nnx.Linear(8 * 8, num_classes, rngs=rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.layer(images.reshape(len(images), -1))
+
+
+@catalogue.pools.named("cautious")
+def cautious(logits: jax.Array) -> jax.Array:
+    return jax.nn.log_softmax(jax.nn.log_softmax(logits).min(axis=0))
+
+
+@catalogue.metrics.named("top2")
+def top2(logits: jax.Array, labels: jax.Array, *, weights: jax.Array) -> jax.Array:
+    return jnp.average((jax.lax.top_k(logits, 2)[1] == labels[:, None]).any(axis=1), weights=weights)
 
 
 steps: list[cj.Fit] = [cj.calibrators.fit_temperature, cj.calibrators.fit_histogram]

@@ -14,6 +14,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import calib_jax as cj
+from experiments import catalogue
+from experiments.common import sources
 from experiments.common.files import read_json, write_json
 from experiments.common.provenance import code_digest, versions
 from experiments.common.settings import identifying
@@ -50,9 +52,8 @@ class Run:
 
     def tables(self, settings: Any, compute: Callable[[], Any]) -> Any:
         """Rows of numbers, kept for as long as the settings, the logits and the code behind them stay the same."""
-        path = Path(
-            f"{self.path('tables', 'rows', [settings, sorted(self.logit_files), code_digest(), versions()])}.json"
-        )
+        code = [code_digest(), versions(), sources.digests(catalogue.extensions)]
+        path = Path(f"{self.path('tables', 'rows', [settings, sorted(self.logit_files), code])}.json")
         if not path.exists():
             write_json(path, compute())
         return read_json(path)

@@ -61,4 +61,7 @@ def _from_a_user(data: Path, name: str, size: int | None) -> tuple[cj.data.Image
         raise ValueError(f"The loader of {name!r} must return (train, test), two of cj.data.ImageSet.")
     if sides[0].class_names != sides[1].class_names:
         raise ValueError(f"The two sides of {name!r} must have the same class names, in the same order.")
+    train, test = (set() if side.groups is None else set(side.groups.tolist()) for side in sides)
+    if shared := train & test:
+        raise ValueError(f"The group {min(shared)!r} is on both sides of {name!r}. Split by group, with cj.data.split.")
     return tuple(sides)

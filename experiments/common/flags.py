@@ -12,6 +12,7 @@ import optax
 import tyro
 
 import calib_jax as cj
+from experiments import catalogue
 
 STAGES = ("train", "logits", "analyse")
 _OPTIMIZER = cj.training.Recipe.__annotations__["optimizer"]
@@ -73,6 +74,9 @@ def preset_from(
 
 
 def _run_file(path: Path) -> None:
+    """As Python runs a script, so that it can import the files beside it."""
+    sys.path.append(str(path.resolve().parent))
+    catalogue.extensions.append(path)
     spec: Any = importlib.util.spec_from_file_location(f"extension_{path.stem}", path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # dataclasses look their module up
     spec.loader.exec_module(module)

@@ -1,7 +1,7 @@
 """A network with its recipe, trained into a run's checkpoints and turned into a predictor."""
 
 import dataclasses
-import hashlib
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,7 @@ import flax.linen as nn
 
 import calib_jax as cj
 from experiments import catalogue
+from experiments.common import sources
 from experiments.common.cache import Run
 
 
@@ -24,33 +25,52 @@ class Network:
     members_at_once: int | None = None
     weights: str | None = None  # a hub repository or a file, in place of the architecture's default
     dtype: Literal["float32", "bfloat16"] = "float32"
+    torchvision_init: bool = False  # for a ResNet, the first weights that torchvision gives it
 
     def __post_init__(self) -> None:
         if self.architecture in cj.models.NAMES:
             return
         catalogue.networks.check(self.architecture)
-        if self.pretrained or self.resize or self.dtype != "float32":
-            raise ValueError(f"pretrained, resize and dtype do not reach {self.architecture}, a network of your own.")
+        if self.pretrained or self.resize or self.dtype != "float32" or self.torchvision_init:
+            raise ValueError(
+                f"pretrained, resize, dtype and torchvision_init do not reach {self.architecture}, which is your own."
+            )
 
-    def model(self, num_classes: int) -> nn.Module:
+    def model(self, num_classes: int) -> Any:
+        """As `train_ensemble` takes it: a Linen module, or for NNX a function of `nnx.Rngs`."""
         if self.architecture in cj.models.NAMES:
-            return cj.models.create(self.architecture, num_classes, resize=self.resize, dtype=self.dtype)
-        return catalogue.networks[self.architecture](num_classes)
+            options: Any = {"resize": self.resize, "dtype": self.dtype, "torchvision_init": self.torchvision_init}
+            return cj.models.create(self.architecture, num_classes, **options)
+        build = catalogue.networks[self.architecture]
+        if _takes_rngs(build):
+            return lambda rngs: build(num_classes, rngs=rngs)
+        return build(num_classes)
 
     @property
     def identity(self) -> Any:
-        """For a cache key. A user's network counts by the files that define it, and a file of weights by its bytes."""
+        """For a cache key. A user's network counts by its source and imports, and a file of weights by its bytes."""
         files = [Path(self.weights)] if self.weights and Path(self.weights).is_file() else []
         if self.architecture in catalogue.networks:
-            parts = catalogue.networks[self.architecture], type(self.model(2))
-            files += [
-                Path(inspect.getfile(part)) for part in parts if inspect.isfunction(part) or inspect.isclass(part)
-            ]
-        return [self, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)] if files else self
+            build, model = catalogue.networks[self.architecture], self.model(2)
+            # A partial has no file, and holds settings from whichever file made it.
+            is_defined = inspect.isfunction(build) or inspect.isclass(build)
+            files += [Path(inspect.getfile(build))] if is_defined else catalogue.extensions
+            files += [Path(inspect.getfile(type(model)))] if isinstance(model, nn.Module) else []
+        return [self, *sources.digests(files)] if files else self
 
 
-def trained(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> tuple[nn.Module, Any]:
-    """Train or resume `network`, and return it with its members' stacked variables. `source` identifies `dataset`."""
+def _takes_rngs(build: Any) -> bool:
+    while isinstance(build, functools.partial):
+        build = build.func
+    # NNX's metaclass hides the signature of a class.
+    return "rngs" in inspect.signature(build.__init__ if inspect.isclass(build) else build).parameters
+
+
+def trained(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> tuple[Any, Any]:
+    """Train or resume `network`. `source` identifies `dataset`.
+
+    It returns a Linen module with its members' stacked variables, or a stacked NNX module with None.
+    """
     print(f"{name}: {network.members} x {network.architecture}", flush=True)
     model, mesh = network.model(len(dataset.class_names)), cj.parallel.make_mesh(network.members)
     # A member does not depend on the others, so a larger ensemble reuses a smaller one's checkpoints.
@@ -67,14 +87,14 @@ def trained(run: Run, name: str, source: Any, network: Network, dataset: cj.data
         members_at_once=network.members_at_once,
         mesh=mesh,
     )
-    return model, variables
+    return (model, variables) if isinstance(model, nn.Module) else (variables, None)
 
 
 def trained_predictor(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> Callable:
     """The `trained` network as `predict(images) -> [K, N, C]`."""
     model, variables = trained(run, name, source, network, dataset)
     mesh = cj.parallel.make_mesh(network.members)
-    return cj.parallel.ensemble_predictor(model.apply, variables, mesh=mesh, members_at_once=network.members_at_once)
+    return cj.parallel.ensemble_predictor(model, variables, mesh=mesh, members_at_once=network.members_at_once)
 
 
 def view_logits(run: Run, predict: Callable, images: Any, purpose: str = "", **options: Any) -> Any:

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import calib_jax as cj
+from experiments import catalogue
 from experiments.common.files import write_text
 
 LABELS = {name: metric.label for name, metric in cj.metrics.METRICS.items()}
@@ -25,8 +27,30 @@ _KEYS |= {"quantile", "threshold", "percent", "question", "baseline", "variant",
 
 
 def metric(name: str, num_bins: int) -> Callable:
-    entry = cj.metrics.METRICS[name]
-    return functools.partial(entry.function, num_bins=num_bins) if entry.binned else entry.function
+    is_binned = name in cj.metrics.METRICS and cj.metrics.METRICS[name].binned
+    return functools.partial(catalogue.metrics[name], num_bins=num_bins) if is_binned else catalogue.metrics[name]
+
+
+def check_metrics(names: Sequence[str]) -> None:
+    catalogue.metrics.check(*names)
+    if taken := [name for name in names if name in _KEYS | {"low", "high", "seeds"} or name.endswith("_sd")]:
+        raise ValueError(f"The tables use the column {taken[0]!r} already. Give that metric another name.")
+
+
+def pool_named(name: str, members: int) -> Callable:
+    if name == "trimmed":  # the paper states no trim; a comment in its code has K // 6
+        return functools.partial(cj.ensembles.trimmed_pool, trim=min(max(members // 6, 1), (members - 1) // 2))
+    return catalogue.pools[name]
+
+
+def log_probs_from(function: Callable, logits: Any, *, members: bool = False) -> np.ndarray:
+    """What a calibrator gives, or with `members` a pool. One of the user's may give probabilities."""
+    output, shape = np.asarray(function(logits)), np.shape(logits)[members:]
+    if output.shape != shape or not np.isfinite(output.max(axis=-1)).all():
+        raise ValueError(f"{function!r} must give log-probabilities {list(shape)} without NaN, got {output.shape}.")
+    if (output >= 0).all() and np.allclose(output.sum(axis=-1), 1, atol=1e-3):
+        return np.asarray(cj.from_probs(output))
+    return output
 
 
 @functools.partial(jax.jit, static_argnames=("num_bins", "names"))
@@ -36,7 +60,11 @@ def metrics_of(
     """Metrics of logits [..., N, C], with the shape of the leading axes."""
     if logits.ndim > 2:
         return jax.lax.map(lambda part: metrics_of(part, labels, num_bins, names, weights), logits)
-    return {name: metric(name, num_bins)(logits, labels, weights=weights) for name in names}
+    weights = jnp.ones(len(labels)) if weights is None else weights.astype(float)
+    scores = {name: metric(name, num_bins)(logits, labels, weights=weights) for name in names}
+    if wrong := [name for name in names if jnp.shape(scores[name])]:
+        raise ValueError(f"The metric {wrong[0]!r} must give one number, got shape {jnp.shape(scores[wrong[0]])}.")
+    return scores
 
 
 def mean_and_spread(scores: Mapping[str, Any]) -> dict[str, float]:

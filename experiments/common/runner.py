@@ -34,6 +34,7 @@ class Study(NamedTuple):
 
 
 def main(study: Study, argv: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of a GPU's memory at once
     parser = build_parser(study.description)
     flags, overrides = parser.parse_known_args(argv)
     preset = preset_from(parser, flags, overrides, study.presets)

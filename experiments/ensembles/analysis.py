@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from experiments import catalogue
 from experiments.common.cache import Run
-from experiments.common.results import Row, Tables
+from experiments.common.results import MAIN_METRICS, Row, Tables
 from experiments.ensembles import figures, tables
 from experiments.ensembles.methods import Ensemble, validation_draws
 from experiments.ensembles.presets import Preset, arm_name
@@ -26,7 +26,10 @@ def arms_by_dataset(run: Run, preset: Preset, logits: list[TaskLogits]) -> dict[
     for task, cached in zip(preset.tasks, logits, strict=True):
         labels = cached.arms[arm_name(1)]["pool_labels"]
         draws = validation_draws(labels, task.split.validation_size, preset.draws, run.seed)
-        named = {arm: Ensemble(arrays, draws, preset.num_bins) for arm, arrays in cached.arms.items()}
+        named = {
+            arm: Ensemble(arrays, draws, preset.num_bins, MAIN_METRICS + preset.metrics)
+            for arm, arrays in cached.arms.items()
+        }
         by_mixup = {alpha: named[arm_name(alpha)] for alpha in sorted([1, *task.other_mixups])}
         found[task.split.dataset] = Arms(by_mixup, named.get("unaugmented"))
     return found
@@ -39,7 +42,7 @@ def all_tables(run: Run, preset: Preset, logits: list[TaskLogits]) -> Tables:
     )
     main, lead = {name: each.by_mixup[1] for name, each in arms.items()}, next(iter(arms.values()))
     pending: dict[str, Iterator[Row]] = {
-        "table1": chain(*(tables.methods(name, main[name]) for name in arms)),
+        "table1": chain(*(tables.methods(name, main[name], preset.pools) for name in arms)),
         "calibrators": chain(*(tables.other_calibrators(name, main[name], fits) for name in arms)),
         "floor": chain(*(tables.ece_floors(name, main[name]) for name in arms)),
         "table2": tables.ablation(*lead),

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 import calib_jax as cj
 from experiments.common.drawing import line_with_band, panels, spread, with_legend
 from experiments.common.results import LABELS, MAIN_METRICS, Row, column, distinct, where
-from experiments.ensembles.methods import FITS, POOLS, Ensemble
+from experiments.ensembles.methods import FITS, Ensemble
 
 
 def _curve(ax: Any, logits: Any, labels: np.ndarray, **style: Any) -> None:
@@ -69,14 +69,14 @@ def own_and_shared_temperatures(ensembles: dict[str, Ensemble]) -> Figure:
 
 
 def methods(rows: list[Row]) -> Figure:
-    datasets = distinct(rows, "dataset")
+    datasets, pools = distinct(rows, "dataset"), list(filter(None, distinct(rows, "pool")))
     figure, axes = panels(len(datasets), 4, width=3.2, height=2.5)
     for row_axes, dataset in zip(axes, datasets, strict=True):
         for ax, name in zip(row_axes, MAIN_METRICS, strict=True):
-            for index, pool in enumerate(POOLS):
+            for index, pool in enumerate(pools):
                 line = where(rows, dataset=dataset, pool=pool)
                 ax.errorbar(
-                    np.arange(4) + (index - 1) * 0.2,
+                    np.arange(4) + (index - (len(pools) - 1) / 2) * 0.6 / len(pools),
                     column(line, name),
                     spread(line, name),
                     fmt="o",

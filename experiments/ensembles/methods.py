@@ -11,14 +11,13 @@ import numpy as np
 import calib_jax as cj
 from calib_jax import ensembles
 from experiments.common.cache import Arrays
-from experiments.common.results import Scores, metrics_of
+from experiments.common.results import MAIN_METRICS, Scores, log_probs_from, metrics_of, pool_named
 
 FITS: dict[str, Callable] = {
     "B": ensembles.fit_calibrate_then_pool,
     "C": ensembles.fit_joint,
     "D": ensembles.fit_pool_then_calibrate,
 }
-POOLS = ("mean", "median", "trimmed")
 
 
 def validation_draws(labels: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
@@ -32,17 +31,12 @@ def validation_draws(labels: np.ndarray, size: int, count: int, seed: int) -> np
     )
 
 
-def pool_named(name: str, members: int) -> Callable:
-    if name == "trimmed":  # the paper states no trim; a comment in its code has K // 6
-        return functools.partial(ensembles.trimmed_pool, trim=min(max(members // 6, 1), (members - 1) // 2))
-    return getattr(ensembles, f"{name}_pool")
-
-
 @dataclasses.dataclass(frozen=True)
 class Ensemble:
     arrays: Arrays
     draws: np.ndarray
     num_bins: int
+    metrics: tuple[str, ...] = MAIN_METRICS
 
     @property
     def size(self) -> int:
@@ -68,18 +62,20 @@ class Ensemble:
 
     def scores(self, method: str, pool: str = "mean") -> Scores:
         """Test metrics for each draw. Method A has no draws."""
-        pooled = pool_named(pool, self.size)(self.test)
+        pooled = log_probs_from(pool_named(pool, self.size), self.test, members=True)
         if method == "A":
             return self.scores_of(pooled)
         fits = self.fits(method, pool)
         # Method D's pool is the same for every draw, so it is computed once.
         fits, logits = (fits.calibrator, pooled) if method == "D" else (fits, self.test)
-        return jax.device_get(_scores_by_draw(fits, logits, self.labels, self.num_bins))
+        return jax.device_get(_scores_by_draw(fits, logits, self.labels, self.num_bins, self.metrics))
 
     def scores_with(self, fit: Callable) -> Scores:
         """Method D with any calibrator, which need not work under vmap."""
         held_out, test = (np.asarray(ensembles.mean_pool(self.arrays[side])) for side in ("pool", "test"))
-        results = [self.scores_of(fit(held_out[rows], self.arrays["pool_labels"][rows])(test)) for rows in self.draws]
+        labels, weights = self.arrays["pool_labels"], np.ones(self.draws.shape[1], np.float32)
+        fitted = (fit(held_out[rows], labels[rows], weights=weights) for rows in self.draws)
+        results = [self.scores_of(log_probs_from(calibrator, test)) for calibrator in fitted]
         return jax.tree.map(lambda *x: np.stack(x), *results)
 
     def calibrated_members(self) -> Scores:
@@ -95,9 +91,9 @@ class Ensemble:
         return jax.tree.map(lambda *x: np.stack(x), *results)
 
     def scores_of(self, logits: Any) -> Scores:
-        return jax.device_get(metrics_of(logits, self.labels, self.num_bins))
+        return jax.device_get(metrics_of(logits, self.labels, self.num_bins, self.metrics))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _scores_by_draw(fits: Any, logits: jax.Array, labels: jax.Array, num_bins: int) -> Any:
-    return jax.lax.map(lambda fit: metrics_of(fit(logits), labels, num_bins), fits)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _scores_by_draw(fits: Any, logits: jax.Array, labels: jax.Array, num_bins: int, names: tuple[str, ...]) -> Any:
+    return jax.lax.map(lambda fit: metrics_of(fit(logits), labels, num_bins, names), fits)

@@ -7,6 +7,7 @@ from calib_jax import augment
 from calib_jax.training import Recipe
 from experiments import catalogue
 from experiments.common.networks import Network
+from experiments.common.results import check_metrics
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,15 @@ class Preset:
     draws: int = 50
     num_bins: int = 30
     calibrators: tuple[str, ...] = ()  # to try in method D, besides temperature scaling
+    pools: tuple[str, ...] = ("mean", "median", "trimmed")  # to try in methods A to D
+    metrics: tuple[str, ...] = ()  # further columns of the tables
 
     def __post_init__(self) -> None:
         catalogue.calibrators.check(*self.calibrators)
+        catalogue.pools.check(*self.pools)
+        check_metrics(self.metrics)
+        if not self.pools or len(set(self.pools)) < len(self.pools):
+            raise ValueError("pools must name one or more pools, each once.")
         if len({task.split.dataset for task in self.tasks}) < len(self.tasks) or min(self.draws, self.num_bins) < 1:
             raise ValueError("Each task needs a data set of its own, and draws and num_bins must be at least 1.")
 
@@ -78,8 +85,8 @@ def _paper() -> Preset:
         init_scale=6**-0.5,
     )
     cifar = Network("rahaman_cnn", recipe, members=30, members_at_once=10)
-    cropping = replace(recipe, augment=augment.RandomResizedCrop(min_area=0.08))
-    resnet = Network("resnet34", cropping, members=30, resize=224, members_at_once=1)
+    cropping = replace(recipe, augment=augment.RandomResizedCrop(min_area=0.08), init_scale=1.0)
+    resnet = Network("resnet34", cropping, members=30, resize=224, members_at_once=1, torchvision_init=True)
     simclr = replace(_SIMCLR, epochs=300, batch_size=512, learning_rate=0.5, warmup=0.05, weight_decay=1e-4)
     mixups = dict.fromkeys((0.0, 0.2, 0.5, 0.8), 30)
     return Preset(

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 
@@ -76,7 +77,8 @@ def _embedder(run: Run, task: Task, network: Network) -> Callable:
         mesh=cj.parallel.make_mesh(),
     )
     stacked = jax.tree.map(lambda x: x[None], variables)
-    return cj.parallel.ensemble_predictor(model.apply, stacked, mesh=cj.parallel.make_mesh())
+    members = (model, stacked) if isinstance(model, nn.Module) else (stacked, None)
+    return cj.parallel.ensemble_predictor(*members, mesh=cj.parallel.make_mesh())
 
 
 def train(run: Run, preset: Preset) -> None:

@@ -1,22 +1,22 @@
 """The numbers behind every table and figure, as rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 import calib_jax as cj
 from experiments.common.results import Row, mean_and_spread, metrics_of
-from experiments.ensembles.methods import FITS, POOLS, Ensemble
+from experiments.ensembles.methods import FITS, Ensemble
 
 _DISTANCE_BINS = 10
 
 
-def methods(dataset: str, ensemble: Ensemble) -> Iterator[Row]:
+def methods(dataset: str, ensemble: Ensemble, pools: Sequence[str]) -> Iterator[Row]:
     """Table 1 and Figure 5."""
     common = {"dataset": dataset, "members": ensemble.size}
     yield common | {"method": "single + TS", "pool": "", "members": 1} | mean_and_spread(ensemble.calibrated_members())
-    for pool in POOLS:
+    for pool in pools:
         for method in ("A", *FITS):
             yield common | {"method": method, "pool": pool} | mean_and_spread(ensemble.scores(method, pool))
 

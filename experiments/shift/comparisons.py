@@ -10,7 +10,7 @@ import numpy as np
 
 import calib_jax as cj
 from calib_jax import ensembles
-from experiments.common.results import MAIN_METRICS, metrics_of
+from experiments.common.results import MAIN_METRICS, log_probs_from, metrics_of, pool_named
 from experiments.shift import hekler
 from experiments.shift.presets import Preset
 from experiments.shift.remedies import remedies
@@ -32,7 +32,7 @@ def _on_each_set(function: Callable, logits: Any) -> np.ndarray:
 def _fitted_on(network: NetworkLogits, fit: Callable, before_fit: Pipeline, before_test: Pipeline) -> Pipeline:
     labels = network.validation.labels
     calibrator = fit(before_fit(network.validation)[0], labels, weights=np.ones(len(labels), np.float32))
-    return lambda scored: _on_each_set(calibrator, before_test(scored))
+    return lambda scored: np.stack([log_probs_from(calibrator, x, members=x.ndim > 2) for x in before_test(scored)])
 
 
 def _ensemble(network: NetworkLogits, fit: Callable, members: int, views: int) -> Pipeline:
@@ -65,14 +65,16 @@ def questions(network: NetworkLogits, preset: Preset) -> Iterator[Question]:
     }
     yield Question("remedies", "TS", without_labels)
 
-    def probabilities(scored: Scored) -> Any:
-        return ensembles.mean_pool(scored.logits[:, :, 0].swapaxes(0, 1))
+    def pooled_by(name: str, scored: Scored) -> Any:
+        views = scored.logits[:, :, 0].swapaxes(0, 1)
+        return log_probs_from(pool_named(name, len(views)), views, members=True)
 
+    pools = {"logits": "logit", "probabilities": "mean"} | {name: name for name in preset.pools}
     variants = {
         f"views as {kind}, fitted on {basis}": _fitted_on(
             network, cj.calibrators.fit_temperature, clean if basis == "clean" else pooled, pooled
         )
-        for kind, pooled in (("logits", tta), ("probabilities", probabilities))
+        for kind, pooled in ((kind, functools.partial(pooled_by, name)) for kind, name in pools.items())
         for basis in ("clean", "TTA")
     }
     yield Question("fitting", "views as logits, fitted on clean", variants)
@@ -100,6 +102,7 @@ def differences(network: NetworkLogits, preset: Preset, seed: int) -> Iterator[d
     Images, or lesions, are resampled together across corruptions. The intervals leave out the variation
     between trained networks and between validation sets.
     """
+    names = tuple(dict.fromkeys(MAIN_METRICS + preset.metrics))
     for question in questions(network, preset):
         for name, scored in hekler.test_sets(network).items():
             baseline = question.pipelines[question.baseline](scored)
@@ -107,14 +110,14 @@ def differences(network: NetworkLogits, preset: Preset, seed: int) -> Iterator[d
                 if variant == question.baseline:
                     continue
                 estimate, low, high = cj.uncertainty.bootstrap(
-                    _statistic(preset.num_bins),
+                    _statistic(preset.num_bins, names),
                     *(baseline, pipeline(scored), scored.labels),
                     groups=scored.groups,
                     num_resamples=preset.resamples,
                     seed=seed,
                 )
                 row = {"question": question.name, "set": name, "baseline": question.baseline, "variant": variant}
-                for metric in MAIN_METRICS:
+                for metric in names:
                     value, difference = estimate[metric]
                     yield row | {
                         "metric": metric,
@@ -126,9 +129,9 @@ def differences(network: NetworkLogits, preset: Preset, seed: int) -> Iterator[d
 
 
 @functools.cache
-def _statistic(num_bins: int) -> Callable:
+def _statistic(num_bins: int, names: tuple[str, ...]) -> Callable:
     def value_and_difference(baseline: jax.Array, variant: jax.Array, labels: jax.Array, *, weights: jax.Array) -> Any:
-        before, after = (metrics_of(logits, labels, num_bins, weights=weights) for logits in (baseline, variant))
+        before, after = (metrics_of(logits, labels, num_bins, names, weights) for logits in (baseline, variant))
         return {name: jnp.stack([after[name].mean(), after[name].mean() - before[name].mean()]) for name in after}
 
     return value_and_difference

@@ -3,6 +3,7 @@
 A network that is an ensemble takes part through its first member.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import calib_jax as cj
 from calib_jax import calibrators
 from experiments import catalogue
-from experiments.common.results import MAIN_METRICS, Row, mean_and_spread, metrics_of
+from experiments.common.results import MAIN_METRICS, Row, log_probs_from, mean_and_spread, metrics_of
 from experiments.shift.presets import Corrupted, Preset, Skin
 from experiments.shift.stages import NetworkLogits, Scored
 
@@ -27,8 +28,8 @@ def fits(preset: Preset) -> dict[str, Callable]:
     return {labels.get(name, name): catalogue.calibrators[name] for name in preset.calibrators}
 
 
-def metric_names(data: Corrupted | Skin) -> tuple[str, ...]:
-    return (*MAIN_METRICS, "balanced_accuracy", "auroc") if isinstance(data, Skin) else MAIN_METRICS
+def metric_names(data: Corrupted | Skin, preset: Preset) -> tuple[str, ...]:
+    return MAIN_METRICS + (("balanced_accuracy", "auroc") if isinstance(data, Skin) else ()) + preset.metrics
 
 
 def test_sets(network: NetworkLogits) -> dict[str, Scored]:
@@ -43,7 +44,7 @@ def first_member(scored: Scored, tta: bool) -> Any:
 
 def fitted(network: NetworkLogits, fit: Callable, chosen: np.ndarray | bool = True) -> Any:
     logits, labels = first_member(network.validation, tta=False)[0], network.validation.labels
-    return fit(logits, labels, weights=np.ones(len(labels), np.float32) * chosen)
+    return functools.partial(log_probs_from, fit(logits, labels, weights=np.ones(len(labels), np.float32) * chosen))
 
 
 def scores(data: Corrupted | Skin, network: NetworkLogits, preset: Preset) -> Iterator[Row]:
@@ -64,7 +65,9 @@ def scores(data: Corrupted | Skin, network: NetworkLogits, preset: Preset) -> It
             logits = first_member(scored, tta)
             for method, calibrator in by_method.items():
                 outputs = np.stack([calibrator(one_set) for one_set in logits])
-                results = jax.device_get(metrics_of(outputs, scored.labels, preset.num_bins, metric_names(data)))
+                results = jax.device_get(
+                    metrics_of(outputs, scored.labels, preset.num_bins, metric_names(data, preset))
+                )
                 results["ece_floor"] = [cj.uncertainty.ece_floor(z, num_bins=preset.num_bins) for z in outputs]
                 for index, (place, severity) in enumerate(places[name]):
                     row = {"set": place, "severity": severity, "method": method, "tta": int(tta)}

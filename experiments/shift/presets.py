@@ -8,6 +8,7 @@ from calib_jax.augment import HeklerPolicy
 from calib_jax.training import Recipe
 from experiments import catalogue
 from experiments.common.networks import Network
+from experiments.common.results import check_metrics
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Preset:
     policy: HeklerPolicy = field(default_factory=HeklerPolicy)
     views: str | None = None  # a named set, in place of random ones
     calibrators: tuple[str, ...] = ("none", "temperature", "ensemble-temperature", "isotonic", "multiclass-isotonic")
+    pools: tuple[str, ...] = ()  # to try on the views, besides the means of their logits and of their probabilities
+    metrics: tuple[str, ...] = ()  # further columns of the tables, and further paired differences
     num_augmentations: int = 4
     num_bins: int = 20
     resamples: int = 500
@@ -58,6 +61,8 @@ class Preset:
 
     def __post_init__(self) -> None:
         catalogue.calibrators.check(*self.calibrators)
+        catalogue.pools.check(*self.pools)
+        check_metrics(self.metrics)
         catalogue.views.check(*filter(None, [self.views]))
         names = [(task.data.dataset, network.architecture) for task in self.tasks for network in task.networks]
         if len(set(names)) < len(names):

@@ -36,7 +36,12 @@ def source(run: Run, data: Corrupted | Skin) -> list:
     if isinstance(data, Corrupted):
         return [datasets.identity(run, data.dataset), data.train_size, data.test_size]
     folders = ["ham10000"] if data.source == "vienna" else ["ham10000", "isic2019", "isic2020"]
-    return [[datasets.identity(run, folder) for folder in folders], data]
+    # Networks that were trained and tested by the authors' list as it stands had lesions on two sides.
+    return [[datasets.identity(run, folder) for folder in folders], data] + _has_list(run, data) * ["lesions apart"]
+
+
+def _has_list(run: Run, data: Corrupted | Skin) -> bool:
+    return isinstance(data, Skin) and data.source == "isic" and (run.data / _AUTHORS_SPLIT).exists()
 
 
 def _released_name(data: Corrupted) -> str:
@@ -53,7 +58,7 @@ def _at_most(run: Run, dataset: cj.data.ImageSet, size: int | None) -> cj.data.I
 
 @functools.lru_cache(maxsize=1)
 def sides(run: Run, data: Corrupted | Skin) -> Sides:
-    if isinstance(data, Skin) and data.source == "isic" and (run.data / _AUTHORS_SPLIT).exists():
+    if isinstance(data, Skin) and _has_list(run, data):
         parts = tuple(_at_most(run, part, data.most_images) for part in _authors_sides(run, data))
     elif isinstance(data, Skin):
         parts = cj.data.split(_at_most(run, _home_lesions(run, data), data.most_images), data.shares, seed=run.seed)
@@ -65,7 +70,10 @@ def sides(run: Run, data: Corrupted | Skin) -> Sides:
 
 
 def _authors_sides(run: Run, data: Skin) -> Sides:
-    """The authors list their training and validation images. The test set is a balanced draw from the rest."""
+    """The authors list their training and validation images. The test set is a balanced draw from the rest.
+
+    Their list parts the images of some lesions. Each lesion stays on the first side that has it, and leaves the others.
+    """
     path, lesions = run.data / _AUTHORS_SPLIT, _home_lesions(run, data)
     try:
         rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
@@ -75,8 +83,10 @@ def _authors_sides(run: Run, data: Skin) -> Sides:
     ids = np.asarray(lesions.ids).tolist()
     if unknown := sorted(side_of.keys() - ids):
         raise ValueError(f"{path} lists {unknown[0]}, which is not among the biopsied images.")
+    sides = np.array([side_of.get(name, 2) for name in ids], int)  # 0 to train, 1 to validate, and 2 for the rest
+    groups = np.asarray(ids if lesions.groups is None else lesions.groups)
     train, validation, rest = (
-        lesions.take([side_of.get(name) is side for name in ids]) for side in (False, True, None)
+        lesions.take((sides == side) & ~np.isin(groups, groups[sides < side])) for side in range(3)
     )
     return Sides(train, validation, _at_most(run, rest, min(int(data.shares[2]), 2 * np.bincount(rest.labels).min())))
 

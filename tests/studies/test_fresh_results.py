@@ -66,14 +66,45 @@ def test_a_users_data_set_counts_by_its_images(tmp_path, monkeypatch):
     assert len(found) == 2
 
 
-def test_a_users_network_counts_by_its_file(tmp_path, monkeypatch):
+BUILDERS = {
+    "Linen": "lambda count: nn.Dense(count, blocks.BIAS)",
+    "a partial": "functools.partial(nn.Dense, use_bias=blocks.BIAS)",
+    "NNX": "lambda count, rngs: nnx.Linear(2, count, use_bias=blocks.BIAS, rngs=rngs)",
+    "NNX in two steps": "lambda count: lambda rngs: nnx.Linear(2, count, use_bias=blocks.BIAS, rngs=rngs)",
+}
+
+
+@pytest.mark.parametrize("builder", BUILDERS.values(), ids=BUILDERS)
+def test_a_users_network_counts_by_its_file_and_all_that_this_imports(builder, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "networks", catalogue.Catalogue("network"))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    found = set()
-    for bias in (True, True, False):
-        catalogue.networks.clear()
-        text = f"catalogue.networks.add('mine', lambda count: nn.Dense(count, {bias}))"
-        (tmp_path / "mine.py").write_text(f"import flax.linen as nn\nfrom experiments import catalogue\n{text}")
-        flags._run_file(tmp_path / "mine.py")
-        found.add(cache.Run(tmp_path, tmp_path, 0).path("x", "y", Network("mine", cj.training.Recipe()).identity))
-    assert len(found) == 2
+    monkeypatch.setattr(catalogue, "extensions", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    imports = "import functools\nimport flax.linen as nn\nfrom experiments import catalogue\nfrom mylab import blocks"
+    files = {
+        "mine.py": f"{imports}\ncatalogue.networks.add('mine', {builder})",
+        "mylab/blocks.py": "from .sizes import BIAS\ndef later():\n    import mylab.lazy",
+        "mylab/sizes.py": "BIAS = True",
+        "mylab/lazy.py": "",
+        "mylab/unused.py": "",
+    }
+    (tmp_path / "mylab").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    flags._run_file(tmp_path / "mine.py")
+    for name in [name for name in sys.modules if name.startswith("mylab")]:
+        del sys.modules[name]
+
+    def key():
+        return cache.Run(tmp_path, tmp_path, 0).path("x", "y", Network("mine", cj.training.Recipe()).identity)
+
+    for name, text in files.items():
+        before = key()
+        (tmp_path / name).write_text(f"{text}\nedited = True")
+        assert (key() == before) == ("unused" in name), name
+
+
+def test_a_users_data_set_must_keep_each_group_on_one_side(tmp_path, monkeypatch):
+    images = cj.data.ImageSet(np.zeros((2, 1, 1, 1), np.uint8), [0, 1], "ab", groups=["p", "q"])
+    monkeypatch.setitem(catalogue.datasets, "mine", lambda *_: (images, images.take([1])))
+    with pytest.raises(ValueError, match="'q' is on both sides"):
+        datasets.train_and_test(tmp_path, "mine", None, 0)

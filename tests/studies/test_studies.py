@@ -1,12 +1,14 @@
 import dataclasses
 import json
 import re
+import shutil
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.metrics import top_k_accuracy_score
 
 from calib_jax.augment import CropAndFlip
 from calib_jax.data import ImageSet
@@ -18,7 +20,7 @@ from experiments.ensembles.methods import validation_draws
 from experiments.shift import presets as shift_presets
 from experiments.shift import sets
 from experiments.shift.sites import presets as site_presets
-from support import ROOT, succeeds, with_a_new_field
+from support import ROOT, import_nnx, nll, probs, succeeds, with_a_new_field
 
 
 def run_smoke(study, shared, out, *flags):
@@ -31,6 +33,35 @@ def run_smoke(study, shared, out, *flags):
     table = pd.read_csv(results / "table1.csv")
     assert table.dataset.nunique() == 2 and np.isfinite(table.nll).all()
     return table, sorted(int(path.stem.removeprefix("figure")) for path in results.glob("*.png"))
+
+
+def run_with_own_parts(study, tmp_path, flags):
+    """A small run on the digits, from a copy of the manual's example outside the repository."""
+    import_nnx()
+    own = shutil.copy(ROOT / "docs" / "examples" / "my_study.py", tmp_path)
+    command = f"--preset smoke --only 0 --pools cautious --metrics top2 {flags}".split()
+    succeeds("-m", f"experiments.{study}", *command, "--extend", own, "--data", tmp_path, "--out", tmp_path)
+    return lambda name: pd.read_csv(tmp_path / "results" / f"{name}.csv")
+
+
+@pytest.mark.slow
+def test_a_users_nnx_network_pool_and_metric_enter_the_ensemble_study(tmp_path):
+    task = (
+        "--tasks.0.split.dataset digits --tasks.0.network.architecture linear --tasks.0.embedding.architecture linear"
+    )
+    table = run_with_own_parts("ensembles", tmp_path, task)("table1").query("method == 'A' and pool == 'cautious'")
+    arrays = cache.read_cache(next(tmp_path.glob("logits/digits-mixup1-*")))
+    pooled, labels = np.log(probs(arrays["test"])).min(axis=0), arrays["test_labels"]
+    assert np.ptp(arrays["test"], axis=0).min() > 0  # each member has a start of its own
+    assert_allclose(table[["nll", "top2"]], [[nll(pooled, labels), top_k_accuracy_score(labels, pooled)]], atol=1e-4)
+
+
+@pytest.mark.release
+def test_a_users_nnx_network_pool_and_metric_enter_the_shift_study(tmp_path):
+    task = "--tasks.0.data.dataset digits --tasks.0.networks.0.architecture linear --calibrators temperature"
+    read = run_with_own_parts("shift", tmp_path, task)
+    assert (read("table1").top2 >= read("table1").accuracy).all()
+    assert len(read("differences").query("metric == 'top2' and variant == 'views as cautious, fitted on TTA'")) == 2
 
 
 @pytest.mark.release
@@ -61,7 +92,7 @@ def test_the_study_of_sites_compares_every_remedy_with_leaving_alone(shared, tmp
     summary, sites = (pd.read_csv(tmp_path / "results" / f"{name}.csv") for name in ("summary", "sites"))
     nll = sites.pivot(index="set", columns="method", values="nll")
     changes = summary.pivot(index="set", columns="method", values="nll_change_percent")
-    assert nll.shape == (3, 7) and (tmp_path / "results" / "summary.png").exists()
+    assert nll.shape == (3, 6) and (tmp_path / "results" / "summary.png").exists()
     assert_allclose(changes, 100 * (nll.div(nll.TS, axis=0) - 1), atol=0.1)
     assert changes["feature matching"]["Vienna"] == 0  # which is home
 
@@ -142,11 +173,17 @@ def test_paper_skin_sets_come_from_the_published_layouts(tmp_path):
         sets.sides(run, skin)
 
 
-def test_the_authors_skin_split_is_followed(tmp_path, monkeypatch):
-    lesions = ImageSet(np.zeros((9, 1, 1, 3), np.uint8), np.arange(9) % 2, ("nv", "mel"), ids=list("abcdefghi"))
+def test_the_authors_skin_split_is_followed_but_keeps_each_lesion_on_one_side(tmp_path, monkeypatch):
+    lesions = ImageSet(
+        np.zeros((12, 1, 1, 3), np.uint8),
+        np.arange(12) % 2,
+        ("nv", "mel"),
+        ids=list("abcdefghijkl"),
+        groups=list("ABCDEFGHIABD"),
+    )
     monkeypatch.setattr(sets, "_home_lesions", lambda *_: lesions)
     (tmp_path / "isic2019").mkdir()
-    listed = "image_id,label,valid,dataset\na,0,False,x\nb,1,True,x\nc,0,True,x\nd,1,False,x\n"
+    listed = "image_id,label,valid,dataset\na,0,False,x\nb,1,True,x\nc,0,True,x\nd,1,False,x\nl,1,True,x\n"
     (tmp_path / "isic2019" / "skin_TrainValidSplit.csv").write_text(listed)
     train, validation, test = sets.sides(cache.Run(tmp_path, tmp_path, 0), shift_presets.PRESETS["paper"].tasks[2].data)
     assert ["".join(side.ids) for side in (train, validation)] == ["ad", "bc"]
@@ -175,7 +212,7 @@ def test_the_networks_of_the_paper_presets_train(network, side):
     [
         (ensemble_presets.PRESETS["cpu"], "75cb878762a0"),
         (ensemble_presets.PRESETS["smoke"], "8cfbc5ca61f1"),
-        (ensemble_presets.PRESETS["paper"], "752c4897a6f3"),
+        (ensemble_presets.PRESETS["paper-mixup"], "940fdb9a14ff"),
         (shift_presets.PRESETS["paper"], "b465772a5c59"),
         (shift_presets.PRESETS["cpu"], "ce27f37ae0ad"),
         (site_presets.PRESETS["cpu"], "18d9fc4940c7"),
