@@ -35,17 +35,19 @@ def check(folder, expected, meshes):
         assert_allclose(logits, expected, atol=1e-4, err_msg=mesh)
 
 
+@pytest.mark.release
 def test_four_devices_equal_one_although_no_count_divides(tmp_path, one_device):
     succeeds(tiny.__file__, "devices", tmp_path, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
     check(tmp_path, one_device, meshes=3)
 
 
-def test_two_processes_on_loopback_equal_one(tmp_path, one_device):
+@pytest.mark.parametrize("members", [2, pytest.param(1, marks=pytest.mark.release)])
+def test_two_processes_on_loopback_equal_one(tmp_path, one_device, members):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     hosts = [
-        python(tiny.__file__, "hosts", tmp_path, address, i, start=subprocess.Popen, JAX_PLATFORMS="cpu")
+        python(tiny.__file__, "hosts", tmp_path, address, i, members, start=subprocess.Popen, JAX_PLATFORMS="cpu")
         for i in range(2)
     ]
     try:
@@ -55,4 +57,4 @@ def test_two_processes_on_loopback_equal_one(tmp_path, one_device):
     finally:
         for host in hosts:
             host.kill()
-    check(tmp_path, one_device, meshes=2)
+    check(tmp_path, one_device, meshes=1)

@@ -1,5 +1,6 @@
 """A small training problem. As a script, it runs in the other processes that some tests start."""
 
+import dataclasses
 import os
 import signal
 import sys
@@ -14,7 +15,8 @@ LABELS = np.arange(45) % 3
 IMAGES = (np.random.default_rng(0).random((45, 8, 8, 3)) * 100 + 150 * np.eye(3)[LABELS][:, None, None]).astype(
     np.uint8
 )
-RECIPE = cj.training.Recipe(epochs=4, batch_size=15, mixup=1.0, augment=cj.augment.CropAndFlip(pad=1))
+RECIPE = cj.training.Recipe(epochs=4, batch_size=15, augment=cj.augment.CropAndFlip(pad=1))
+STORED = dataclasses.replace(RECIPE, mixup=1.0)  # that of samples/checkpoint_v1
 
 
 class Net(nn.Module):
@@ -31,7 +33,7 @@ def train(images=IMAGES, recipe=RECIPE, **options):
 def logits(variables, **options):
     predict = cj.parallel.ensemble_predictor(Net().apply, variables, **options)
     return cj.tta.view_logits(
-        jax.random.key(1), predict, IMAGES, num_augmentations=1, batch_size=18, mesh=options.get("mesh")
+        jax.random.key(1), predict, IMAGES, views=cj.augment.flips(), batch_size=18, mesh=options.get("mesh")
     )
 
 
@@ -87,4 +89,4 @@ if __name__ == "__main__":
         jax.distributed.initialize(
             cluster[0], 2, int(cluster[1]), coordinator_bind_address=cluster[0], cluster_detection_method="deactivate"
         )
-        on_meshes(folder, [(2, "loop"), (1, "loop")])
+        on_meshes(folder, [(int(cluster[2]), "loop")])

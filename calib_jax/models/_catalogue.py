@@ -118,7 +118,8 @@ def create(
     """Build an image classifier by name.
 
     The module normalises its input itself, and takes grey or RGB. Its parameters are under "backbone"
-    and "head".
+    and "head". VGG has no dropout, as in timm. The ViT was trained at 224 px; at other multiples of 16 its position
+    embeddings are interpolated, a little differently from PyTorch's.
 
     Args:
         name: one of `NAMES`.

@@ -60,8 +60,8 @@ def train_ensemble(
         num_members: K.
         initial: one Linen network's variables for every member to start from, to fine-tune.
         checkpoint_dir: saves each member when it is done. The same call resumes there to the same result, and
-            a larger `num_members` trains only the new members. Other settings are refused. It may be
-            on Google Cloud Storage, as "gs://bucket/run".
+            a larger `num_members` trains only the new members. Other settings are refused, and a checksum catches
+            damage. It may be on Google Cloud Storage, as "gs://bucket/run", which is tried before any training.
         checkpoint_seconds: unfinished members are also saved, at the end of an epoch, once this long has passed.
         on_epoch: `on_epoch(member, epoch, variables)` is called after each epoch. Both count from 0, and `variables`
             are that member's alone, or its NNX module. Until the last epoch, BatchNorm's statistics are the running

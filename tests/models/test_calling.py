@@ -117,6 +117,7 @@ def test_features_are_what_the_last_layer_sees(build):
     assert_allclose(cj.models.features(*build(), BYTES, batch_size=50), pooled(BYTES / 255), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_features_of_our_networks_give_their_logits():
     model = cj.models.create("small_cnn", 3)
     images = np.resize(BYTES, (5, 8, 8, 3))

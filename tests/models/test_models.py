@@ -32,11 +32,17 @@ def count(model, size):
     return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
 
 
-@pytest.mark.parametrize("name", PUBLISHED_PARAMETERS)
+TIERS = {"vgg16": (), **dict.fromkeys(("resnet18", "resnet50", "densenet121", "vit_b16"), pytest.mark.slow)}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=TIERS.get(name, pytest.mark.release)) for name in PUBLISHED_PARAMETERS]
+)
 def test_parameter_counts(name):
     assert count(cj.models.create(name, 1000), 64) == PUBLISHED_PARAMETERS[name]
 
 
+@pytest.mark.slow
 def test_networks_for_32_pixels():
     assert count(cj.models.create("resnet18", 10, small_stem=True), 32) == 11_173_962
     layers = [(3, 3, 64), (5, 64, 128), *[(3, 128, 128)] * 2, (3, 128, 256), *[(3, 256, 256)] * 2, (3, 256, 128)]
@@ -73,7 +79,7 @@ def test_patches_equal_a_convolution(size, stride):
     assert_allclose(ours, expected, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_pretrained_resnet18_recognises_imagenette(shared):
     dataset, model = cj.data.load_folder(shared / "imagenette" / "val", size=160), cj.models.create("resnet18", 1000)
     variables = jax.tree.map(lambda x: x[None], cj.models.load_pretrained(model, keep_head=True))
@@ -82,6 +88,7 @@ def test_pretrained_resnet18_recognises_imagenette(shared):
     assert cj.metrics.accuracy(logits[:, np.array(IMAGENETTE_IN_IMAGENET)], dataset.labels) >= 0.88
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared")  # runs that have the data also reach the hub
 def test_local_files_new_heads_and_mismatches(tmp_path):
     from huggingface_hub import hf_hub_download
@@ -97,7 +104,7 @@ def test_local_files_new_heads_and_mismatches(tmp_path):
         cj.models.load_pretrained(model, tmp_path / "more.safetensors")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.usefixtures("shared")
 def test_the_vit_gives_the_logits_of_its_source():
     # Every 125th, from transformers 5.27.1 on PyTorch. experiments/benchmarks/vit_parity.py compares them all.

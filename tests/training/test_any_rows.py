@@ -181,6 +181,29 @@ def check_statistics(members):
 
 
 @pytest.mark.slow
+def test_statistics_are_those_of_the_unmixed_rows(watched):
+    mixed = train(recipe=changed(mixup=1.0))
+    assert not np.allclose(mixed["params"]["dense"]["kernel"][0], watched[0]["params"]["dense"]["kernel"][0], atol=1e-3)
+    check_statistics(mixed)
+
+
+@pytest.mark.slow
+def test_a_closure_is_known_by_what_it_reads(tmp_path):
+    factor = 1.0
+    recipe = changed(augment=lambda _, row: factor * row)
+
+    def kernel(**options):
+        return train(nn.Dense(3), recipe=recipe, **options)["params"]["kernel"]
+
+    first = kernel(checkpoint_dir=tmp_path)
+    assert_array_equal(kernel(checkpoint_dir=tmp_path), first)
+    factor = 0.0
+    assert not np.allclose(kernel(), first)
+    with pytest.raises(ValueError, match=r"another recipe\.augment"):
+        kernel(checkpoint_dir=tmp_path)
+
+
+@pytest.mark.slow
 def test_snapshots_are_the_ends_of_cycles_and_survive_a_stop(tmp_path):
     recipe = changed(snapshots=2)
     with pytest.raises(ZeroDivisionError):
@@ -192,7 +215,7 @@ def test_snapshots_are_the_ends_of_cycles_and_survive_a_stop(tmp_path):
 
 
 @pytest.mark.slow
-def test_swag_draws_follow_the_iterates_and_have_their_own_statistics(tmp_path):
+def test_swag_draws_follow_the_iterates_and_have_their_own_statistics():
     rates, iterates = [], []
 
     def sgd(schedule):
@@ -206,6 +229,10 @@ def test_swag_draws_follow_the_iterates_and_have_their_own_statistics(tmp_path):
     assert len(kernels) == 40 and (abs(kernels.mean(axis=0) - collected.mean(axis=0)) < collected.std(axis=0) / 2).all()
     assert_allclose(kernels.std(axis=0), collected.std(axis=0), rtol=0.5)
     check_statistics(draws)
+
+
+@pytest.mark.release
+def test_swag_draws_of_several_members_are_stored(tmp_path):
     recipe = changed(swag_draws=3)
     first, again = (train(recipe=recipe, num_members=2, strategy="vmap", checkpoint_dir=tmp_path) for _ in range(2))
     jax.tree.map(assert_array_equal, first, again)

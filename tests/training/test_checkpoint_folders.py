@@ -26,14 +26,16 @@ def test_a_cut_off_checkpoint_is_named_in_one_line(run):
     for file in run.glob("member_0/**/d/*"):
         file.write_bytes(file.read_bytes()[:20])
     with pytest.raises(OSError, match=r"^[^\n]*member_0 is cut off or damaged[^\n]*Delete it[^\n]*$"):
-        tiny.train(num_members=1, checkpoint_dir=run)
+        tiny.train(recipe=tiny.STORED, num_members=1, checkpoint_dir=run)
 
 
 def test_a_read_only_folder_opens_but_is_refused_before_any_training(run, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
-    assert_array_equal(tiny.train(num_members=1, checkpoint_dir=run)["params"]["head"]["bias"], [[1, 2, 3]])
+    assert_array_equal(
+        tiny.train(recipe=tiny.STORED, num_members=1, checkpoint_dir=run)["params"]["head"]["bias"], [[1, 2, 3]]
+    )
     with pytest.raises(PermissionError, match=r"run\.json: its folder is read-only"):
-        tiny.train(num_members=2, checkpoint_dir=run)
+        tiny.train(recipe=tiny.STORED, num_members=2, checkpoint_dir=run)
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):
@@ -45,7 +47,7 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
         Checkpoints(tmp_path, {}, ()).save(0, 1, {"x": np.ones(1)})
 
 
-@pytest.mark.parametrize("position", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("position", [0.5, *(pytest.param(x, marks=pytest.mark.slow) for x in (0.1, 0.9))])
 def test_one_flipped_bit_in_a_large_array_is_caught(tmp_path, position):
     state = {"weights": np.random.default_rng(0).normal(size=800_000).astype(np.float32), "step": np.int32(3)}
     checkpoints = Checkpoints(tmp_path, {}, ())

@@ -39,6 +39,7 @@ def test_it_gives_the_cpus_weights_without_reading_the_images_back(dispatches, m
     check_equal(found, tiny.train(recipe=recipe))
 
 
+@pytest.mark.release
 def test_it_stops_for_checkpoints_and_resumes_on_a_mesh(dispatches, tmp_path, monkeypatch):
     monkeypatch.setattr(_loop, "_STEPS_A_DISPATCH", 6)
     options = {"checkpoint_dir": tmp_path, "checkpoint_seconds": 0, "mesh": cj.parallel.make_mesh(2)}
@@ -51,6 +52,7 @@ def test_it_stops_for_checkpoints_and_resumes_on_a_mesh(dispatches, tmp_path, mo
     check_equal(found, tiny.train())
 
 
+@pytest.mark.release
 def test_data_that_do_not_fit_go_batch_by_batch(dispatches, monkeypatch):
     monkeypatch.setattr(backend, "_ROOM_IF_UNKNOWN", tiny.IMAGES.nbytes)
     with as_on_an_accelerator():

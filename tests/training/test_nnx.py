@@ -43,12 +43,16 @@ def test_nnx_members_learn_differ_and_resume(tmp_path):
     convolution, norm, _ = first.layers.layers
     assert_allclose(norm.mean[...], convolution(FLOATS).mean(axis=(0, 1, 2)), atol=1e-4)
     assert_array_equal(predicted(train(Net, num_members=3, checkpoint_dir=tmp_path)), logits)
-    assert_allclose(predicted(ensemble, mesh=cj.parallel.make_mesh(2)), logits, atol=1e-5)
-    assert_allclose(predicted(train(Net, num_members=3, strategy="vmap")), logits, atol=1e-4)
     other = Net(nnx.Rngs(0))
     other.layers.layers[2].rate = 0.5
     with pytest.raises(ValueError, match="another model"):
         train(other, checkpoint_dir=tmp_path)
+
+
+@pytest.mark.release
+def test_nnx_members_train_together_and_predict_on_a_mesh():
+    together = predicted(train(Net, num_members=3, strategy="vmap"), mesh=cj.parallel.make_mesh(2))
+    assert_allclose(together, predicted(train(Net, num_members=3)), atol=1e-4)
 
 
 def test_a_checkpoint_tells_nnx_modules_apart_by_their_options_and_functions():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from scipy.special import log_softmax
 import calib_jax as cj
 from calib_jax.training import Recipe
 from calib_jax.training._ensemble import mixup_loss
+from calib_jax.training._loop import _start
 from calib_jax.training._member import Member
 from calib_jax.training._networks import Linen
 from calib_jax.training._recipe import batch_loss
@@ -45,7 +47,8 @@ def test_an_optimiser_and_a_loss_equal_a_loop_written_by_hand():
         updates, state = optimizer.update(jax.grad(loss)(params), state, params)
         return optax.apply_updates(params, updates), state
 
-    initial = jax.jit(tiny.Net().init)(jax.random.key(0), FLOATS)
+    shapes, rng = jax.eval_shape(tiny.Net().init, jax.random.key(0), FLOATS), np.random.default_rng(0)
+    initial = jax.tree.map(lambda x: rng.random(x.shape, np.float32), shapes)
     expected, _ = step(*step(initial["params"], optimizer.init(initial["params"])))
     found = train(tiny.Net(), dataclasses.replace(PLAIN, optimizer=optimizer, loss=brier), initial=initial)
     jax.tree.map(lambda a, b: assert_allclose(a[0], b, atol=1e-5), found["params"], expected)
@@ -54,6 +57,7 @@ def test_an_optimiser_and_a_loss_equal_a_loop_written_by_hand():
 @pytest.mark.parametrize(
     "optimizer", [optax.lion, optax.lbfgs(), optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau())]
 )
+@pytest.mark.slow
 def test_optimisers_that_take_a_schedule_or_need_the_loss_trace(optimizer):
     member = Member(Linen(tiny.Net()), Recipe(optimizer=optimizer, learning_rate=0.1), mixup_loss, steps=10)
     state = jax.eval_shape(member.start, jax.random.key(0), FLOATS, None)
@@ -101,14 +105,16 @@ def test_the_last_batch_is_kept_on_request():
         jax.debug.callback(sizes.append, len(logits))
         return optax.softmax_cross_entropy(logits, targets)
 
-    train(tiny.Net(), dataclasses.replace(PLAIN, batch_size=40, keep_last_batch=True, loss=loss))
+    recipe = dataclasses.replace(PLAIN, batch_size=40, keep_last_batch=True, loss=loss)
+    cj.training.train_ensemble(jax.random.key(0), nn.Dense(3), FLOATS[:, 0, 0], tiny.LABELS, recipe)
     assert sizes == [40, 5, 40, 5]
 
 
+@pytest.mark.slow
 def test_init_scale_reaches_convolutions_alone():
     def first_weights(scale):
         member = Member(Linen(tiny.Net()), Recipe(init_scale=scale), mixup_loss, steps=1)
-        return member.start(jax.random.key(0), FLOATS[:1], None)["variables"]["params"]
+        return _start(member, jax.random.key(0), FLOATS[:1], None)["variables"]["params"]
 
     plain, halved = first_weights(1.0), first_weights(0.5)
     assert_array_equal(halved["conv"]["kernel"], plain["conv"]["kernel"] / 2)

@@ -24,6 +24,7 @@ def trained():
     return tiny.train()
 
 
+@pytest.mark.slow
 def test_members_learn_and_differ(trained):
     logits = tiny.logits(trained)[0]
     assert cj.metrics.accuracy(cj.ensembles.mean_pool(logits), tiny.LABELS) == 1
@@ -33,14 +34,6 @@ def test_members_learn_and_differ(trained):
 @pytest.mark.slow
 def test_vmap_equals_loop(trained):
     assert_allclose(tiny.logits(tiny.train(strategy="vmap", members_at_once=2)), tiny.logits(trained), atol=1e-4)
-
-
-def test_statistics_are_those_of_the_unmixed_images(trained):
-    member = jax.tree.map(lambda x: x[1], trained)
-    _, state = tiny.Net().apply(member, tiny.IMAGES / np.float32(255), capture_intermediates=True)
-    features = state["intermediates"]["conv"]["__call__"][0]
-    assert_allclose(member["batch_stats"]["norm"]["mean"], features.mean(axis=(0, 1, 2)), atol=1e-4)
-    assert_allclose(member["batch_stats"]["norm"]["var"], features.var(axis=(0, 1, 2)), rtol=0.15)
 
 
 def test_schedule_is_one_linear_cycle():
@@ -63,11 +56,10 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path, trained):
 
 def test_checkpoint_format_1_opens(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "samples" / "checkpoint_v1", tmp_path / "run")
-    variables = tiny.train(num_members=1, checkpoint_dir=folder)
+    variables = tiny.train(recipe=tiny.STORED, num_members=1, checkpoint_dir=folder)
     assert_array_equal(variables["params"]["head"]["bias"][0], [1, 2, 3])  # planted, so it cannot be retrained
-    unstated = cj.training.Recipe(epochs=4, batch_size=15, augment=tiny.RECIPE.augment)
     with pytest.raises(ValueError, match=r"recipe\.mixup: 1\.0, not 0\.0\. To resume it, state"):
-        tiny.train(recipe=unstated, num_members=1, checkpoint_dir=folder)
+        tiny.train(num_members=1, checkpoint_dir=folder)
 
 
 @pytest.mark.slow
@@ -82,14 +74,14 @@ def test_frozen_layers_keep_weights_and_statistics(trained):
 
 
 @pytest.mark.slow
-def test_nan_and_bad_labels_stop_the_run():
+def test_nan_and_bad_labels_stop_the_run(trained):
     with pytest.raises(FloatingPointError, match="Member 0 diverged in epoch 1"):
-        tiny.train(recipe=dataclasses.replace(tiny.RECIPE, augment=lambda _, image: image * jnp.nan))
+        tiny.train(initial=jax.tree.map(lambda x: np.asarray(x)[0] * np.nan, trained))
     with pytest.raises(ValueError, match=r"labels.*row 2"):
         cj.training.train_ensemble(jax.random.key(0), tiny.Net(), tiny.IMAGES, tiny.LABELS + 1, tiny.RECIPE)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_bfloat16_trains_with_float32_weights():
     model = cj.models.create("small_cnn", 3, dtype=jnp.bfloat16)
     variables = cj.training.train_ensemble(jax.random.key(0), model, tiny.IMAGES, tiny.LABELS, tiny.RECIPE)
@@ -99,7 +91,7 @@ def test_bfloat16_trains_with_float32_weights():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_embedding_learns_to_ignore_its_augmentation():
     def tint(key, image):
         return image.at[..., 0].set(jax.random.uniform(key))
@@ -112,7 +104,11 @@ def test_embedding_learns_to_ignore_its_augmentation():
         a, b = (tiny.Net().apply(variables, jnp.asarray(images).at[..., 0].set(red)) for red in (0, 1))
         distances.append(np.diag(cdist(a, b, "cosine")).mean())
     assert distances[1] < distances[0] / 3
-    assert_allclose(cj.training.nearest_distance(a, b) ** 2 / 2, cdist(a, b, "cosine").min(axis=1), atol=1e-5)
+
+
+def test_the_nearest_distance_is_on_the_sphere():
+    a, b = np.random.default_rng(0).normal(size=(2, 9, 3))
+    assert_allclose(np.square(cj.training.nearest_distance(a, b)) / 2, cdist(a, b, "cosine").min(axis=1), atol=1e-5)
 
 
 def test_a_released_checkpoint_survives_new_fields_at_their_default(tmp_path):
@@ -128,21 +124,6 @@ def test_a_released_checkpoint_survives_new_fields_at_their_default(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_closure_is_known_by_what_it_reads(tmp_path):
-    factor = 1.0
-    recipe = dataclasses.replace(tiny.RECIPE, epochs=1, augment=lambda _, image: factor * image)
-
-    def head(**options):
-        return tiny.train(recipe=recipe, num_members=1, **options)["params"]["head"]["kernel"]
-
-    first = head(checkpoint_dir=tmp_path)
-    assert_array_equal(head(checkpoint_dir=tmp_path), first)
-    factor = 0.0
-    assert not np.allclose(head(), first)
-    with pytest.raises(ValueError, match=r"another recipe\.augment"):
-        head(checkpoint_dir=tmp_path)
-
-
 def test_training_warps_at_the_size_that_the_network_sees(monkeypatch):
     sizes, resample = [], _hekler.resample
     monkeypatch.setattr(_hekler, "resample", lambda image, *rest: sizes.append(image.shape) or resample(image, *rest))

@@ -107,8 +107,8 @@ class Matched:
     Attributes:
         shifted: whether the test found a shift. If not, this is the network as it was.
         statistic: the test's, which is about 1 or less without a shift. The test fires above 4.
-        shares: [C], the class shares that were stated or estimated, or None if the test did not fire. An estimate
-            serves the match, and is too rough to be read as a prevalence.
+        shares: [C], the class shares that were stated or estimated, or None if the network was left as it was. An
+            estimate serves the match, and is too rough to be read as a prevalence.
         model: the fully matched copy of an NNX or PyTorch model, or the Linen module.
         variables: a Linen module's fully matched variables, in the form in which they were given, or None.
     """
@@ -127,6 +127,11 @@ class Matched:
 
     def __str__(self) -> str:
         found = f"in {self._num_images:,} images (statistic {self.statistic:.1f})"
+        if self.shifted and self.shares is None:
+            return (
+                f"The test found a shift {found}, but the class shares could not be estimated safely, so the network "
+                "is unchanged. State them with shares=."
+            )
         if self.shares is None:
             return f"The test found no shift {found}, so the network is unchanged."
         return (
