@@ -30,7 +30,7 @@ FRAME = pd.DataFrame({"prob": RISK, "label": SICK})
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [(name, name) for name in ("ID", "PatientID", "Accession No.", "mrn", "key", "SOPInstanceUID", "Laufnummer")]
-    + [("image_ids", "isic_id"), ("fname", "Patient (ID)")],
+    + [("image_ids", "isic_id"), ("fname", "Patient (ID)"), ("study_no", "StudyNumber")],
 )
 @pytest.mark.parametrize("spelling", ["{}", "{:07}", "{:.1f}", "{:,}"])
 def test_ids_under_any_usual_name_join_labels_and_members(saved, ours, theirs, spelling):
@@ -48,18 +48,31 @@ def test_ids_join_across_formats(saved, tmp_path):
         assert_array_equal(read(tmp_path / "a.npz", labels=labels).labels, SICK)
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("id", "id"), ("image", "case_no"), ("Kennung", "Kennung")])
-@pytest.mark.parametrize("beside", [{}, {"index": range(60)}, {"patient": np.arange(60) // 3}], ids=list)
+@pytest.mark.parametrize(
+    ("ours", "theirs", "beside"),
+    [
+        ("id", "id", {}),
+        ("image", "case_no", {"index": range(60)}),
+        ("Kennung", "Kennung", {}),
+        ("image_id", "image_id", {"patient": np.arange(60) // 3}),
+    ],
+)
 def test_ids_that_share_nothing_stop(saved, ours, theirs, beside):
     scores = saved(FRAME[["prob"]].assign(**beside, **{ours: [f"a{i}" for i in NUMBERS]}))
     other = FRAME.assign(**beside, **{theirs: [f"b{i}" for i in NUMBERS]})
-    if "patient" in beside and ours != theirs:
-        return  # the patients agree, and the other columns may be ids of different things
     with pytest.raises(ValueError, match="no id in common"):
         read(scores, labels=saved(other.drop(columns="prob"), "b.csv"))
     with pytest.raises(ValueError, match="no id in common"):
         read(scores, saved(other, "b.csv"))
     assert_array_equal(read(scores, labels=saved(other.drop(columns=["prob", theirs]), "b.csv")).labels, SICK)
+
+
+def test_ids_that_count_from_different_numbers_stop(saved):
+    scores = saved(FRAME[["prob"]].assign(id=range(60)))
+    with pytest.raises(ValueError, match=r"counts 'id' from 0, but .* from 1"):
+        read(scores, labels=saved(FRAME[["label"]].assign(id=range(1, 61)), "b.csv"), drop_missing=True)
+    from_r = saved(FRAME[["label"]].set_axis(range(1, 61)).to_csv(), "b.csv")
+    assert_array_equal(read(saved(FRAME[["prob"]].to_csv()), labels=from_r).labels, SICK)
 
 
 def with_column(saved, *texts, **saving):

@@ -201,7 +201,7 @@ def finest_gaps(logits: np.ndarray) -> tuple[float, ...]:
     """
     gaps = logits - logits.max(axis=-1, keepdims=True)
     finest = gaps.min(axis=(0, 1), where=gaps > -np.inf, initial=np.log(_ZERO_MASS))
-    finest = np.floor(finest.astype(float) / np.log(10) + 1e-3) * np.log(10)
+    finest = (np.floor(finest / np.log(10) + 1e-3) * np.log(10)).astype(np.float32)
     return tuple(finest.tolist()) if len(finest) == 2 else (float(finest.min()),)
 
 

@@ -17,7 +17,7 @@ CASE = re.compile(
     rf"slide|sample|example|image|img|file|question|doc|document|user|customer|animal)({_NUMBER})*|{_FILE}|"
     rf"((study|series|sop)_?instance|row|stay|hadm|item){_NUMBER}"
 )
-ID = re.compile(rf"(.*_)?(id|uid|uuid|guid|identifier)|image|patient|case|sample|subject|lesion|row|key|{_FILE}")
+ID = re.compile(rf"(.*_)?(id|uid|uuid|guid|identifier)|image|patient|case|sample|subject|lesion|row|key|name|{_FILE}")
 NOT_A_CASE = re.compile(
     r"(.*_)?(site|cent(er|re)|hospital|clinic|ward|unit|region|country|scanner|device|camera|reader|rater|annotator|"
     r"doctor|batch|fold|split|class|label|category|target|pred|prediction|diagnosis|dx|sex|gender|age|race|group|"

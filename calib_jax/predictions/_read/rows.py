@@ -46,14 +46,12 @@ def shared_ids(ours: Rows, theirs: Rows, id_column: str | None, ignore: Sequence
     for own, other in itertools.product(*sides):
         ids = Ids(other, *_comparable(sides[0][own], sides[1][other]))
         wanted, present, same_name = set(ids.ours) - {""}, set(ids.theirs) - {""}, name_key(own) == name_key(other)
-        may_count = id_column is None and any(
-            _may_count_rows(*x, same_name) for x in ((own, ids.ours), (other, ids.theirs))
-        )
-        is_index = any(names.INDEX.fullmatch(name_key(name)) for name in (own, other))
-        overlap_is_chance = may_count and is_index and wanted != present and ours.total == theirs.total
-        if wanted & present and not overlap_is_chance:
+        both = [] if id_column else [(own, ids.ours), (other, ids.theirs)]  # the caller's word ends these doubts
+        may_count = any(_may_count_rows(*side, same_name) for side in both)
+        may_be_chance = (may_count or not same_name) and any(_is_anonymous(*side) for side in both)
+        if wanted & present and (wanted == present or not may_be_chance or (wanted < present and not may_count)):
             pairs.append(((not may_count, len(wanted & present), same_name), ids))
-        elif not wanted & present and _claims_to_be_id(own, ids.ours) and _claims_to_be_id(other, ids.theirs):
+        elif not wanted & present and not may_be_chance and _are_ids(own, ids.ours) and _are_ids(other, ids.theirs):
             strangers.append((same_name, own, other, ids))
     (is_id, count, _), best = max(pairs, key=lambda pair: pair[0], default=((False, 0, False), None))
     # Neither a row's number nor a repeated patient makes up for ids that disagree.
@@ -65,10 +63,15 @@ def shared_ids(ours: Rows, theirs: Rows, id_column: str | None, ignore: Sequence
             f"{other!r} with {ids.theirs[0][:40]!r}. Check that the files belong together, and spell the ids one way. "
             "To join in the rows' order, remove that column from one of them."
         )
-    if best is None or is_id:
+    if best is None or best.ours == best.theirs:
+        return best if is_id else None
+    if ours.total == theirs.total and _is_a_count(best.ours) and _is_a_count(best.theirs):
+        raise ValueError(
+            f"{ours.path} counts {best.name!r} from {best.ours[0]}, but {theirs.path} from {best.theirs[0]}. Give the "
+            "cases the same ids in both. To join in the rows' order, remove that column from one of them."
+        )
+    if is_id:
         return best
-    if best.ours == best.theirs:
-        return None
     raise ValueError(
         f"{ours.path} and {theirs.path} number their rows in different ways, and the numbers may not be ids. "
         f"To join by them, pass {setting(id_column=best.name)}. To join in the rows' order, remove that column."
@@ -89,7 +92,7 @@ def _keys(own: Rows, other: Rows, id_column: str | None, ignore: Sequence[str]) 
             named.append(name)
         elif key not in ignored and not any(x.fullmatch(key) for x in (_NO_KEY, names.TRUTH, names.PREDICTED_CLASS)):
             values = numbers(as_names(cells[:100]))
-            may_join = np.isnan(values).all() or (key in shared and (values % 1 == 0).all())
+            may_join = np.isnan(values).all() or ((key in shared or own.total >= _ENOUGH) and (values % 1 == 0).all())
             unnamed += [name] * bool(may_join and len(set(cells.tolist())) == own.total > 2)
     return {name: as_names(own.columns[name]).tolist() for name in (named + unnamed)[:_MOST_KEYS]}
 
@@ -111,12 +114,15 @@ def _may_count_rows(name: str, ids: list[str], same_name: bool) -> bool:
     """Whether the numbers may be only the rows' places in this file, or in the table that it was taken from."""
     if names.INDEX.fullmatch(name_key(name)):
         return _is_a_count(ids) or (not same_name and all(map(str.isdecimal, ids)))
-    return not same_name and _is_a_count(ids)
+    return not same_name and _is_a_count(sorted(ids, key=lambda id_: (len(id_), id_)))
 
 
-def _claims_to_be_id(name: str, ids: list[str]) -> bool:
-    if names.INDEX.fullmatch(name_key(name)) and _is_a_count(ids):
-        return False
+def _is_anonymous(name: str, ids: list[str]) -> bool:
+    """Whether they are numbers that nothing calls ids, and which may therefore meet another file's by chance."""
+    return not _is_named_as_id(name) and all(map(str.isdecimal, ids[:100]))
+
+
+def _are_ids(name: str, ids: list[str]) -> bool:
     if _is_named_as_id(name):
         return len(set(ids)) > min(_ENOUGH, len(ids) / 2)
     return len(set(ids)) >= _ENOUGH and not any(" " in id_ for id_ in ids[:100])
