@@ -300,3 +300,13 @@ def test_update_knows_classes_that_were_pooled(tmp_path, monkeypatch, capsys):
     run("fit val.csv -o model.npz --method temperature --positive mel,bcc", capsys)
     run("update model.npz -o site.npz --positive mel,bcc --prevalence 0.1", capsys)
     assert_allclose(cj.load("site.npz").mean_probs, [0.9, 0.1], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_cases_of_one_class_are_not_taken_for_the_site(triage, capsys):
+    site = simulated("site.csv", 1)
+    site[site.label == "ill"][:100].to_csv("ill.csv", index=False)
+    run("update model.npz ill.csv -o site.npz", capsys, 1)
+    run("update model.npz ill.csv -o site.npz --prevalence 0.34", capsys)  # as it was
+    logits = cj.from_binary_probs(site.p_ill.to_numpy())
+    assert_allclose(*(np.exp(cj.load(name)(logits)) for name in ("site.npz", "model.npz")), atol=0.02)

@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import calib_jax as cj
-from calib_jax._core.frozen import KINDS, is_builtin
+from calib_jax._core.frozen import KINDS as STORED_KINDS
+from calib_jax._core.frozen import is_builtin
 from calib_jax._core.padding import padded_count
 from calib_jax.cli import _parser, main
-from calib_jax.predictions._read import kinds
+from calib_jax.predictions._read.source import KINDS
 from support import best_temperature, compilations, nll, probs, python, succeeds, synthetic
 
 
@@ -61,13 +62,13 @@ def test_help_imports_nothing_heavy():
     result = python("-X", "importtime", "-m", "calib_jax", "fit", "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--max-risk" in result.stdout and "argparse" in imported and not {"jax", "numpy"} & imported
-    assert (tuple(cj.calibrators.METHODS), kinds.KINDS) == (_parser.METHODS, _parser.KINDS)
+    assert (tuple(cj.calibrators.METHODS), KINDS) == (_parser.METHODS, _parser.KINDS)
 
 
 @pytest.mark.slow
 def test_a_fresh_process_knows_every_stored_kind():
     script = "from calib_jax._core.frozen import KINDS, class_of; class_of('unknown'); print(*KINDS)"
-    assert {name for name, cls in KINDS.items() if is_builtin(cls)} <= set(succeeds("-c", script).split())
+    assert {name for name, cls in STORED_KINDS.items() if is_builtin(cls)} <= set(succeeds("-c", script).split())
 
 
 @pytest.mark.release

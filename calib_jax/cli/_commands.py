@@ -35,6 +35,7 @@ _READING = (
 # The flags for one class a case, with their defaults.
 _NOT_FOR_FINDINGS = dict.fromkeys(("positive", "labels_from", "max_risk", "coverage", "coverage_by"))
 _NOT_FOR_FINDINGS |= {"method": "auto", "coverage_by_class": False, "keep_top_class": False, "bins": 15}
+_NO_LUCK = 1e-3
 
 
 def demo(flags: argparse.Namespace) -> None:
@@ -146,7 +147,7 @@ def apply(flags: argparse.Namespace) -> int:
         if column == "referral" or column.startswith("decision"):
             counts = ", ".join(f"{name} {count:,}" for name, count in zip(*np.unique_counts(cells), strict=True))
             print(f"{np.sum(cells == 'refer'):,} of {len(cells):,} cases are referred ({column}: {counts}).")
-    for sentence in ["The predictions have drifted, so no promise holds."] if promises and added.stopped else promises:
+    for sentence in ["The predictions have drifted, so no promise holds."] if promises and added.drifted else promises:
         print(sentence)
     if "set_size" in added:
         empty, full = (float(np.mean(added["set_size"] == size)) for size in (0, len(model.class_names)))
@@ -170,10 +171,7 @@ def update(flags: argparse.Namespace) -> None:
         }
         predictions = _read(flags, old, flags.group, flags.weight_column, **how)
     if predictions is not None and predictions.labels is not None and prevalence is not None:
-        classes = np.unique(predictions.labels)
-        if classes[0] < 0 or len(classes) < len(old.class_names):
-            print("The labels are not used, because some row lacks one or some class has none.")
-            predictions = dataclasses.replace(predictions, labels=None)
+        predictions = _usable_with(prevalence, old, predictions, predictions.labels)
     model = cj.predictions.update(old, predictions, **_keywords(flags, "prevalence", "group", "seed", "weight_column"))
     cj.save(flags.output, model)
     if old.adaptation is not None:
@@ -184,7 +182,8 @@ def update(flags: argparse.Namespace) -> None:
         here = f"is {now:.1%} here" if predictions else "is not known here without the site's predictions"
         print(f"The mean probability of {old.class_names[c]} {here}, and was {was:.1%} at the old site.")
     is_weighted = bool(predictions and (flags.weight_column or carried_weight_column(old, predictions)))
-    print(_what_an_update_assumes(predictions, prevalence is not None, is_weighted))
+    if prevalence is not None or (predictions and predictions.labels is not None):
+        print(_what_an_update_assumes(predictions, prevalence is not None, is_weighted))
     print(
         (
             "The old certificate no longer holds, so this model makes no decisions."
@@ -196,13 +195,24 @@ def update(flags: argparse.Namespace) -> None:
     print(f"Wrote {flags.output}")
 
 
+def _usable_with(prevalence: Any, old: Model, predictions: Predictions, labels: np.ndarray) -> Predictions | None:
+    """Labels can be weighted to a prevalence only if every row and every class has some."""
+    absent = np.setdiff1d(np.arange(len(old.class_names)), labels)
+    if labels.min() >= 0 and not absent.size:
+        return predictions
+    print("The labels are not used, because some row lacks one or some class has none.")
+    shares = np.asarray(cj.predictions.update(old, prevalence=prevalence).mean_probs, float)
+    if labels.min() >= 0 and (1 - shares[absent].sum()) ** len(labels) < _NO_LUCK:
+        print("Nor are the scores: a random sample of so many cases would hold the missing classes.")
+        return None
+    return dataclasses.replace(predictions, labels=None)
+
+
 def _what_an_update_assumes(predictions: Predictions | None, stated: bool, weighted: bool) -> str:
     if predictions is None:
         return "This takes the site to differ in its prevalence alone."
     if predictions.labels is None:
-        if stated:
-            return "This takes the file's cases for a random sample of the site's."
-        return "The probabilities are unchanged. State the site's prevalence with --prevalence, or label 50 cases."
+        return "This takes the file's cases for a random sample of the site's."
     if stated:
         return "The labelled cases were weighted to the stated prevalence, so they may have been picked by outcome."
     sample = "weighted" if weighted else "random"

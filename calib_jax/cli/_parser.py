@@ -15,7 +15,7 @@ METHODS = (
 KINDS = ("logits", "probs", "percent", "confidence")
 ALARM, NOT_CHECKED = 3, 4  # exit statuses: 1 is for bad input, and 2 for bad usage
 MAX_ERROR = 0.001
-_FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY, up to 2 GiB each; several files are members of an ensemble"
+_FILES = "CSV, Excel, Parquet, JSON lines, NPZ or NPY; several files are members of an ensemble"
 _EXAMPLES = {
     "demo": ["--members 3 --out results"],
     "check": ["val.csv", "submission.csv --labels truth.csv --score-column target"],
