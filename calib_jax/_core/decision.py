@@ -24,6 +24,7 @@ from calib_jax._core.own_labels import doubt_about_labels
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import numbered
 
+PER_GROUP = "The promise is per patient, or per whatever else the groups are, such as lesions."
 _TEXT = np.dtypes.StringDType()
 Figures = dict[str, Any]  # as JSON has them
 Limits = dict[str, dict[str, float]]  # such as {"rule out": {"below": 0.02}}
@@ -241,6 +242,10 @@ class Decision:
 
     def _claims(self, log_probs: np.ndarray) -> np.ndarray:
         """Whether it makes each of them, [N, claims]."""
+        raise NotImplementedError
+
+    def _columns_of_claims(self, first: np.ndarray, second: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Its columns for two classes, given whether each of its two claims is made [N]."""
         raise NotImplementedError
 
     def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:

@@ -7,11 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from calib_jax._core.atomic import PathLike, atomic_write, check_output
+from calib_jax._core.atomic import Kind, PathLike, atomic_write, check_output
 from calib_jax._core.checks import is_concrete
-from calib_jax._core.status import unsound_part
-from calib_jax._export.facts import class_names_of, num_classes_of
+from calib_jax._core.status import status_of, unsound_part
+from calib_jax._export.description import class_names_of, num_classes_of, own_class_names
+from calib_jax.base import Decision
 from calib_jax.ensembles._pools import by_value
+
+# A file starts with its version and its producer. A network's own graph is not ours to replace.
+GRAPH = Kind("an ONNX graph from calib_jax", rb"\x08.\x12\x09calib_jax")
 
 
 def export_onnx(
@@ -25,7 +29,7 @@ def export_onnx(
     the class names and the promise. docs/shipping.md has the details.
 
     Args:
-        path: the file to write. An existing one is replaced only once the new one is complete.
+        path: the file to write. It replaces only an earlier export, and only once the new one is complete.
         fitted: a calibrator, a pool such as `ensembles.mean_pool`, an adaptation, a decision, a model or a pipeline.
         class_names: for the metadata, if `fitted` has none of its own.
         dtype: of the input, float32 or float64. The second keeps the digits of a model's probabilities near 1.
@@ -51,7 +55,7 @@ def write_onnx(path: PathLike, fitted: Any, class_names: Sequence[str] | None, d
 
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, got {np.dtype(dtype)}.")
-    check_output(path)
+    check_output(path, kind=GRAPH)
     fitted = _on_the_host(by_value(fitted) if callable(fitted) else fitted)
     names = _names(fitted, class_names)
     assembly = Assembly(names, num_classes_of(fitted) or len(names), dtype)
@@ -67,7 +71,7 @@ def _on_the_host(fitted: Any) -> Any:
     part = unsound_part(fitted)
     if part is not None:
         raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")
-    if any(np.ndim(getattr(fitted, scalar, 0)) for scalar in ("status", "units", "certified")):
+    if (isinstance(fitted, Decision) and not fitted._is_one_at_hand()) or np.ndim(status_of(fitted)):
         raise ValueError("fitted is a batch of fits, as vmap makes. Pick one: jax.tree.map(lambda x: x[0], fitted).")
     return jax.device_get(fitted)
 
@@ -75,7 +79,7 @@ def _on_the_host(fitted: Any) -> Any:
 def _names(fitted: Any, given: Sequence[str] | None) -> tuple[str, ...]:
     if given is None:
         return class_names_of(fitted)
-    names, own = tuple(map(str, given)), tuple(getattr(fitted, "class_names", ()))
+    names, own = tuple(map(str, given)), own_class_names(fitted)
     if own and names != own:
         raise ValueError(f"fitted has the class names {list(own)} already. Leave class_names out.")
     if isinstance(given, str) or len(set(names)) != len(names) or num_classes_of(fitted) not in (None, len(names)):

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from calib_jax._core.atomic import PathLike, atomic_write
+from calib_jax._core.atomic import Kind, PathLike, atomic_write, check_output
 from calib_jax._core.tables import TEXT
-from calib_jax._export.facts import promise_of, risk_class, unused_name
-from calib_jax.conformal import Sets
+from calib_jax._export.description import promise_of, risk_class, unused_name
 from calib_jax.predictions._cutoffs import Cutoff, RawScale, cutoffs, cutoffs_in_words, has_claims
-from calib_jax.predictions._model import Model
 from calib_jax.predictions._read.writing import write_table
-from calib_jax.referral import Triage
 
+TABLE = Kind("a lookup table", rb"(\xef\xbb\xbf)?score_from,score_below,risk,largest_error,")
+TESTS = Kind("a lookup table's test cases", rb"(\xef\xbb\xbf)?score,risk,([a-z_0-9]+,)*case\r?\n")
 _ROUNDING = 2e-6  # of a risk, in float32 and in its six decimals
 _CELLS_A_ROW = 8  # at least, so that a row can use most of the error that it is allowed
 _SPREAD_OF_TESTS = 12
@@ -53,15 +52,8 @@ class Table:
         columns, names = dict[str, np.ndarray](), self.scale.model.class_names
         for decision, found in self.rules:
             first, second = (np.zeros(len(scores), bool) if x is None else x.holds(scores) for x in found)
-            if isinstance(decision, Triage):
-                added = {"decision": np.select([first, second], ["rule out", "rule in"], "refer")}
-            elif isinstance(decision, Sets):
-                added = {"set": np.select([first & second, first, second], ["", *names[::-1]], " | ".join(names))}
-            else:
-                name = "referral" if "decision" in columns else "decision"
-                added = {name: np.where(first | second, "accept", "refer")}
-                added["accepted_as"] = np.select([first, second], names, "")
-            columns |= {unused_name(name, columns): cells for name, cells in added.items()}
+            for name, cells in decision._columns_of_claims(first, second, names).items():
+                columns[unused_name("referral" if name == "decision" in columns else name, columns)] = cells
         return {name: cells.astype(TEXT) for name, cells in columns.items()}
 
     def columns(self) -> dict[str, np.ndarray]:
@@ -93,7 +85,7 @@ class Table:
 
 def tabulate(model: Any, max_error: float) -> Table:
     """Raises NoTableError, or AmbiguousCutoffError if the map makes a cut-off ambiguous."""
-    scale = RawScale.of(model) if isinstance(model, Model) else None
+    scale = RawScale.of(model)
     if scale is None:
         raise NoTableError("A table needs a model that was fitted on one binary score, in a single column.")
     own = [type(decision).__name__ for decision in model.decisions if not has_claims(decision)]
@@ -115,6 +107,8 @@ def tests_path(path: PathLike) -> Path:
 
 
 def write(path: PathLike, table: Table) -> None:
+    check_output(path, kind=TABLE)
+    check_output(tests_path(path), kind=TESTS)
     with atomic_write(path) as file, atomic_write(tests_path(path)) as tests:
         write_table(file, table.columns(), ",")
         write_table(tests, table.test_cases(), ",")

@@ -256,7 +256,8 @@ def _export_table(flags: argparse.Namespace) -> None:
     if not 1e-5 <= max_error <= 0.1:
         raise ValueError(f"--max-error is a fraction from 0.00001 to 0.1, got {max_error}.")
     tests = table.tests_path(flags.output)
-    check_output(tests, [flags.model])
+    check_output(flags.output, kind=table.TABLE)
+    check_output(tests, [flags.model], table.TESTS)
     model = cj.load(flags.model)
     try:
         found = table.tabulate(model, max_error)

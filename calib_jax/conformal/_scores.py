@@ -1,4 +1,7 @@
-"""How badly a class conforms to a row [N, C]. Each score ranks as published, and keeps its digits near p = 1."""
+"""How badly a class conforms to a row [N, C], and the quantiles of that.
+
+Each score ranks as published, and keeps its digits near p = 1.
+"""
 
 from typing import NamedTuple
 
@@ -108,3 +111,26 @@ def _log_normaliser(logits: Array) -> Array:
     gaps = logits - logits.max(axis=-1, keepdims=True)
     rest, tops = jnp.sum(jnp.where(gaps < 0, jnp.exp(gaps), 0), axis=-1), jnp.sum(gaps == 0, axis=-1, dtype=gaps.dtype)
     return jnp.log1p(rest + (tops - 1))
+
+
+def _shares_of_group(strata: Array, codes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """Each row's share of its group's rows in its stratum, and whether it is the first of them."""
+    *keys, order = jax.lax.sort((strata, codes, jnp.arange(len(codes))), num_keys=2)
+    opens = jnp.append(True, (jnp.diff(keys[0]) != 0) | (jnp.diff(keys[1]) != 0))
+    cell = jnp.cumsum(opens) - 1
+    shares = 1 / jnp.bincount(cell, length=len(cell))[cell].astype(dtype)
+    return jnp.zeros_like(shares).at[order].set(shares), jnp.zeros_like(opens).at[order].set(opens)
+
+
+def quantiles(scores: Array, strata: Array, count: int, codes: Array | None, alpha: float) -> tuple[Array, Array]:
+    """For each stratum: the lowest score with at most alpha of its units and a new, worst one above; its units."""
+    if codes is None:
+        shares, first = jnp.ones_like(scores), jnp.ones_like(scores, bool)
+    else:
+        shares, first = _shares_of_group(strata, codes, scores.dtype)
+    units = jax.ops.segment_sum(first.astype(jnp.int32), strata, count)
+    strata, negated, shares = jax.lax.sort((strata, -scores, shares), num_keys=2)
+    # Each stratum's shares sum to its units, so the sum at its start is known without rounding.
+    above = jnp.cumsum(shares) - shares - (jnp.cumsum(units) - units)[strata].astype(scores.dtype)
+    allowed = alpha * (1 + rounding(scores.dtype)) * (units + 1).astype(scores.dtype) - 1
+    return jax.ops.segment_min(jnp.where(above.clip(0) <= allowed[strata], -negated, jnp.inf), strata, count), units

@@ -1,4 +1,4 @@
-"""Split conformal prediction."""
+"""Split conformal prediction, and how good its sets are."""
 
 import dataclasses
 import math
@@ -11,17 +11,27 @@ import numpy as np
 
 from calib_jax._core.audit import conformal_slack
 from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
-from calib_jax._core.decision import Figures, Judged, Limits
+from calib_jax._core.decision import PER_GROUP, Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
-from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
-from calib_jax._core.numerics import HUGE, below_top, finite, in_row_blocks, rounding, top_class, weighted_mean
+from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, on_unlabelled, spoilt_unless
+from calib_jax._core.numerics import (
+    HUGE,
+    at_label,
+    below_top,
+    bin_sums,
+    finite,
+    in_row_blocks,
+    ratio,
+    top_class,
+    weighted_mean,
+)
 from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import THINNING, check_mask, is_mask
 from calib_jax._core.words import SAME_SITE, class_called, either, percent, setting, threshold
 from calib_jax.base import Decision, Promise
-from calib_jax.conformal._scores import NAMES, Score, with_rounding
+from calib_jax.conformal._scores import NAMES, Score, quantiles, with_rounding
 from calib_jax.conformal._strata import named_strata, positions_in, strata_called
 
 _MOST_NAMED, _MOST_LISTED, _ENOUGH_TO_TELL = 10, 12, 30
@@ -165,11 +175,11 @@ class Sets(Decision):
             return "No conformal sets: the input held a bad value."
         level = percent(1 - self.alpha)
         if self.grouped:
-            drawn = "who has a given class, and one of their cases of it" if self.by_class else "and one of their cases"
+            drawn = "that has a given class, and one of its cases of it" if self.by_class else "and one of its cases"
             promise = (
-                f"take a new patient (group) at random {drawn}. Its set holds the true class with a chance of at least "
-                f"{level}. The promise is per patient, so it may hold for far fewer than {level} of all cases if the "
-                "hard ones come from a few patients."
+                f"take a new group at random {drawn}. That case's set holds the true class with a chance of at least "
+                f"{level}. {PER_GROUP} So it may hold for far fewer than {level} of all cases if the hard ones come "
+                "from a few groups."
             )
         else:
             promise = (
@@ -233,6 +243,9 @@ class Sets(Decision):
 
     def _claims(self, log_probs: np.ndarray) -> np.ndarray:
         return ~np.asarray(self(log_probs))
+
+    def _columns_of_claims(self, first: np.ndarray, second: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        return {"set": np.select([first & second, first, second], ["", *names[::-1]], " | ".join(names))}
 
     def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
         if self.score != "lac":
@@ -412,29 +425,6 @@ def _members(logits: Array, sets: Sets, key: Array | None, strata: Array | None)
     return in_row_blocks(of_block, rows, draws, *([] if strata is None else [strata])).reshape(logits.shape)
 
 
-def _shares_of_group(strata: Array, codes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
-    """Each row's share of its group's rows in its stratum, and whether it is the first of them."""
-    *keys, order = jax.lax.sort((strata, codes, jnp.arange(len(codes))), num_keys=2)
-    opens = jnp.append(True, (jnp.diff(keys[0]) != 0) | (jnp.diff(keys[1]) != 0))
-    cell = jnp.cumsum(opens) - 1
-    shares = 1 / jnp.bincount(cell, length=len(cell))[cell].astype(dtype)
-    return jnp.zeros_like(shares).at[order].set(shares), jnp.zeros_like(opens).at[order].set(opens)
-
-
-def _quantiles(scores: Array, strata: Array, count: int, codes: Array | None, alpha: float) -> tuple[Array, Array]:
-    """For each stratum: the lowest score with at most alpha of its units and a new, worst one above; its units."""
-    if codes is None:
-        shares, first = jnp.ones_like(scores), jnp.ones_like(scores, bool)
-    else:
-        shares, first = _shares_of_group(strata, codes, scores.dtype)
-    units = jax.ops.segment_sum(first.astype(jnp.int32), strata, count)
-    strata, negated, shares = jax.lax.sort((strata, -scores, shares), num_keys=2)
-    # Each stratum's shares sum to its units, so the sum at its start is known without rounding.
-    above = jnp.cumsum(shares) - shares - (jnp.cumsum(units) - units)[strata].astype(scores.dtype)
-    allowed = alpha * (1 + rounding(scores.dtype)) * (units + 1).astype(scores.dtype) - 1
-    return jax.ops.segment_min(jnp.where(above.clip(0) <= allowed[strata], -negated, jnp.inf), strata, count), units
-
-
 def _fit(
     logits: Array,
     labels: Array,
@@ -458,7 +448,7 @@ def _fit(
     used, shape = weights > 0, (len(names), width) if names else (width,)
     count, cells = math.prod(shape), labels * by_class + (0 if strata is None else strata * width)
     # Rows that are left out form a last stratum, which is then dropped.
-    thresholds, class_units = _quantiles(scores, jnp.where(used, cells, count), count + 1, codes, alpha)
+    thresholds, class_units = quantiles(scores, jnp.where(used, cells, count), count + 1, codes, alpha)
     units = used if codes is None else jax.ops.segment_max(used.astype(jnp.int32), codes, len(codes)) > 0
     sets = Sets(
         thresholds[:-1].reshape(shape),
@@ -487,3 +477,48 @@ def _ends_of_sets(logits: Array, sets: Sets, score: Score, draws: Array, strata:
     top, bottom = top_class(logits), top_class(-finite(logits))
     has_top, has_bottom = (in_row_blocks(score.at_labels, logits, x, draws) <= limits for x in (top, bottom))
     return jnp.stack([has_top | sets.keep_top_class, has_bottom], axis=1)
+
+
+def coverage(sets: ArrayLike, labels: ArrayLike, *, by_class: bool = False, weights: ArrayLike | None = None) -> Array:
+    """The share of `sets`, booleans [N, C], that hold their label.
+
+    Returns:
+        A scalar from 0 to 1. With `by_class` it is [C], with NaN for a class that has no row.
+
+    Examples:
+        >>> float(cj.conformal.coverage([[True, True], [True, False]], [1, 1]))
+        0.5
+    """
+    return on_labelled(_coverage, _as_logits(sets), labels, weights, by_class=bool(by_class))
+
+
+def set_size(sets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The mean number of classes in `sets`, booleans [N, C].
+
+    Returns:
+        A scalar from 0 to C.
+
+    Examples:
+        >>> float(cj.conformal.set_size([[True, True], [True, False]]))
+        1.5
+    """
+    return on_unlabelled(_size, _as_logits(sets), weights)
+
+
+def _as_logits(sets: ArrayLike) -> Any:
+    """0 for a member and -1 for the rest, which the guard takes."""
+    if (sets := as_logits(sets, ROWS, "sets")).dtype != bool:
+        raise TypeError(f"sets must be booleans, as fit(...)(logits) gives, got dtype {sets.dtype}.")
+    return sets.astype(jnp.int8) - 1
+
+
+def _coverage(members: Array, labels: Array, weights: Array, *, by_class: bool) -> Array:
+    hits = at_label(members, labels) + 1
+    if by_class:
+        held, total = (bin_sums(x, labels, members.shape[-1]) for x in (weights * hits, weights))
+        return ratio(held, total)
+    return weighted_mean(hits, weights)
+
+
+def _size(members: Array, weights: Array) -> Array:
+    return weighted_mean((members + 1).sum(axis=-1), weights)

@@ -189,7 +189,7 @@ def cutoffs_in_words(scale: RawScale, decision: Any, found: list[Cutoff | None])
     if not stated:
         return None
     rules = " and ".join(f"{name} {cutoff}" for name, cutoff in sorted(stated, key=lambda claim: not claim[1].below))
-    rest = "" if decision._undecided(()) else ", and refer the rest"
+    rest = "" if decision._undecided(()) else ", and refer the rest"  # sets leave the rest in
     return f"On {scale.name}, {rules}{rest}."
 
 

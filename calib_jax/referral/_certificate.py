@@ -21,7 +21,7 @@ from calib_jax._core.checks import (
     check_shape,
     is_concrete,
 )
-from calib_jax._core.decision import Figures, Judged, Limits
+from calib_jax._core.decision import PER_GROUP, Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
@@ -166,7 +166,7 @@ class Certificate(Decision):
             level = self._stated_threshold()
             rule = f"cases with {measure} {level}" if self.log_odds > -np.inf else "every case"
             per = (
-                "The promise is per patient (group): each one with an accepted case counts once, by their error rate."
+                f"{PER_GROUP} Each group with an accepted case counts once, by its error rate."
                 if self.grouped
                 else "The promise is per case, and takes cases as independent."
             )
@@ -201,6 +201,10 @@ class Certificate(Decision):
     def _claims(self, log_probs: np.ndarray) -> np.ndarray:
         is_top = log_probs.argmax(axis=1)[:, None] == np.arange(log_probs.shape[1])
         return np.asarray(self.accepts(log_probs))[:, None] & is_top
+
+    def _columns_of_claims(self, first: np.ndarray, second: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        accepted_as = np.select([first, second], list(names), "")
+        return {"decision": np.where(first | second, "accept", "refer"), "accepted_as": accepted_as}
 
     def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
         if self.log_odds == -np.inf:

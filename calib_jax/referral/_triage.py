@@ -17,7 +17,7 @@ from calib_jax._core.checks import (
     check_range,
     is_concrete,
 )
-from calib_jax._core.decision import Figures, Judged, Limits
+from calib_jax._core.decision import PER_GROUP, Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
@@ -150,7 +150,7 @@ class Triage(Decision):
             rule += f", rule in above {_risk(self.high, up=True)},"
             effect += f", and rules in {self.ruled_in:.1%} of the positive ones"
         if self.grouped:
-            per = "The promise is per patient (group), who counts as missed if any positive case of theirs is ruled out"
+            per = f"{PER_GROUP} A group counts as missed if any of its positive cases is ruled out"
             per += ", and as a false alarm if any negative one is ruled in." if both else "."
         else:
             per = "The promise is per case, and takes cases as independent."
@@ -164,6 +164,9 @@ class Triage(Decision):
 
     def _claims(self, log_probs: np.ndarray) -> np.ndarray:
         return self._outcomes(log_probs)[:, None] == [0, 2]
+
+    def _columns_of_claims(self, first: np.ndarray, second: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        return {"decision": np.select([first, second], ["rule out", "rule in"], "refer")}
 
     def _limits(self, names: Sequence[str]) -> tuple[Limits, str]:
         limits = {"rule out": {"below": float(_risk(self.low, up=False))}}

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax._core.frozen import KINDS, class_of, is_builtin
-from calib_jax._export.methods import DESCRIBERS
+from calib_jax._export.description import DESCRIBERS
 from calib_jax._export.onnx import calibrators, decisions
 from experiments.accelerator.enrolled import REQUIRED
 from support import ROOT
@@ -23,16 +23,17 @@ ROW_BY_ROW = [x for x in ROW_BY_ROW if x.function.__module__.split(".")[:2] != [
 # These wrap their fits in functions, so tests/shipping/test_other_labels.py exports them.
 ROW_BY_ROW = [x for x in ROW_BY_ROW if x.name not in ("multilabel_fit", "conformal_strata")]
 # What each builder has been written for. A new field may change what a fit does, so teach its builder first.
+COMMON = {"status", "num_classes", "grouped", "doubts", "class_names"}
 FIELDS = {
     "adaptation": "sharpness bias shifted method refusal",
     "affine": "scale bias floor on_log_probs",
     "bayesian": "weights slopes class_terms scales deepest pilot_slopes centre members",
     "calibrate_then_pool": "calibrators pool num_members",
     "certificate": "log_odds by_uncertainty certified threshold coverage risk_bound units needed_units least_units "
-    "max_risk confidence class_accepted class_errors",
+    "max_risk confidence class_accepted class_errors exact_threshold",
     "chain": "steps",
     "conformal_sets": "thresholds score penalty free_classes keep_top_class randomised alpha units class_units "
-    "strata empty_share full_share",
+    "strata empty_share full_share impossible_depth",
     "ensemble_temperature": "temperature mixture",
     "histogram": "frequency smoothing",
     "isotonic": "start end value offsets smoothing shared tilt",
@@ -101,7 +102,7 @@ def test_every_calibrator_and_decision_has_a_builder_that_knows_its_fields():
     builders = calibrators.BUILDERS | decisions.BUILDERS
     for kind, cls in KINDS.items():
         if is_builtin(cls) and (issubclass(cls, cj.Calibrator | cj.Decision) or kind in FIELDS):
-            assert cls in builders, f"{kind} needs a builder in calib_jax/_shipping/onnx"
-            fields = {field.name for field in dataclasses.fields(cls)} - {"status", "num_classes", "grouped", "doubts"}
+            assert cls in builders, f"{kind} needs a builder in calib_jax/_export/onnx"
+            fields = {field.name for field in dataclasses.fields(cls)} - COMMON
             assert fields == set(FIELDS[kind].split()), kind
     assert DESCRIBERS.keys() == calibrators.BUILDERS.keys()

@@ -1,6 +1,7 @@
 """The stored samples for findings and strata, which are never regenerated, and their graphs."""
 
 import dataclasses
+import json
 
 import numpy as np
 from graphs import Exported
@@ -30,7 +31,24 @@ def test_a_model_of_findings():
     assert_array_equal(decided, [[1, 1, 1], [0, 2, 0], *EXPECTED["decided"][2:]])
     assert np.isnan(risks[0]).all() and ((risks[1] > 0) & (risks[1] < 1)).all()
     assert "each finding on its own" in graph.metadata["promise"]
-    assert "rule out below" in in_words(describe(model))
+    about = describe(model)
+    assert "rule out below" in in_words(about) and about["promises"][0] in graph.metadata["promise"]
+    assert about["fingerprint"] == graph.metadata["fingerprint"] == model._fingerprint()
+    for column, rule in enumerate(about["thresholds"]):
+        assert rule["finding"] == model.names[column] and rule["in_words"][0] in graph.metadata["promise"]
+        if limit := rule["raw"].get("rule out"):
+            assert_array_equal(expit(ODDS[:, column]) < limit["below"], EXPECTED["decided"][:, column] == 0)
+    assert json.loads(json.dumps(about, allow_nan=False)) == about
+
+
+def test_findings_whose_scores_are_of_different_kinds():
+    model = cj.load(SAMPLES / "multilabel_model.npz")
+    model = dataclasses.replace(model, scores=("probs", "logits", "probs"), percent=(False, False, True))
+    risks, decided = Exported(model)(
+        np.stack([expit(ODDS[:, 0]), ODDS[:, 1], 100 * expit(ODDS[:, 2])], axis=1)
+    ).values()
+    assert_allclose(risks, expit(EXPECTED["calibrated"]), atol=1e-5)
+    assert_array_equal(decided, EXPECTED["decided"])
 
 
 def test_sets_of_findings():

@@ -7,12 +7,29 @@ from typing import Any
 import numpy as np
 import onnx
 
-from calib_jax._export.facts import decisions_of, meaning_of_scores, promise_of, unused_name, view_names
-from calib_jax._export.onnx import decisions, multilabel
+from calib_jax._export.description import (
+    Whole,
+    decisions_of,
+    meaning_of_scores,
+    promise_of,
+    rules_of_findings,
+    takes_members,
+    unused_name,
+    view_names,
+)
+from calib_jax._export.onnx import decisions
 from calib_jax._export.onnx import numerics as nx
-from calib_jax._export.onnx.calibrators import calibrated, weighted_logit_mean
+from calib_jax._export.onnx.calibrators import calibrated, risks_of_findings, weighted_logit_mean
 from calib_jax._export.onnx.graph import Graph, Shape, Tensor, check_own_calibrators, own_graph, where
-from calib_jax._export.onnx.scores import Checked, checked, from_file, has_one_column
+from calib_jax._export.onnx.scores import (
+    HALF_A_FLOAT32,
+    Checked,
+    checked,
+    exact_odds,
+    from_file,
+    has_one_column,
+    with_zeros_raised,
+)
 from calib_jax.base import Calibrator
 from calib_jax.calibrators import Chain, IsotonicRegression
 from calib_jax.ensembles import CalibrateThenPool, PoolThenCalibrate
@@ -25,7 +42,6 @@ from calib_jax.predictions._job.top_label import TopLabel
 from calib_jax.predictions._model import Model
 
 _MARGIN = 2.0**-17  # 64 roundings of float32. On real logits, the library's own error reaches 10.
-_HALF_A_FLOAT32 = 2.0**-24
 
 
 class Assembly:
@@ -46,7 +62,7 @@ class Assembly:
         else:
             self._calibrator(fitted)
         self.metadata.setdefault("promise", promise_of(fitted, self.class_names))
-        if isinstance(fitted, Model | Pipeline):
+        if isinstance(fitted, Whole):
             self.metadata["fingerprint"] = fitted._fingerprint()
         model = self.graph.model(producer_name="calib_jax")
         texts = {key: x if isinstance(x, str) else json.dumps(x) for key, x in self.metadata.items()}
@@ -71,7 +87,7 @@ class Assembly:
         self._output("probabilities", probs, ["N", self.classes], "calibrated; NaN for a row with a bad score")
 
     def _calibrator(self, fitted: Any) -> None:
-        is_pool = isinstance(fitted, NamedPool) or getattr(fitted, "_takes_members", False)
+        is_pool = isinstance(fitted, NamedPool) or takes_members(fitted)
         members = [fitted.num_members if isinstance(fitted, CalibrateThenPool) else "K"] if is_pool else []
         logits = checked(self._input("each member's logits" if is_pool else "logits", members).rounded(), len(members))
         self._probabilities(logits.then(calibrated(fitted, logits.values)))
@@ -79,17 +95,19 @@ class Assembly:
     def _findings(self, fitted: SharedScaling | FindingsModel) -> None:
         shape, meaning = ["N", self.classes], "each finding's calibrated risk; NaN for a bad score"
         if isinstance(fitted, SharedScaling):
-            risks = multilabel.risks(fitted, self._input("each finding's log-odds").rounded())
+            risks = risks_of_findings(fitted, self._input("each finding's log-odds").rounded())
             self._output("probabilities", risks.astype(np.float32), shape, meaning)
             return
-        kind = "log-odds" if fitted.scores == "logits" else "percentage" if fitted.percent else "probability"
-        scores = self._input(f"each finding's {kind}")
-        odds = multilabel.with_zeros_raised(fitted, multilabel.exact_odds(fitted, scores))
-        self._output("probabilities", multilabel.risks(fitted.calibrator, odds).astype(np.float32), shape, meaning)
+        if fitted.num_members > 1:
+            raise ValueError("A graph cannot pool the members of a multi-label model. Fit it on their pooled scores.")
+        scores = self._input(meaning_of_scores(fitted))
+        self.metadata["score_columns"] = list(fitted.score_columns)
+        odds = with_zeros_raised(fitted, exact_odds(fitted, scores))
+        self._output("probabilities", risks_of_findings(fitted.calibrator, odds).astype(np.float32), shape, meaning)
         if fitted.triages:
-            decided = multilabel.triage(fitted, scores, _MARGIN)
+            decided = decisions.triage_of_findings(fitted, scores, _MARGIN)
             self._output("triage", decided, shape, "for each finding, 0 to rule out, 1 to refer, 2 to rule in")
-            self.metadata["promise"] = "\n".join(promise_in_words(fitted))
+            self.metadata["promise"] = "\n".join([*promise_in_words(fitted), *rules_of_findings(fitted)])
 
     def _pipeline(self, pipeline: Pipeline) -> None:
         used, members = pipeline._used(), [pipeline.num_members] * (pipeline.num_members > 1)
@@ -98,7 +116,7 @@ class Assembly:
         logits = checked(self._input(meaning, leading).rounded(), len(leading))
         views = logits.values if leading else logits.values.unsqueeze(0)
         blended = _blended(pipeline, views if members else views.unsqueeze(1))
-        if getattr(pipeline.calibrator, "_takes_members", False):
+        if takes_members(pipeline.calibrator):
             logits = checked(blended, 1, logits.bad)
         else:
             logits = logits.then(calibrated(pipeline.pool, blended) if members else blended.squeeze(0))
@@ -128,7 +146,7 @@ class Assembly:
             # Near 1, a float32 stands for a wide range of log-odds. A claim must hold at both ends of that.
             whole = 100 if model.percent else 1
             for sign in (-1, 1):
-                end = where(scores < whole, (scores * (1 + sign * _HALF_A_FLOAT32)).at_most(whole), scores)
+                end = where(scores < whole, (scores * (1 + sign * HALF_A_FLOAT32)).at_most(whole), scores)
                 outputs.append(_through(model, from_file(model, end, predicted)))
         for decision in model.decisions:
             self._decide(decision, outputs, _margin(model), None if is_logarithm else RawScale.of(model))
@@ -142,7 +160,7 @@ class Assembly:
             answer = self.graph.inline(graph, outputs[0].spoilt())
             self._output("decision", answer, shape, f"what {type(decision).__name__} decides")
             return
-        strata = list(getattr(decision, "strata", ()))
+        strata = list(decision._strata)
         if strata:
             if self.metadata.setdefault("strata", strata) != strata:
                 raise ValueError("A graph has one input for the stratum, but these sets have different strata.")

@@ -18,6 +18,7 @@ from calib_jax.calibrators._bayesian import _FLOOR
 from calib_jax.calibrators._bayesian_model import _TAIL, KNOTS
 from calib_jax.calibrators._sigmoid import _ODDS_OF_CERTAINTY
 from calib_jax.ensembles._pools import NamedPool
+from calib_jax.multilabel import SharedScaling
 from calib_jax.predictions._job.top_label import TopLabel
 from calib_jax.shift import Adaptation
 
@@ -198,6 +199,13 @@ def _joint(fitted: ensembles.JointScaling, logits: Tensor) -> Tensor:
 
 def _pool_then_calibrate(fitted: ensembles.PoolThenCalibrate, logits: Tensor) -> Tensor:
     return calibrated(fitted.calibrator, calibrated(fitted.pool, logits))
+
+
+def risks_of_findings(fitted: SharedScaling, odds: Tensor) -> Tensor:
+    z = odds.at_least(-float(fitted.reach)).at_most(float(fitted.reach))
+    members = zip(fitted.weights.tolist(), fitted.slopes, fitted.intercepts, strict=True)
+    terms = (weight * nx.log_sigmoid(z * slope + intercept).exp() for weight, slope, intercept in members)
+    return where(odds.is_nan(), np.nan, functools.reduce(operator.add, terms))
 
 
 BUILDERS: dict[type, Callable[[Any, Tensor], Tensor]] = {

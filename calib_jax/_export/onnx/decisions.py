@@ -13,9 +13,11 @@ import numpy as np
 from calib_jax._core.numerics import HUGE
 from calib_jax._export.onnx import numerics as nx
 from calib_jax._export.onnx.graph import Tensor, side_by_side, where
+from calib_jax._export.onnx.scores import exact_odds
 from calib_jax.conformal import Sets
 from calib_jax.multilabel import RecallSets
 from calib_jax.predictions._cutoffs import Cutoff
+from calib_jax.predictions._findings_model import FindingsModel
 from calib_jax.referral import Certificate, Triage
 
 
@@ -98,6 +100,15 @@ def by_cutoffs(found: list[Cutoff | None], scores: Tensor) -> Tensor:
         return scores < cutoff.edge if cutoff.below else scores > math.nextafter(cutoff.edge, -math.inf)
 
     return side_by_side(*map(claim, found))
+
+
+def triage_of_findings(model: FindingsModel, scores: Tensor, margin: float) -> Tensor:
+    """0, 1 or 2, as for a single score. NaN passes neither threshold, and so is referred."""
+    low = [moved(each.low, -margin) for each in model.triages]
+    high = [moved(each.high, margin) for each in model.triages]
+    most, least = (exact_odds(model, scores, nudge) for nudge in (1, -1))
+    ruled_out, ruled_in = ~most.is_nan() & (nx.finite(most) < low), ~least.is_nan() & (nx.finite(least) > high)
+    return 1 - ruled_out.astype(np.int32) + ruled_in.astype(np.int32)
 
 
 def _outcome(claims: Tensor) -> Tensor:

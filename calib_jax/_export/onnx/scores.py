@@ -1,4 +1,4 @@
-"""From a graph's input to legal logits: the library's checks, and for a model its file reader's conversions."""
+"""From a graph's input to legal logits, as the library checks them and a file's reader converts them."""
 
 import math
 from typing import NamedTuple
@@ -6,11 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from calib_jax._core.numerics import HUGE
+from calib_jax._core.tables import name_key
 from calib_jax._export.onnx import numerics as nx
 from calib_jax._export.onnx.graph import Tensor, side_by_side, where
 from calib_jax.predictions._cutoffs import base_of_logarithm, has_single_score
+from calib_jax.predictions._findings_model import FindingsModel
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._read.names import LOGARITHM
 from calib_jax.predictions._zeros import finest_gaps_of
+
+HALF_A_FLOAT32 = 2.0**-24
 
 
 class Checked(NamedTuple):
@@ -41,7 +46,7 @@ def has_one_column(model: Model) -> bool:
 
 
 def from_file(model: Model, scores: Tensor, predicted: Tensor | None) -> Checked:
-    """As `_tables.kinds` reads scores [..., N, columns]. A confidence comes with its `predicted` class [N, 1]."""
+    """As the reader takes scores [..., N, columns]. A confidence comes with its `predicted` class [N, 1]."""
     classes, scores = len(model.class_names), scores / 100 if model.percent else scores
     is_absent = scores.equals(-np.inf)  # an option that a row lacks, if the model knows of such
     if model.keeps_impossible and model.scores == "probs":
@@ -75,3 +80,24 @@ def _from_confidence(confidence: Tensor, predicted: Tensor, classes: int) -> Ten
     possible = is_predicted.any() & (confidence >= 1 / classes - 0.006)
     confidence = confidence.at_least(1 / classes + 1e-6).at_most(1)
     return where(possible, where(is_predicted, confidence, (1 - confidence) / (classes - 1)).log(), np.nan)
+
+
+def exact_odds(model: FindingsModel, scores: Tensor, nudge: int = 0) -> Tensor:
+    """Of findings [N, L], with NaN for a bad score, which spoils only itself.
+
+    A `nudge` of 1 or -1 gives the most or the least that a float32 may be a rounding of.
+    """
+    kinds = np.array(model.kinds)
+    if (kinds == "logits").all():
+        return scores
+    if any(LOGARITHM.fullmatch(name_key(name)) for name in model.score_columns):
+        raise ValueError("A graph cannot read logarithms of probabilities. Fit the model on probabilities or logits.")
+    p = scores / np.where(kinds == "percent", 100, 1)
+    nudged = where(p < 1, p * (1 + nudge * HALF_A_FLOAT32), p).at_most(1)
+    odds = where((p >= 0) & (p <= 1 + 1e-6), nudged.log() - (1 - nudged).log(), np.nan)
+    return where(scores.graph.constant(kinds == "logits"), scores, odds)
+
+
+def with_zeros_raised(model: FindingsModel, odds: Tensor) -> Tensor:
+    near_one, near_zero = (gap - math.log(2) for gap in model.finest_gaps)
+    return where(odds.equals(-np.inf), near_zero, where(odds.equals(np.inf), -near_one, odds))
