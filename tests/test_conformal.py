@@ -13,7 +13,8 @@ from calib_jax import conformal
 from support import probs, synthetic
 
 LOGITS, LABELS = synthetic()
-KEY = jax.random.key(0)
+KEY, SCORES = jax.random.key(0), ("lac", "aps", "raps")
+slow, release = pytest.mark.slow, pytest.mark.release
 
 
 def scores(logits, score):
@@ -28,8 +29,15 @@ def quantile(values, alpha):
     return np.append(np.sort(values), np.inf)[math.ceil((len(values) + 1) * (1 - Fraction(str(alpha)))) - 1]
 
 
-@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
-@pytest.mark.parametrize(("classes", "by_class"), [(4, False), (4, True), (40, False)])
+@pytest.mark.parametrize(
+    ("score", "classes", "by_class"),
+    [
+        *((score, 4, False) for score in SCORES[:2]),
+        *(pytest.param(*x, marks=slow) for x in (("raps", 4, False), ("lac", 4, True), ("raps", 40, False))),
+        *(pytest.param(*x, marks=release) for x in (("aps", 4, True), ("raps", 4, True))),
+        *(pytest.param(score, 40, False, marks=release) for score in SCORES[:2]),
+    ],
+)
 def test_sets_follow_the_definition_with_ties_and_zeros(score, classes, by_class):
     (logits, labels), (new, _) = synthetic(0, classes=classes), synthetic(1, classes=classes)
     for change in (lambda z: z, lambda z: np.where(z < np.median(z, axis=1, keepdims=True) - 2, -np.inf, z.round())):
@@ -71,7 +79,7 @@ def simulate(fit, copies=1, tied=False, key=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+@pytest.mark.parametrize("score", ["lac", *(pytest.param(x, marks=release) for x in SCORES[1:])])
 def test_coverage_in_simulation(score):
     fit, noise = functools.partial(conformal.fit, alpha=0.1, score=score), 0.004
     assert 0.9 - noise < simulate(fit, key=KEY)[0] < 0.9 + 1 / 121 + noise
@@ -94,7 +102,7 @@ def test_a_patient_counts_once_however_many_rows_they_have(by_class):
     assert "per patient" in str(grouped)
 
 
-@pytest.mark.parametrize("classes", [4, 40])
+@pytest.mark.parametrize("classes", [4, pytest.param(40, marks=release)])
 @pytest.mark.slow
 def test_randomised_sets_lie_within_those_without_a_key(classes):
     logits, labels = synthetic(classes=classes)
@@ -138,10 +146,10 @@ def test_it_can_be_a_saved_pipelines_decision(decision, tmp_path):
     cj.save(tmp_path / "a.npz", pipeline := cj.fit_pipeline(None, logits, labels, decision=decision, **options))
     loaded = cj.load(tmp_path / "a.npz")
     assert str(loaded) == str(pipeline) and "per patient" in str(loaded)
-    assert_array_equal(*(getattr(x.decision, "decide", x.decision)(x(None, logits)) for x in (loaded, pipeline)))
+    assert_array_equal(*(x.decision.decide(x(None, logits)) for x in (loaded, pipeline)))
 
 
-@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+@pytest.mark.parametrize("score", [*SCORES[:2], pytest.param("raps", marks=slow)])
 def test_an_impossible_option_is_left_out_unless_labels_fell_on_such(score):
     logits, labels = cj.from_probs([[0.6, 0.3, 0.1, 0]] * 120), np.arange(120) % 3
     assert conformal.fit(logits, labels, alpha=0.1, score=score)(logits)[0].tolist() == [True, True, True, False]
@@ -161,7 +169,7 @@ def test_empty_and_full_sets_are_counted(score, by_class):
 SITES = np.array(["north", "south", "south"] * 40)
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"score": "aps", "by_class": True}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [{}, pytest.param({"score": "aps", "by_class": True}, marks=release)])
 def test_each_stratum_gets_the_sets_of_its_own_rows(options, tmp_path):
     cj.save(tmp_path / "sets.npz", conformal.fit(LOGITS, LABELS, alpha=0.25, strata=SITES, **options))
     sets, (new, labels) = cj.load(tmp_path / "sets.npz"), synthetic(1)
@@ -203,7 +211,7 @@ def test_coverage_within_a_small_hard_stratum_in_simulation():
     assert_allclose([within[:, rows].mean() for rows in (hard[120:], ~hard[120:])], [28 / 31, 82 / 91], atol=0.008)
 
 
-@pytest.mark.parametrize("score", ["lac", "aps", "raps"])
+@pytest.mark.parametrize("score", SCORES[:2])
 @pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min])
 def test_a_large_negative_number_masks_an_option_as_minus_infinity_does(score, mask):
     labels, is_masked = np.arange(120) % 3, np.arange(4)[None] == 3

@@ -15,9 +15,10 @@ from scipy.special import expit, logit, softmax
 
 import calib_jax as cj
 from calib_jax.cli import main
+from calib_jax.predictions._findings_model import FindingsModel
 from support import ROOT, probs, synthetic
 
-slow = pytest.mark.slow
+slow, release = pytest.mark.slow, pytest.mark.release
 SAMPLES = ROOT / "tests" / "samples"
 
 
@@ -48,7 +49,8 @@ def looked_up(table, scores):
     ("kind", "method"),
     [
         *((kind, "temperature") for kind in ("probs", "logits", "percent")),
-        *(pytest.param("probs", x, marks=slow) for x in ("bayesian", "isotonic", "venn-abers")),
+        pytest.param("probs", "isotonic", marks=slow),
+        *(pytest.param("probs", x, marks=release) for x in ("bayesian", "venn-abers")),
     ],
 )
 def test_a_table_keeps_its_stated_error_and_the_decisions(command, read, kind, method):
@@ -112,6 +114,17 @@ def test_refusals_write_nothing_and_their_advice_works(command, read, tmp_path):
     assert onnxruntime.InferenceSession("model.onnx").get_inputs()[0].type == "tensor(double)"
 
 
+@pytest.mark.parametrize(("output", "at_risk"), [("t.csv", "t.csv"), ("t.csv", "t.tests.csv"), ("t.onnx", "t.onnx")])
+def test_an_export_replaces_only_an_earlier_one(command, read, tmp_path, output, at_risk):
+    model, data = fitted(read(*cohort())), "score,risk,label\r\n0.5,0.4,ill\r\n"
+    (tmp_path / at_risk).write_bytes(data.encode())
+    assert "delete the file first" in command("export", model, "-o", output, status=1)
+    assert [path.read_bytes().decode() for path in tmp_path.glob("t.*")] == [data]
+    (tmp_path / at_risk).unlink()
+    for names in (("well", "ill"), ("gesund", "übel"), ("well", "ill")):
+        command("export", dataclasses.replace(model, class_names=names), "-o", output)
+
+
 def test_a_single_score_in_an_array_has_a_table_too(command):
     np.savez("val.npz", **dict(zip(("probs", "labels"), cohort(), strict=True)))
     model = fitted(cj.predictions.read("val.npz", positive="1"))
@@ -136,7 +149,10 @@ def test_show_gives_the_thresholds_on_both_scales_and_the_promise(command, read)
 
 @pytest.mark.parametrize(
     "method",
-    ["temperature", *(pytest.param(x, marks=slow) for x in ("platt", "beta", "vector", "ensemble-temperature"))],
+    [
+        *("temperature", pytest.param("platt", marks=slow)),
+        *(pytest.param(x, marks=release) for x in ("beta", "vector", "ensemble-temperature")),
+    ],
 )
 def test_the_formula_for_a_risk_can_be_typed_in(command, read, method):
     scores, labels = cohort()
@@ -189,5 +205,5 @@ def test_every_stored_sample_is_shown(capsys):
             assert main(["show", str(path)]) == 0
             assert capsys.readouterr().out.startswith(f"Holds       {found['kind']}")
             assert (found["method"] is not None) == isinstance(
-                cj.load(path), cj.Calibrator | cj.Pipeline | cj.predictions.Model
+                cj.load(path), cj.Calibrator | cj.Pipeline | cj.predictions.Model | FindingsModel
             )

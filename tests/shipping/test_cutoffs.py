@@ -33,7 +33,8 @@ def claims(model, logits):
     ("kind", "method"),
     [
         *((kind, "temperature") for kind in ("probs", "logits", "percent")),
-        *(pytest.param("probs", x, marks=pytest.mark.slow) for x in ("bayesian", "isotonic", "venn-abers")),
+        pytest.param("probs", "isotonic", marks=pytest.mark.slow),
+        *(pytest.param("probs", x, marks=pytest.mark.release) for x in ("bayesian", "venn-abers")),
     ],
 )
 def test_the_stated_digits_are_safe_and_lose_no_tied_case(read, kind, method):

@@ -22,7 +22,7 @@ from risks import answers, cohort, fitted, with_a_dip
 import calib_jax as cj
 from support import ROOT, members, probs, synthetic
 
-slow = pytest.mark.slow
+slow, release = pytest.mark.slow, pytest.mark.release
 SAMPLES = ROOT / "tests" / "samples" / "fitted_v2"
 LOGITS, LABELS = synthetic()
 CERTIFY = functools.partial(cj.referral.certify, max_risk=0.45)
@@ -98,7 +98,10 @@ def test_a_map_without_cutoffs_still_exports(read):
 
 
 @slow
-@pytest.mark.parametrize("method", ["bayesian", "vector", "multiclass-isotonic", "temperature+isotonic"])
+@pytest.mark.parametrize(
+    "method",
+    ["multiclass-isotonic", *(pytest.param(x, marks=release) for x in ("bayesian", "vector", "temperature+isotonic"))],
+)
 def test_the_rows_that_set_the_thresholds_are_decided_alike(tmp_path, method):
     logits, labels = synthetic(rows=600)
     scores = probs(logits).round(2)
@@ -151,7 +154,7 @@ def test_a_binary_row_exactly_on_a_threshold_and_the_floats_beside_it():
     [
         (4, {"keep_top_class": True, "score": "aps"}),
         (4, {"key": jax.random.key(0), "score": "raps"}),
-        (40, {"score": "raps", "free_classes": 3}),
+        pytest.param(40, {"score": "raps", "free_classes": 3}, marks=release),
     ],
 )
 def test_sets_of_every_kind(classes, options):
@@ -159,6 +162,14 @@ def test_sets_of_every_kind(classes, options):
     sets = cj.conformal.fit(logits := logits.round(), labels, alpha=0.3, **options)
     for rows in (logits, awkward(logits)):
         assert_array_equal(Exported(sets).first(rows), sets(rows))
+
+
+@slow
+def test_a_masked_option_is_left_out_as_in_the_library():
+    logits = np.float32(np.where(np.arange(4)[None] == 3, -1e4, LOGITS))
+    sets = cj.conformal.fit(logits, np.arange(120) % 3, alpha=0.1, score="aps")
+    assert_array_equal(found := Exported(sets).first(logits), sets(logits))
+    assert not found[:, 3].any()
 
 
 @slow
@@ -267,7 +278,8 @@ def test_what_cannot_be_exported_says_what_to_do(tmp_path):
             return jax.nn.log_softmax(logits / 3)
 
     temperature = cj.load(SAMPLES / "temperature.npz")
-    (path := tmp_path / "a.onnx").write_text("old")
+    cj.export_onnx(path := tmp_path / "a.onnx", temperature)
+    old = path.read_bytes()
     for part, options, message in [
         (cj.calibrators.Chain((own.Flattening(0.1, 4),), 4), {}, "Add to Flattening a method to_onnx"),
         (Shifted(2.0, 4), {}, "Add to Shifted a method to_onnx"),
@@ -282,7 +294,18 @@ def test_what_cannot_be_exported_says_what_to_do(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             cj.export_onnx(path, part, **options)
-    assert [x.read_text() for x in tmp_path.iterdir()] == ["old"]
+    assert [x.read_bytes() for x in tmp_path.iterdir()] == [old]
+
+
+def test_an_export_replaces_an_earlier_one_and_no_other_graph(tmp_path):
+    temperature, network = cj.load(SAMPLES / "temperature.npz"), onnx.helper.make_model(Halving().to_onnx())
+    for part in (temperature, cj.ensembles.mean_pool):
+        cj.export_onnx(tmp_path / "a.onnx", part)
+    assert len(onnx.load(tmp_path / "a.onnx").graph.input[0].type.tensor_type.shape.dim) == 3
+    onnx.save(network, tmp_path / "network.onnx")
+    with pytest.raises(FileExistsError, match="Choose another name"):
+        cj.export_onnx(tmp_path / "network.onnx", temperature)
+    assert onnx.load(tmp_path / "network.onnx") == network
 
 
 def test_a_file_runs_where_there_is_only_onnxruntime_and_numpy(tmp_path):
