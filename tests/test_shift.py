@@ -68,7 +68,8 @@ def test_without_shares_or_labels_nothing_changes_and_the_advice_works(reference
     cj.save(tmp_path / "none.npz", adapted)
     assert str(cj.load(tmp_path / "none.npz")) == str(warned[0].message)
     assert nll(stated(reference, site, shares), labels) < nll(site, labels)
-    assert nll(reference.adapt(site[:50], labels=labels[:50])(site), labels) < nll(site, labels)
+    if np.ptp(labels):
+        assert nll(reference.adapt(site[:50], labels=labels[:50])(site), labels) < nll(site, labels)
 
 
 @pytest.mark.slow
@@ -140,6 +141,7 @@ def test_mistakes_are_named(reference):
         ({"shares": [0.5, 0.5]}, "one share a class"),
         ({"shares": "guess"}, "'estimate'"),
         ({"shares": SKEW, "labels": LABELS}, "not both"),
+        ({"labels": LABELS, "weights": LABELS == 2}, "Every label is class 2"),
     ):
         with pytest.raises(ValueError, match=message):
             reference.adapt(SHIFTED, **options)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from calib_jax._core.atomic import Kind, PathLike, atomic_write, check_output
+from calib_jax._core.formats import write_table
 from calib_jax._core.tables import TEXT
 from calib_jax._export.description import promise_of, risk_class, unused_name
 from calib_jax.predictions._cutoffs import Cutoff, RawScale, cutoffs, cutoffs_in_words, has_claims
-from calib_jax.predictions._read.writing import write_table
 
 TABLE = Kind("a lookup table", rb"(\xef\xbb\xbf)?score_from,score_below,risk,largest_error,")
 TESTS = Kind("a lookup table's test cases", rb"(\xef\xbb\xbf)?score,risk,([a-z_0-9]+,)*case\r?\n")

@@ -95,7 +95,8 @@ class Reference:
             shares: the site's class shares [C], if you know them. Predictions then move so that their mean is
                 that, and their temperature is corrected to suit. "estimate" finds them by EM, which is safe only
                 without a shift: with one, it warns and changes nothing.
-            labels: [N], if the rows have them. Fifty suffice to update a temperature and a bias for each class.
+            labels: [N], if the rows have them. Fifty random ones suffice to update a temperature and a bias for
+                each class. Those of one class alone are refused.
             weights: [N]. Weight 0 leaves a row out.
 
         Returns:
@@ -111,7 +112,9 @@ class Reference:
         if shares not in (None, "estimate"):
             raise ValueError(f"shares must be one number a class, 'estimate' or None, got {shares!r}.")
         if labels is not None:
-            return from_labels(self._checked(new_log_probs), labels, weights)
+            adapted = from_labels(self._checked(new_log_probs), labels, weights)
+            _check_labels_vary(labels, weights)
+            return adapted
         adapted = on_unlabelled(_unaided, self._checked(new_log_probs), weights, self, estimate=shares is not None)
         if is_concrete(adapted) and adapted.shifted:
             warn("The class shares of a shifted site cannot be estimated. " * (shares is not None) + str(adapted))
@@ -172,6 +175,17 @@ def fit_reference(
     """
     codes = group_codes(groups, np.shape(labels))
     return on_labelled(_fit, as_logits(log_probs, ROWS, "log_probs"), labels, weights, PerRow(codes))
+
+
+def _check_labels_vary(labels: ArrayLike, weights: ArrayLike | None) -> None:
+    """Cases that were picked by their class would teach the bias that no other class occurs."""
+    if is_concrete(labels, weights):
+        used = np.asarray(labels) if weights is None else np.asarray(labels)[np.asarray(weights) > 0]
+        if used.min() == used.max():
+            raise ValueError(
+                f"Every label is class {int(used.min())}, which cannot show how the other classes fare. Label a random "
+                "sample that holds others too, or pass the site's class shares in place of labels."
+            )
 
 
 def from_labels(log_probs: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> Adaptation:

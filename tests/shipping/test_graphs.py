@@ -54,7 +54,7 @@ def test_a_single_score_goes_in_as_its_file_had_it(read, kind):
     scores, labels = cohort(kind)
     model = fitted(read(scores, labels, scores=kind))
     graph = Exported(model)
-    scores = np.append(scores, [-np.inf, np.inf] if kind == "logits" else [0, 1])
+    scores = np.append(scores, [-np.inf, np.inf] if kind == "logits" else [0, 1, -1e-5, 1 + 1e-5])
     same(graph(scores[:, None]), answers(model, read(scores, model=model, scores=kind).logits))
     assert is_referred(graph([[np.nan]] if kind == "logits" else [[np.nan], [-0.1], [101], [np.inf]]))
     assert json.loads(graph.metadata["class_names"]) == ["well", "ill"]
@@ -266,6 +266,17 @@ def test_a_decision_of_ones_own_and_a_second_of_one_kind_follow_the_others():
     assert list(found) == ["probabilities", "accepted", "decision", "accepted_2"]
     assert_array_equal(found["decision"], model(LOGITS) > -0.1)
     assert not graph(spoilt(LOGITS))["decision"][1:4].any() and "Confident promises" in graph.metadata["promise"]
+
+
+def test_it_is_joined_to_a_networks_graph(tmp_path):
+    calibrator = cj.load(SAMPLES / "temperature.npz")
+    network = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[N, 4] x) => (float[N, 4] logits) { logits = Neg(x) }'
+    )
+    cj.export_onnx(tmp_path / "a.onnx", calibrator)
+    joined = onnx.compose.merge_models(network, onnx.load(tmp_path / "a.onnx"), io_map=[("logits", "logits")])
+    (found,) = onnxruntime.InferenceSession(joined.SerializeToString()).run(["probabilities"], {"x": -LOGITS})
+    assert_allclose(found, np.exp(calibrator(LOGITS)), atol=1e-6)
 
 
 def test_what_cannot_be_exported_says_what_to_do(tmp_path):

@@ -12,6 +12,7 @@ from calib_jax._export.onnx.graph import Tensor, side_by_side, where
 from calib_jax.predictions._cutoffs import base_of_logarithm, has_single_score
 from calib_jax.predictions._findings_model import FindingsModel
 from calib_jax.predictions._model import Model
+from calib_jax.predictions._read.kinds import SLACK
 from calib_jax.predictions._read.names import LOGARITHM
 from calib_jax.predictions._zeros import finest_gaps_of
 
@@ -59,12 +60,13 @@ def from_file(model: Model, scores: Tensor, predicted: Tensor | None) -> Checked
     elif model.scores == "logits":
         logits = nx.log_sigmoid(side_by_side(-scores, scores)) if has_single_score(model) else scores
     elif has_single_score(model):
-        logits = side_by_side(1 - scores, scores).at_least(0).log()
+        logits = side_by_side(1 - scores, scores).at_least(0).at_most(1).log()
     else:
         rounded_sum = min(max(0.005 * classes, 0.01), 0.3) + 1e-6  # of probabilities with two decimals
-        logits = where(abs(scores.sum() - 1) <= rounded_sum, (scores / scores.sum()).log(), np.nan)
-    highest = HUGE if model.scores == "logits" else 1 + 1e-6
-    legal = ~scores.is_nan() if model.scores == "logits" else scores >= 0
+        probs = scores.at_least(0)
+        logits = where(abs(scores.sum() - 1) <= rounded_sum, (probs / probs.sum()).log(), np.nan)
+    highest = HUGE if model.scores == "logits" else 1 + SLACK
+    legal = ~scores.is_nan() if model.scores == "logits" else scores >= -SLACK
     if not (model.scores == "logits" and has_single_score(model)):  # an infinite log-odds is a certainty
         legal &= scores <= highest
     logits = where(legal, where(logits < -HUGE, -np.inf, logits.rounded()), np.nan)
@@ -93,8 +95,8 @@ def exact_odds(model: FindingsModel, scores: Tensor, nudge: int = 0) -> Tensor:
     if any(LOGARITHM.fullmatch(name_key(name)) for name in model.score_columns):
         raise ValueError("A graph cannot read logarithms of probabilities. Fit the model on probabilities or logits.")
     p = scores / np.where(kinds == "percent", 100, 1)
-    nudged = where(p < 1, p * (1 + nudge * HALF_A_FLOAT32), p).at_most(1)
-    odds = where((p >= 0) & (p <= 1 + 1e-6), nudged.log() - (1 - nudged).log(), np.nan)
+    nudged = where(p < 1, p * (1 + nudge * HALF_A_FLOAT32), p).at_least(0).at_most(1)
+    odds = where((p >= -SLACK) & (p <= 1 + SLACK), nudged.log() - (1 - nudged).log(), np.nan)
     return where(scores.graph.constant(kinds == "logits"), scores, odds)
 
 
