@@ -123,7 +123,7 @@ _MOST_ROUNDS = 12
 _SETTLED = 0.02  # the shares have settled once a round moves no more of them than this
 _UNSETTLED = 0.05
 # A class is taken to crowd out the others if it gains this part of their share at home, and this share of all.
-_CROWDING, _LEAST_GAIN = 2 / 3, 0.25
+_CROWDING, _LEAST_GAIN = 0.5, 0.25
 
 
 class Found(NamedTuple):
