@@ -87,7 +87,7 @@ def test_the_test_cases_are_what_a_lookup_gives(command, read):
     assert looked_up(table, inside.score.to_numpy())[columns].values.tolist() == inside[columns].values.tolist()
     assert cases[cases.risk.isna()][columns[1:]].values.tolist() == [["refer", "refer", "", "well | ill"]] * 3
     below, on = (inside[inside.case.str.startswith(x)][columns[1:]].to_numpy() for x in ("just below", "exactly on"))
-    assert len(on) == 6 and (below != on).any(axis=1).all()
+    assert len(on) == 5 and (below != on).any(axis=1).all()  # the referral shares a cut-off with the triage
 
 
 def test_names_stay_text_in_a_spreadsheet_and_a_terminal(command, read):
