@@ -120,7 +120,7 @@ def test_dates_with_the_year_first(saved):
         dates_in(with_column(saved, "2024-13-01"), "x")
 
 
-@pytest.mark.parametrize("classes", [1, 3, 1500])
+@pytest.mark.parametrize("classes", [1, 3, pytest.param(1500, marks=pytest.mark.slow)])
 def test_probabilities_a_little_over_one(saved, classes):
     logits = RNG.normal(0, 9, (60, max(classes, 2)))
     logits[0, -1] = 99

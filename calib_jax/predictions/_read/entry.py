@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calib_jax._core.atomic import PathLike
-from calib_jax._core.checks import as_labels, as_logits, raise_for_values, warn_if_probabilities
+from calib_jax._core.checks import as_labels, as_logits, raise_for_values, raise_if_probabilities
 from calib_jax._core.tables import TEXT, listed
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import ArrayLike
@@ -149,7 +149,7 @@ def from_arrays(
     names = as_class_names(classes, count) or numbered(count)
     labels = None if labels is None else np.asarray(as_labels(label_positions(labels, classes), rows))
     raise_for_values(logits, labels)
-    warn_if_probabilities(logits)
+    raise_if_probabilities(logits)
     return Predictions(
         logits=logits,
         labels=None if labels is None else labels.astype(np.int32),
