@@ -10,7 +10,6 @@ from calib_jax._core.tables import name_key
 from calib_jax._core.words import setting
 from calib_jax.predictions._read import names
 from calib_jax.predictions._read.doubts import check_not_findings, rise_together, two_models
-from calib_jax.predictions._read.source import KINDS as KINDS
 from calib_jax.predictions._read.source import Hints, Source
 
 _ZERO_MASS = 1e-5
