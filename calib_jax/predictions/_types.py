@@ -177,6 +177,9 @@ def check_read_for(model: "Calibrated", predictions: Predictions) -> None:
 
 
 def remedy_for_drift(predictions: Predictions) -> str:
-    if predictions.top_only:
+    if predictions.top_only or predictions._looks > 1:
         return "label some cases and fit again"
-    return either(command="run calib-jax update", python="use predictions.update, or a pipeline's adapt")
+    return either(
+        command="run calib-jax update with 50 labelled cases, or with --prevalence",
+        python="use predictions.update, or a pipeline's adapt, with 50 labelled cases or the classes' shares",
+    )
