@@ -47,6 +47,7 @@ def from_version_3(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in fields.items() if name != "sketch"} | {"digest": digest}
 
 
+_WITH_CLASS_MEANS = ("shift_reference", "feature_reference")  # which up to version 3 were those of single cases too
 FORMAT_VERSION = 4
 _MAX_BYTES = 8 * 1024**3
 
@@ -149,7 +150,10 @@ def _rebuild(node: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
         raise _UnknownKindError(_how_to_register(kind, node.get("module")))
     fields = _rebuild({"dict": node["fields"]}, arrays, version)
     fields = from_version_1(kind, fields) if version == 1 else fields
-    return cls(**(from_version_3(kind, fields) if version <= 3 else fields))
+    if version > 3:
+        return cls(**fields)
+    part = cls(**from_version_3(kind, fields))
+    return part._without_cases() if kind in _WITH_CLASS_MEANS and not unsound_part(part) else part
 
 
 def _how_to_register(kind: str, module: str | None) -> str:

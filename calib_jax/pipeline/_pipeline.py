@@ -21,7 +21,7 @@ from calib_jax.pipeline._blending import blended, first, pooled
 from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up, match_of
 from calib_jax.pipeline._probes import check_rows_alone, fingerprint, is_another_network
 from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
-from calib_jax.predictions._job.cases import Cases, label_positions
+from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.job import Decide, as_deciders, with_new_decisions
 from calib_jax.predictions._job.record import FittedOn
 from calib_jax.predictions._job.site import (
@@ -33,6 +33,7 @@ from calib_jax.predictions._job.site import (
     warn_of_drift,
     without_a_site,
 )
+from calib_jax.predictions._read.cells import label_positions
 from calib_jax.shift import Adaptation, Reference
 
 if TYPE_CHECKING:
@@ -163,8 +164,8 @@ class Pipeline(Calibrated):
     ) -> "Pipeline":
         """A pipeline for the site that the inputs come from, by `shift.Reference.adapt`.
 
-        It starts from the calibration as fitted, also if this one is adapted already. Any decision is dropped, with a
-        warning: even a mere change of class shares voids its guarantee.
+        It starts from the calibration as fitted, also if this one is adapted already. Without shares or labels, no
+        probability changes. Any decision is dropped, with a warning, because its guarantee was for the old site.
 
         Args:
             predict: the model, or None for cached logits.

@@ -8,8 +8,7 @@ from calib_jax.predictions._evaluate.result import Evaluation
 from calib_jax.predictions._fit import fit
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._monitor import monitor
-from calib_jax.predictions._read.entry import read
-from calib_jax.predictions._read.in_memory import from_arrays
+from calib_jax.predictions._read.entry import from_arrays, read
 from calib_jax.predictions._types import Predictions
 from calib_jax.predictions._update import update
 

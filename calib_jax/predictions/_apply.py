@@ -8,13 +8,13 @@ import numpy as np
 
 from calib_jax._core.atomic import Kind, PathLike, atomic_write, check_output, npz_starting_with
 from calib_jax._core.checks import warn
+from calib_jax._core.formats import write_table
 from calib_jax._core.npz import packed_text
 from calib_jax._core.tables import TEXT, name_key
 from calib_jax._core.words import setting
 from calib_jax.predictions._gate import carried_weight_column, codes_for_drift, strata_for
 from calib_jax.predictions._job.site import Drift, drift_in_words, drift_of, warn_of_drift
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._read.writing import write_table
 from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift, weights_in
 from calib_jax.predictions._zeros import with_floor_of
 

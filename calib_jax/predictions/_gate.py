@@ -9,12 +9,11 @@ import numpy as np
 from scipy.special import ndtri, softmax
 
 from calib_jax._core.groups import group_codes, standard_error
-from calib_jax._core.tables import find_name, name_key
+from calib_jax._core.tables import as_names, find_name, name_key
 from calib_jax._core.words import either, option, setting
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.gate import LEVEL
-from calib_jax.predictions._read.cells import as_names
 from calib_jax.predictions._types import (
     Predictions,
     column_text,

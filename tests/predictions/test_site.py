@@ -8,7 +8,7 @@ from pytest import approx
 
 import calib_jax as cj
 from calib_jax.cli import main
-from support import ROOT, nll, probs, synthetic
+from support import ROOT, allows, nll, probs, synthetic
 
 
 def site(seed, prevalence=0.5, signal=1.0):
@@ -57,6 +57,16 @@ def test_drift_is_named_until_the_model_is_updated(model, saved, tmp_path):
         apply(model, site(2))
         apply(model, site(2)[:1].assign(logit_mel=2.0))
         apply(updated, site(2, 0.1))
+
+
+@pytest.mark.slow
+@allows("")
+def test_an_update_that_knows_nothing_changes_nothing_and_hides_no_drift(model, saved, tmp_path):
+    shifted = cj.predictions.read(saved(site(1, signal=0.2)), model=model, with_labels=False)
+    for start in (model, cj.predictions.update(model, prevalence=0.1)):
+        updated = cj.predictions.update(start, shifted)
+        assert_allclose(updated(shifted.logits), start(shifted.logits), atol=1e-5)
+        assert cj.predictions.write_calibrated(tmp_path / "out.csv", shifted, updated).drifted
 
 
 @pytest.mark.slow

@@ -1,14 +1,12 @@
 """Labelled logits on the host, with their patients and weights."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from calib_jax._core.checks import as_labels, as_numbers, describe_row, is_concrete, raise_for_values
+from calib_jax._core.checks import as_labels, as_numbers, raise_for_values
 from calib_jax._core.groups import group_codes
-from calib_jax._core.tables import listed
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import ArrayLike
 from calib_jax._core.weights import sampling_weights
@@ -61,32 +59,3 @@ class Cases:
         by_row = {name: vars(self)[name] for name in ("labels", "weights", "groups", "strata", "rows")}
         taken: dict[str, Any] = {name: x[rows] for name, x in by_row.items() if x is not None}
         return dataclasses.replace(self, logits=self.logits[..., rows, :], codes=codes, **taken)
-
-
-def as_class_names(classes: Sequence[Any] | None, count: int) -> tuple[str, ...]:
-    names = () if classes is None else tuple(map(str, classes))
-    if classes is not None and not len(set(names)) == len(names) == count:
-        raise ValueError(f"classes must give each of the logits' {count} classes its own name, got {listed(names)}.")
-    return names
-
-
-def label_positions(labels: ArrayLike, classes: Sequence[Any] | None) -> Any:
-    """Labels that are among `classes` become positions in it. Other whole numbers are positions already."""
-    if not is_concrete(labels):
-        return labels
-    labels = np.asarray(without_tensor(labels))
-    if classes is None and labels.dtype.kind in "biuf":
-        return labels
-    texts, inverse = np.unique(labels.astype(str), return_inverse=True)
-    position = {str(name): index for index, name in enumerate(() if classes is None else classes)}
-    found = np.array([position.get(text, -1) for text in texts.tolist()], int)[inverse]
-    if position and (found >= 0).all():
-        return found
-    # With classes that are numbers, a label that is none of them is a mistake rather than a position.
-    if labels.dtype.kind in "biuf" and not any(name.lstrip("-").isdecimal() for name in position):
-        return labels
-    known = f"the classes are {listed(list(position))}" if position else "no classes were given"
-    raise ValueError(
-        f"In labels, {describe_row(found < 0)} is {str(labels[found < 0][0])!r}, but {known}. "
-        "Pass classes= with the classes' names in the order of the logits, or give labels as positions from 0."
-    )

@@ -6,9 +6,9 @@ import math
 import numpy as np
 from scipy.special import log_softmax
 
+from calib_jax._core.own_labels import labels_are_predictions
 from calib_jax._core.words import either, option
 from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.doubts import labels_are_predictions
 from calib_jax.predictions._job.record import FittedOn
 
 LEVEL = 1e-3  # of each statistical test, so that together they stop under 1 in 100 sound samples
@@ -61,7 +61,10 @@ def rows_were_fitted_on(record: FittedOn | None, cases: Cases, calibrated: np.nd
 
 
 def labels_are_the_scores(cases: Cases) -> str | None:
-    return labels_are_predictions(_log_probs(cases.logits), cases.labels)
+    rows = np.unique(cases.codes, return_index=True)[1]  # a patient's other rows would count as further luck
+    log_probs = _log_probs(cases.logits)
+    doubt = labels_are_predictions(log_probs, cases.labels, cases.looks)
+    return doubt and labels_are_predictions(log_probs[rows], cases.labels[rows], cases.looks)
 
 
 def labels_missing_by_score(cases: Cases) -> str | None:

@@ -127,16 +127,19 @@ def decided(
     cases, names = calibrated.take(rows), class_names or numbered(calibrated.logits.shape[1])
     made = [_quietly(decide, cases) for decide in deciders]
     _check_protected([decision for decision, _ in made if isinstance(decision, Decision)], positive, names)
+    decisions = []
     for decision, warned in made:
         if isinstance(decision, Decision):
             # Its own warning is given again, with the classes' names.
             warned = [x for x in warned if str(x.message) != jax.device_get(decision)._warning(decision._named(()))]
-            decision._warn(class_names)
+            decision = dataclasses.replace(decision, class_names=class_names)
+            decision._warn()
             if message := decision._warning_on(cases.logits, cases.labels, names, cases.strata):
                 warn(message)
         for warning in warned:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    return [decision for decision, _ in made]
+        decisions.append(decision)
+    return decisions
 
 
 def _check_protected(decisions: Sequence[Decision], positive: tuple[int, ...], names: Sequence[str]) -> None:

@@ -108,7 +108,8 @@ def pattern_test(fitted: Calibrated, calibrated: np.ndarray, weights: np.ndarray
 
 
 def drift_in_words(fitted: Calibrated, signs: list[str]) -> str:
-    origin = "the validation set that it was fitted on" if fitted.adaptation is None else "its updated site"
+    is_at_home = fitted.adaptation is None or fitted.adaptation._changes_nothing
+    origin = "the validation set that it was fitted on" if is_at_home else "its updated site"
     return f"The model's predictions have drifted from {origin}: {', and '.join(signs)}."
 
 
@@ -178,6 +179,8 @@ def adapted(fitted: Fitted, site: Cases, *, is_labelled: bool, shares: Any, seed
         adaptation = from_labels_at(
             as_stated_shares(shares, reference.num_classes), site.logits, site.labels, counts, reference
         )
+    if adaptation._changes_nothing:  # so the site must not become the baseline, or its drift would go unseen
+        return dataclasses.replace(fitted._with_decisions([]), adaptation=fitted.adaptation or adaptation)  # type: ignore[type-var]
     return with_baseline(dataclasses.replace(bare, adaptation=adaptation), site, seed)  # type: ignore[type-var]
 
 
