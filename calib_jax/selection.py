@@ -169,7 +169,7 @@ class _Comparison:
     def choose(self, default: _Plan) -> tuple[_Plan, tuple[Candidate, ...]]:
         fitted = default.fit(self.fits, self.logits, self.labels, self.weights)
         mistakes = round(self.weights @ (np.asarray(fitted(self.logits)).argmax(axis=1) != self.labels))
-        scaling = jax.device_get(getattr(fitted, "calibrator", fitted))
+        scaling = jax.device_get(fitted if default.pool is None else fitted.calibrator)
         untouched = default._replace(method="none")
         gain, _ = self._gain(default, untouched)
         if abs(np.log(scaling.temperature)) < 0.1:

@@ -31,7 +31,8 @@ _SAMPLING_WEIGHT = re.compile(
     rf"_?{_WEIGHT}|s?ip[tcs]?w|inv(erse)?_?(prob(ability)?|propensity))(_.*)?"
 )
 _ANY_WEIGHT = re.compile(rf"(.*_)?{_WEIGHT}")
-_MOST_DESIGN_WEIGHTS, _ROWS_A_WEIGHT = 12, 10  # a design has few values, where people's weights have many
+# A plain "weight" is a design's if it has few values that follow the label or the score closely, as people's do not.
+_MOST_DESIGN_WEIGHTS, _ROWS_A_WEIGHT, _CLOSELY = 12, 10, 0.65
 
 
 class Sampling(NamedTuple):
@@ -136,7 +137,9 @@ def _check_no_weights_are_ignored(predictions: Predictions, groups: np.ndarray |
         rows = np.isfinite(weights) & (weights >= 0) & (True if predictions.labels is None else predictions.labels >= 0)
         values = len(np.unique(weights[rows]))
         is_a_design = values <= min(_MOST_DESIGN_WEIGHTS, rows.sum() / _ROWS_A_WEIGHT)
-        if values > 1 and (is_named_so or is_a_design) and _would_matter(predictions, groups, weights, rows):
+        if values < 2 or not (is_named_so or is_a_design):
+            continue
+        if _correlation(predictions, groups, weights, rows) > (0 if is_named_so else _CLOSELY):
             raise ValueError(
                 f"{predictions._origin}, column {column!r} looks like sampling weights, and the cases with high ones "
                 "differ from the others, so every figure would be wrong without them. "
@@ -145,8 +148,8 @@ def _check_no_weights_are_ignored(predictions: Predictions, groups: np.ndarray |
             )
 
 
-def _would_matter(predictions: Predictions, groups: np.ndarray | None, weights: np.ndarray, rows: np.ndarray) -> bool:
-    """Whether the weights are clearly correlated with a class, its score or the confidence."""
+def _correlation(predictions: Predictions, groups: np.ndarray | None, weights: np.ndarray, rows: np.ndarray) -> float:
+    """The strongest of the weights' correlations with a class, a score or the confidence, or 0 if none is clear."""
     probs = softmax(predictions.logits.reshape(-1, *predictions.logits.shape[-2:])[0, rows].astype(float), axis=1)
     features = [probs.max(axis=1), probs[:, -1]]
     if predictions.labels is not None:
@@ -156,12 +159,12 @@ def _would_matter(predictions: Predictions, groups: np.ndarray | None, weights: 
     codes, excess = np.asarray(group_codes(groups, len(rows)))[rows], weights[rows] - weights[rows].mean()
     clear = -ndtri(LEVEL / (2 * (2 + probs.shape[1]) * predictions._looks))
 
-    def is_correlated(feature: np.ndarray) -> bool:
-        products = excess * (feature - feature.mean())
-        by_chance = max(standard_error(products, codes), excess.std() * feature.std() / np.sqrt(len(excess)))
-        return bool(abs(products.mean()) > clear * by_chance > 0)
+    def correlation(feature: np.ndarray) -> float:
+        products, scale = excess * (feature - feature.mean()), excess.std() * feature.std()
+        by_chance = max(standard_error(products, codes), scale / np.sqrt(len(excess)))
+        return abs(products.mean()) / scale if abs(products.mean()) > clear * by_chance + 1e-12 * excess.std() else 0.0
 
-    return any(map(is_correlated, features))
+    return max(map(correlation, features))
 
 
 def strata_for(model: Calibrated | None, predictions: Predictions) -> np.ndarray | None:

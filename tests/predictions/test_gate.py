@@ -20,7 +20,7 @@ from calib_jax.predictions._apply import applied
 from calib_jax.predictions._gate import cases_of
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.gate import faults_of
-from calib_jax.predictions._job.record import FittedOn
+from calib_jax.predictions._job.record import FittedOn, _places, _row_hashes
 from calib_jax.predictions._job.site import drift_of
 from support import ROOT, allows
 
@@ -149,8 +149,6 @@ def test_fitted_rows_are_known_after_saving_in_any_order_in_part_and_among_other
 
 def test_a_single_row_cannot_be_told_from_a_record():
     """The best test of a row is the vote of the sum that it would have gone to."""
-    from calib_jax.predictions._job.record import _places, _row_hashes
-
     own, new = (Cases.of(logits_of(x), y, None, None) for x, y in (drawn(0), drawn(1)))
     tally = np.array(FittedOn.of(own, ()).tally)
     places = [_places(_row_hashes(cases), len(tally)) for cases in (own, new)]
@@ -238,7 +236,11 @@ def test_sampling_weights_that_nobody_names_stop(column, model):
 def test_a_body_weight_is_no_sampling_weight():
     (odds, labels), rng = drawn(0), np.random.default_rng(1)
     kilos = np.round(rng.normal(70 + 15 * labels, 10))
-    for columns in ({"weight": kilos}, {"birth_weight": np.char.add(kilos.astype(str), " kg")}):
+    for columns in (
+        {"weight": kilos},
+        {"weight": kilos.round(-1)},
+        {"birth_weight": np.char.add(kilos.astype(str), " kg")},
+    ):
         assert cases_of(table(odds, labels, **columns)).weight_column is None
 
 

@@ -62,9 +62,9 @@ def rows_were_fitted_on(record: FittedOn | None, cases: Cases, calibrated: np.nd
 
 def labels_are_the_scores(cases: Cases) -> str | None:
     rows = np.unique(cases.codes, return_index=True)[1]  # a patient's other rows would count as further luck
-    log_probs = _log_probs(cases.logits)
-    doubt = labels_are_predictions(log_probs, cases.labels, cases.looks)
-    return doubt and labels_are_predictions(log_probs[rows], cases.labels[rows], cases.looks)
+    logits = _pooled(cases.logits)
+    doubt = labels_are_predictions(logits, cases.labels, cases.looks)
+    return doubt and labels_are_predictions(logits[rows], cases.labels[rows], cases.looks)
 
 
 def labels_missing_by_score(cases: Cases) -> str | None:
@@ -133,13 +133,15 @@ def _first(logits: np.ndarray) -> np.ndarray:
     return logits.reshape(-1, *logits.shape[-2:])[0]
 
 
-def _log_probs(logits: np.ndarray) -> np.ndarray:
+def _pooled(logits: np.ndarray) -> np.ndarray:
     """[N, C] of the members' mean pool, on the first view."""
-    members = log_softmax(logits[0] if logits.ndim == 4 else logits, axis=-1)
-    return members if members.ndim == 2 else np.logaddexp.reduce(members) - math.log(len(members))
+    members = logits[0] if logits.ndim == 4 else logits
+    return _first(members) if members.ndim == 2 or len(members) == 1 else np.logaddexp.reduce(log_softmax(members, -1))
 
 
 def _scores(logits: np.ndarray) -> np.ndarray:
-    """[3, N]: the last class's score, the confidence and the predicted class."""
-    log_probs = log_softmax(_first(logits).astype(float), axis=1)
-    return np.stack([log_probs[:, -1], log_probs.max(axis=1), log_probs.argmax(axis=1)])
+    """[3, N]: the last class's lead over the others, the top class's lead, and the top class."""
+    first = _first(logits)
+    runner_up, top = np.partition(first, -2, axis=1)[:, -2:].T
+    last = first[:, -1] - np.where(first[:, -1] == top, runner_up, top)
+    return np.stack([last, top - runner_up, first.argmax(axis=1)])

@@ -56,7 +56,9 @@ class FittedOn:
             digest=int(hashes.sum()) % _DIGESTS if len(hashes) >= _FEWEST_FOR_A_DIGEST else None,
             tally=tuple(np.bincount(*_places(distinct, sums), sums).astype(int).tolist()) if sums else (),
             repeats=float(1 - np.sum(copies == 1) / len(hashes)),
-            **{"group_column": cases.group_column, "weight_column": cases.weight_column} | origin,
+            group_column=cases.group_column,
+            weight_column=cases.weight_column,
+            **origin,
         )
 
     def share_seen(self, cases: Cases) -> float:
