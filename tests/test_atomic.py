@@ -25,6 +25,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_one(tmp_path):
     assert path.read_bytes() == b"old" and os.listdir(tmp_path) == ["model.npz"]
 
 
+@pytest.mark.slow
 def test_a_killed_writers_scratch_file_goes_once_it_is_old(tmp_path):
     script = "import os, sys, calib_jax as cj\nwith cj.storage.atomic_write(sys.argv[1]): os.kill(os.getpid(), 9)"
     assert python("-c", script, tmp_path / "a").returncode == -signal.SIGKILL
@@ -52,6 +53,7 @@ def test_an_output_replaces_its_own_kind_and_no_other(tmp_path):
     }
     np.savez(tmp_path / "scores.npz", class_names=["a", "b"], probs=np.eye(2))
     (tmp_path / "scores.csv").write_text("id,p_mel,prediction,label\n1,0.2,nv,nv\n")
+    (tmp_path / "top.csv").write_bytes(b"id,prediction,confidence,label\r\n1,nv,0.8,nv\r\n")
     for name, write in writers.items():
         (tmp_path / name).touch()  # as mktemp leaves it
         write(tmp_path / name)

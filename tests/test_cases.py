@@ -12,11 +12,11 @@ from sklearn.metrics import roc_auc_score
 import calib_jax as cj
 from calib_jax import metrics
 from calib_jax.calibrators import fit_temperature
-from support import FITS, padded, probs
+from support import FITS, in_tiers, padded, probs
 
 binary = cj.from_binary_probs
 slow = pytest.mark.slow
-EVERY_FIT = [name if name == "temperature" else pytest.param(name, marks=slow) for name in FITS]
+EVERY_FIT = in_tiers(list(FITS), quick=["temperature"])
 # A few rows show these cases best, and many methods rightly warn of so few.
 few_rows = pytest.mark.filterwarnings("ignore:This method fits each class, and has too few rows")
 
@@ -92,7 +92,7 @@ def test_padding():
         ([[4.0, 0, np.finfo(np.float32).min]] * 4, [0, 0, 0, 1], None, 3.64096, [0.75, 0.25, 0]),
     ],
 )
-@pytest.mark.parametrize("as_ensemble", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("as_ensemble", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_known_temperatures(logits, labels, weights, temperature, output, as_ensemble):
     logits = np.asarray(logits, np.float32)
     if as_ensemble:
@@ -133,6 +133,7 @@ def test_class_missing_from_validation_stays_possible(name):
 
 @few_rows
 @pytest.mark.parametrize("order", [[0, 1, 2, 3, 4], [4, 3, 2, 1, 0], [2, 4, 1, 0, 3]])
+@slow
 def test_tied_scores_in_isotonic(order):
     x, y = np.array([0.2, 0.5, 0.5, 0.5, 0.8]), np.array([0, 1, 0, 0, 1])
     fitted = FITS["isotonic"](binary(x[order]), y[order])
@@ -176,7 +177,7 @@ def test_one_sigmoid_column_gets_advice_that_works():
         assert metrics.accuracy(logits, labels) == approx(2 / 3)
 
 
-@slow
+@pytest.mark.release
 def test_dense_scores_do_not_chain_into_one_tie():
     rng = np.random.default_rng(0)
     odds = rng.normal(-4, 0.004, 200_000).astype(np.float32)

@@ -90,7 +90,7 @@ def test_a_patient_counts_once_in_a_pipelines_adaptation(pipeline):
     assert not pipeline.adapt(None, LOGITS[sure], groups=sure).adaptation.shifted
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_pipeline_adapts_and_decides_under_jit(pipeline):
     def moved(pipeline, logits, labels):
         adapted = pipeline.adapt(None, logits[:200], labels=labels[:200])
@@ -135,6 +135,7 @@ def test_a_users_decision_is_fitted_saved_written_audited_and_watched(tmp_path, 
     assert "accuracy of at least 99%" in cj.Monitor.start(model).update(model(test.logits), test.labels).check
 
 
+@pytest.mark.slow
 def test_arrays_give_what_a_file_gives(tmp_path):
     names = np.array(["nv", "mel"])
     frame = pd.DataFrame(LOGITS, columns=names).assign(label=names[LABELS], site=["A", "B"] * 200)

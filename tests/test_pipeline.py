@@ -176,7 +176,7 @@ def test_a_second_call_compiles_nothing(pipeline):
     assert compiled == []
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_exported_program_runs_without_the_library(pipeline, tmp_path):
     model = cj.models.create("small_cnn", 3, resize=16)
     variables = jax.tree.map(

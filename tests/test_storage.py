@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import calib_jax as cj
 from calib_jax import ensembles
 from calib_jax._core.frozen import parts
-from support import FITS, ROOT, members, succeeds
+from support import FITS, ROOT, in_tiers, members, succeeds
 
 MEMBERS, LABELS = members()
 SAMPLES = ROOT / "tests" / "samples" / "fitted_v1"
@@ -22,7 +23,9 @@ ON_MEMBERS = {
 }
 
 
-@pytest.mark.parametrize("name", FITS | ON_MEMBERS)
+@pytest.mark.parametrize(
+    "name", in_tiers([*FITS, *ON_MEMBERS], quick=["temperature"], slow=["bayesian", "isotonic", *ON_MEMBERS])
+)
 def test_round_trip(tmp_path, name):
     logits = MEMBERS if name in ON_MEMBERS else MEMBERS[0]
     fitted = (FITS | ON_MEMBERS)[name](logits, LABELS, weights=np.ones(120, np.float32))
@@ -32,6 +35,7 @@ def test_round_trip(tmp_path, name):
     assert_array_equal(loaded(logits), fitted(logits))
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_output(tmp_path):
     fitted = FITS["temperature"](MEMBERS[0], LABELS)
     cj.save(tmp_path / "a.npz", fitted)
@@ -42,6 +46,7 @@ def test_a_new_process_gives_the_same_output(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
 def test_released_samples_open_whole(version):
     """Never regenerate these samples: they stand for what users have stored."""
     folder = SAMPLES.with_name(f"fitted_v{version}")
@@ -77,7 +82,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "a.npz"
     path.write_bytes(old := (SAMPLES / "vector.npz").read_bytes())
     with pytest.raises(TypeError, match="holds no code"):
-        cj.save(path, ensembles.fit_pool_then_calibrate(MEMBERS, LABELS, pool=lambda z: z[0]))
+        cj.save(path, dataclasses.replace(cj.load(SAMPLES / "pool_then_calibrate.npz"), pool=lambda z: z[0]))
 
     def full_disk(file, **_):
         file.write(b"half")
@@ -117,6 +122,7 @@ def test_impossible_values_are_refused(tmp_path, sample, field, change):
         cj.load(tmp_path / "a.npz")
 
 
+@pytest.mark.slow
 def test_any_flipped_bit_is_harmless_or_a_clear_error(tmp_path):
     whole, path = (SAMPLES / "temperature.npz").read_bytes(), tmp_path / "a.npz"
     expected = cj.load(SAMPLES / "temperature.npz").temperature

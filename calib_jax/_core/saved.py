@@ -12,6 +12,7 @@ from calib_jax._core.frozen import KINDS, class_of, fields_of, is_builtin
 from calib_jax._core.npz import array_bytes, read_npz
 from calib_jax._core.status import Status, status_if, status_of, unsound_part, worst
 from calib_jax._core.words import either
+from calib_jax.base import within_limits
 
 
 def from_version_1(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +73,7 @@ def save(path: PathLike, fitted: Any) -> None:
             f"fitted must be the result of a calib_jax fit, got {type(fitted).__name__}. "
             'To save a class of your own, put @calib_jax.register("mylab.name") above it.'
         )
+    fitted = within_limits(fitted)
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_describe(fitted, arrays))
     part = unsound_part(fitted)

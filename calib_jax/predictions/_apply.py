@@ -19,9 +19,12 @@ from calib_jax.predictions._types import Predictions, check_read_for, remedy_for
 from calib_jax.predictions._zeros import with_floor_of
 
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
+# Our header ends with the columns that we add, where a user's may go on to the labels.
+_ADDED = rb"""(,|\t)"?(decision|referral|set)[^\n]*\r\n"""
 CALIBRATED = Kind(
     "a table of calibrated predictions",
-    rb"[^\n]*?(\bp_[^\n]{0,300}?[,\t]prediction(\r?\n|[,\t]\"?decision_)|\bprediction[,\t]confidence[,\t\r\n])|"
+    rb"[^\n]*?\bp_[^\n]{0,300}?[,\t]prediction([,\t]confidence(?![^\n]*label)[^\n]*)?(\r\n|%b)" % _ADDED
+    + rb"|[^\n]*?\bprediction[,\t]confidence(\r\n|%b)|" % _ADDED
     + npz_starting_with("class_names")
     + rb".*?prediction(_utf8)?\.npy",
 )

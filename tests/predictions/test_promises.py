@@ -20,7 +20,7 @@ from calib_jax.cli import main
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.job import with_equal_chances
 
-pytestmark = pytest.mark.filterwarnings("always::calib_jax.CalibrationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("always::calib_jax.CalibrationWarning")]
 TRIAGE = "--positive mel --min-sensitivity 0.9 --method none"
 
 
@@ -65,7 +65,6 @@ def with_hidden_melanomas(frame, among):
     )
 
 
-@pytest.mark.slow
 def test_a_broken_promise_is_the_headline_though_the_risks_are_right(model):
     rng = np.random.default_rng(1)
     risks = np.where(rng.random(4000) < 0.9, 0.05, 0.6)
@@ -107,7 +106,6 @@ def sampled_by_score(seed, rows, rate=0.2):
     )
 
 
-@pytest.mark.slow
 def test_a_thinned_sample_keeps_the_guarantee_in_simulation():
     everyone, broken = clinic(0, 100_000), []
     risks, size = np.sort(everyone.p_mel[everyone.label == "mel"]), 1000
@@ -138,7 +136,6 @@ def test_weighted_figures_are_those_of_the_rows_repeated():
     assert not Path("r.html").exists()
 
 
-@pytest.mark.slow
 def test_sites_are_pooled_as_statsmodels_does_and_do_not_cancel():
     shifts = [-1, -0.6, 0.1, 0.5, 0.9]
     sites = pd.concat(clinic(i, 600, shift).assign(site=f"S{i}\u202e") for i, shift in enumerate(shifts)).drop(
@@ -200,7 +197,6 @@ def dated(*parts):
 MONITOR = "monitor log.csv --model model.npz --date day"
 
 
-@pytest.mark.slow
 def test_a_log_is_replayed_in_time_order(model):
     log = dated(clinic(1), clinic(2, shift=1.5))
     summary = run(f"{MONITOR} --json --html r.html", 3, log=log)
@@ -226,7 +222,6 @@ def test_a_case_without_a_score_is_counted_or_kept_as_referred(model):
     pd.testing.assert_frame_equal(kept.dropna().reset_index(drop=True), without)
 
 
-@pytest.mark.slow
 def test_the_rows_of_an_update_earn_no_trust_either(model):
     run("update model.npz site.csv -o site.npz", site=clinic(1))
     summary = run("evaluate site.csv --model site.npz --json")
@@ -239,7 +234,6 @@ def test_an_update_without_a_file_claims_no_mean(model):
     assert "is not known here" in run("update model.npz -o site.npz --prevalence 0.16")
 
 
-@pytest.mark.slow
 def test_the_young_patients_of_queensland_and_the_case_control_sample(shared):
     folder = shared / "predictions"
     run(f"fit {folder / 'vienna_val.csv'} -o m.npz --positive mel --min-sensitivity 0.95 --group lesion_id")

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from calib_jax._core.checks import raise_for_values
@@ -13,7 +12,7 @@ from calib_jax._core.frozen import fields_of, parts
 from calib_jax._core.padding import padded_count
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.words import class_called, numbered
-from calib_jax.base import Decision
+from calib_jax.base import Decision, field_values
 from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.record import FittedOn
@@ -93,7 +92,7 @@ class Calibrated:
         """It differs between any two that give other results."""
         digest = hashlib.sha256(repr((self.class_names, self.view_weights)).encode())
         digest.update("".join(map(identify, self._unusual_settings())).encode())
-        for leaf in jax.tree.leaves((self.calibrator, self.adaptation, self.decisions)):
+        for leaf in field_values((self.calibrator, self.adaptation, self.decisions)):
             digest.update(np.asarray(leaf).tobytes() if np.asarray(leaf).dtype != object else b"")
         return digest.hexdigest()[:12]
 

@@ -185,8 +185,8 @@ def adapted(fitted: Fitted, site: Cases, *, is_labelled: bool, shares: Any, seed
 
 
 def _check_labels(site: Cases, fitted: Calibrated) -> None:
-    without = either(command="--prevalence and --no-labels", python="prevalence= (for a pipeline, shares=)")
-    way_on = f"Label a random sample that holds other classes too, or leave the labels out and give {without}."
+    alone = either(command="--prevalence alone", python="prevalence= alone (for a pipeline, shares=)")
+    way_on = f"Label a random sample that holds other classes too, or give {alone}, without these cases."
     check_classes_vary(site, fitted._names(site.logits.shape[1]), way_on)
     if fault := labels_missing_by_score(site) or labels_are_the_scores(site):
         raise ValueError(f"The model cannot be updated from these labels. {fault}")
@@ -201,7 +201,7 @@ def _weighted_to(shares: np.ndarray, site: Cases, fitted: Calibrated) -> Cases:
     if (lacking := (totals == 0) & (shares > 0)).any():
         raise ValueError(
             f"No case is labelled {fitted._names(len(shares))[lacking.argmax()]!r}, so the labels cannot be weighted "
-            "to the stated shares. Label some, or leave the labels out (--no-labels)."
+            "to the stated shares. Label some, or state the shares alone, without these cases."
         )
     weights = site.weights * shares[site.labels] / totals[site.labels]
     return dataclasses.replace(site, weights=weights).take(weights > 0)
