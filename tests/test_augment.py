@@ -11,7 +11,7 @@ from scipy.special import logit
 import calib_jax as cj
 from calib_jax import augment
 from calib_jax._core.images import bilinear, cubic
-from calib_jax.augment._hekler import homography, resample
+from calib_jax.augment._views import homography, resample
 
 IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)
 KEYS = jax.random.split(jax.random.key(0), 1000)

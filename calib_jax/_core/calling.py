@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -98,13 +98,21 @@ def unbound(model: Any, variables: Any) -> tuple[Any, Any]:
 
 def apply_linen(model: Any, variables: Any, batch: Any, training: bool = False, **options: Any) -> Any:
     """`options` are those of `model.apply`."""
-    from flax.errors import ScopeParamShapeError
-
     model, arguments, keywords = linen_call(model, batch, training)
-    try:
+    with _hint_if_stacked(variables):
         return model.apply(variables, *arguments, **keywords | options)
-    except ScopeParamShapeError as error:
-        error.add_note("Of an ensemble's stacked variables, take one member with jax.tree.map(lambda x: x[0], ...).")
+
+
+@contextlib.contextmanager
+def _hint_if_stacked(arrays: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if len({np.shape(x)[:1] for x in jax.tree.leaves(arrays)}) == 1:
+            error.add_note(
+                "If this is a stacked ensemble, as train_ensemble returns, pass it through "
+                "parallel.ensemble_predictor, or take one member with jax.tree.map(lambda x: x[0], ...)."
+            )
         raise
 
 
@@ -123,7 +131,8 @@ def call_nnx(module: Any, batch: Any, training: bool = False, **options: Any) ->
     if needs_rngs(module):
         options.setdefault("rngs", nnx.Rngs(0))
     arguments, keywords = _flax_arguments(module, batch, training, **options)
-    return module(*arguments, **keywords)
+    with _hint_if_stacked(module):
+        return module(*arguments, **keywords)
 
 
 def needs_rngs(module: Any) -> bool:
@@ -224,7 +233,7 @@ def watched(model: Any, variables: Any, batch: Any, wanted: Callable[[str, Any],
     for name, layer in nnx_layers(module).items():
         if wanted(name, layer):  # NNX has no hooks, and this is our copy
             vars(layer)["_record"] = functools.partial(record, name)
-            object.__setattr__(layer, "__class__", _recording(type(layer)))
+            object.__setattr__(layer, "__class__", _recording(layer.__class__))
     return call_nnx(module, batch), calls
 
 

@@ -193,7 +193,7 @@ class _Loader:
         self.is_in_order = len(rows) == count or (np.array_equal(rows, first) and np.array_equal(rows, second))
         self.orders = {"sampler": _Order(rows.tolist())}
         if size is None and items and np.ndim(items[0]):  # it makes batches in a way of its own
-            size = int(np.median([len(item) for item in items]))
+            size = int(np.median([np.size(item) for item in items]))
         if size:
             self.orders[place] = _Order(rows[start : start + size].tolist() for start in range(0, len(rows), size))
         self.loader = copy.copy(loader)

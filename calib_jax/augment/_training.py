@@ -184,7 +184,7 @@ def _blendable(name: str, part: Any) -> jax.Array:
     part = as_numbers(f"images{name}", part)
     if jnp.issubdtype(part.dtype, jnp.integer):
         raise TypeError(
-            f"mixup blends floats or uint8 images of four axes, but images{name} is {part.dtype} {list(part.shape)}. "
+            f"mixup takes floats or one array of uint8 images, but images{name} is {part.dtype} {list(part.shape)}. "
             "Convert measurements to floats, in training and in prediction alike. Token ids cannot be blended: leave "
             "mixup out, or mix their embeddings."
         )

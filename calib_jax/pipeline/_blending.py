@@ -14,7 +14,7 @@ from calib_jax._core.types import Array, ArrayLike
 from calib_jax._core.weights import weights_as_evidence
 from calib_jax.base import Pool
 from calib_jax.calibrators import fit_temperature
-from calib_jax.ensembles._pools import weighted_logit_mean
+from calib_jax.ensembles import _pools
 from calib_jax.predictions._job.cases import Cases
 
 _STRENGTHS = (1, 2 / 3, 1 / 3)  # of an equal weight. A free weight for each view would overfit.
@@ -23,12 +23,12 @@ _WORTHWHILE = 1e-3  # of the NLL
 
 def blended(logits: ArrayLike, view_weights: Sequence[float]) -> Array:
     """[V, K, N, C] to [K, N, C]: each member's weighted mean of logits over the views."""
-    return on_logits(weighted_logit_mean, logits, np.array(view_weights, np.float32), members=True)
+    return on_logits(_pools.weighted_logit_mean, logits, np.array(view_weights, np.float32), members=True)
 
 
 def pooled(members: Any, pool: Pool) -> Array:
     """[K, N, C] to [N, C]."""
-    return pool(members) if len(members) > 1 else first(members)
+    return _pools.pooled(pool, members) if len(members) > 1 else first(members)
 
 
 def first(stack: Any) -> Any:

@@ -98,7 +98,6 @@ class Inputs:
         elif mesh is not None:
             raise ValueError("mesh spreads arrays of images. For other inputs, spread each batch inside predict.")
         self.batches = Batches(inputs, batch_size)
-        self.is_in_order = self.batches.is_in_order
         if self.images is None:
             self._rest = iter(self.batches)
             self._first = first = next(self._rest)

@@ -58,7 +58,7 @@ def is_another_network(inputs: Inputs, known: str) -> bool:
 
 
 def _kept(logits: np.ndarray) -> np.ndarray:
-    return np.float32(logits[:, :_ROWS, : max(_MOST_KEPT // len(logits), 2)])
+    return logits[:, :_ROWS, : max(_MOST_KEPT // len(logits), 2)].astype(np.float32)
 
 
 def _answers(inputs: Inputs, layout: dict[str, Any]) -> np.ndarray | None:
@@ -116,7 +116,7 @@ def _random(name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether logits [K, B, C] give the same probabilities, up to rounding."""
-    both = np.float32([first, second])
+    both = np.array([first, second], np.float32)
     with np.errstate(invalid="ignore"):
         gaps = np.nan_to_num(both.max(axis=-1, keepdims=True) - both, nan=-1, posinf=1e4).clip(max=1e4)
     usual = gaps[0].clip(0, 20).sum() / max(np.count_nonzero(gaps[0]), 1)

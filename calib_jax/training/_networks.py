@@ -31,10 +31,10 @@ class Network(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Linen:
-    model: nn.Module
+    model: nn.Module = dataclasses.field(hash=False)  # it may hold a list
 
     def init(self, key: jax.Array, rows: Any) -> Any:
-        variables = {}
+        variables: dict = {}
         for training in (True, False):  # some parts may run in training only
             model, arguments, keywords = linen_call(self.model, rows, training)
             variables |= flatten_dict(model.init(key, *arguments, **keywords))

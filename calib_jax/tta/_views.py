@@ -19,7 +19,7 @@ from calib_jax._core.numerics import finite, is_log_of_zero
 from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.tensors import without_tensor
 from calib_jax.augment import HeklerPolicy
-from calib_jax.augment._compose import carry
+from calib_jax.augment._views import carry
 from calib_jax.base import Augment
 
 

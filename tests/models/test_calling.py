@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import calib_jax as cj
+from calib_jax.pipeline import _blending
 from calib_jax.pipeline._inputs import Inputs
 from calib_jax.pipeline._probes import check_rows_alone, fingerprint, is_another_network
-from support import import_nnx, synthetic
+from support import import_nnx, probs, synthetic
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 ROWS, LABELS = synthetic()
@@ -137,6 +138,14 @@ def test_features_name_what_to_pass():
         features(pooled, None, BYTES)
     with pytest.raises(Exception, match="take one member"):
         features(nn.Dense(4, False), {"params": {"kernel": KERNEL[None]}}, ROWS)
+    with pytest.raises(Exception, match="ensemble_predictor"):
+        through_a_pipeline(stacked(in_nnx()), BYTES)
+
+
+def test_a_pool_may_return_probabilities():
+    members = np.stack([ROWS, ROWS[:, ::-1] / 2])
+    expected = np.log(probs(members).mean(axis=0))
+    assert_allclose(_blending.pooled(members, lambda z: jax.nn.softmax(z).mean(axis=0)), expected, atol=1e-5)
 
 
 def given(model, inputs=ROWS, **options):

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import calib_jax as cj
 from calib_jax.models._layers import Conv
+from support import in_tiers
 
 PUBLISHED_PARAMETERS = {  # from torchvision's model table
     "resnet18": 11_689_512,
@@ -32,11 +33,8 @@ def count(model, size):
     return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
 
 
-TIERS = {"vgg16": (), **dict.fromkeys(("resnet18", "resnet50", "densenet121", "vit_b16"), pytest.mark.slow)}
-
-
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=TIERS.get(name, pytest.mark.release)) for name in PUBLISHED_PARAMETERS]
+    "name", in_tiers(PUBLISHED_PARAMETERS, quick=["vgg16"], slow=["resnet18", "resnet50", "densenet121", "vit_b16"])
 )
 def test_parameter_counts(name):
     assert count(cj.models.create(name, 1000), 64) == PUBLISHED_PARAMETERS[name]

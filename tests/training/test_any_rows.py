@@ -47,8 +47,9 @@ def member(tree, index):
 def test_a_student_learns_its_teachers_probabilities_from_a_table():
     recipe = changed(epochs=150, batch_size=40, learning_rate=1.0, weight_decay=0.0)
     teacher = softmax(TABLE @ TEACHER, axis=1)
-    student = train(nn.Dense(3), pd.DataFrame(TABLE), teacher, recipe)
-    assert_allclose(softmax(cj.parallel.ensemble_predictor(nn.Dense(3), student)(TABLE)[0], axis=1), teacher, atol=0.01)
+    model = nn.Sequential([nn.Dense(3)])
+    student = train(model, pd.DataFrame(TABLE, dtype=float), teacher, recipe)
+    assert_allclose(softmax(cj.parallel.ensemble_predictor(model, student)(TABLE)[0], axis=1), teacher, atol=0.01)
 
 
 @pytest.mark.slow

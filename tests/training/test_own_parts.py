@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 
 import calib_jax as cj
 from calib_jax.training import Recipe
-from calib_jax.training._ensemble import mixup_loss
+from calib_jax.training._entry import mixup_loss
 from calib_jax.training._loop import _start
 from calib_jax.training._member import Member
 from calib_jax.training._networks import Linen

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import calib_jax as cj
-from calib_jax.augment import _hekler
-from calib_jax.training._ensemble import mixup_loss
+from calib_jax.augment import _views
+from calib_jax.training._entry import mixup_loss
 from calib_jax.training._member import Member
 from calib_jax.training._networks import Linen
 from calib_jax.training._recipe import one_cycle
@@ -125,8 +125,8 @@ def test_a_released_checkpoint_survives_new_fields_at_their_default(tmp_path):
 
 @pytest.mark.slow
 def test_training_warps_at_the_size_that_the_network_sees(monkeypatch):
-    sizes, resample = [], _hekler.resample
-    monkeypatch.setattr(_hekler, "resample", lambda image, *rest: sizes.append(image.shape) or resample(image, *rest))
+    sizes, resample = [], _views.resample
+    monkeypatch.setattr(_views, "resample", lambda image, *rest: sizes.append(image.shape) or resample(image, *rest))
     recipe = cj.training.Recipe(augment=cj.augment.HeklerPolicy(rotation=9.0))
     member = Member(Linen(cj.models.create("small_cnn", 3, resize=20)), recipe, mixup_loss, steps=1)
     state = jax.eval_shape(member.start, jax.random.key(0), tiny.IMAGES[:1], None)

@@ -191,7 +191,6 @@ class MatchedFlax(Matched):
 
     def __call__(self, batch: Any) -> Any:
         batch = calling.as_arrays(batch)
-        mean = jnp.array([[calling.logits_in(member(batch)) for member in members] for members in self._versions]).mean(
-            axis=0
-        )
+        logits = [[calling.logits_in(member(batch)) for member in members] for members in self._versions]
+        mean = jnp.array(logits).mean(axis=0)
         return mean if self._is_ensemble else mean[0]

@@ -90,6 +90,6 @@ class MatchedModule(Matched, torch.nn.Module):
 
 
 def _logits(module: torch.nn.Module, batch: Any) -> torch.Tensor:
-    output = as_function(module)(batch)
+    output: Any = as_function(module)(batch)
     output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
     return output.float() if output.element_size() < 4 else output
