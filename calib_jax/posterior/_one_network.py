@@ -62,7 +62,11 @@ class BatchEnsemble(nn.Module):
     num_members: int = 4
 
     def __call__(self, inputs: Any, train: bool = False) -> Array:
-        return self._shared_out(inputs, train=True) if train else mean_pool(self.members(inputs))
+        if not train:
+            return mean_pool(self.members(inputs))
+        if len(jax.tree.leaves(inputs)[0]) < self.num_members:  # sharing so few out would leave members untrained
+            return self._each_on_all(inputs, train=True).mean(axis=0)
+        return self._shared_out(inputs, train=True)
 
     def members(self, inputs: Any) -> Array:
         """Run every member on every row, in evaluation mode.
@@ -70,14 +74,15 @@ class BatchEnsemble(nn.Module):
         Returns:
             Logits [K, B, C].
         """
-        logits = self._shared_out(jax.tree.map(lambda x: jnp.repeat(x, self.num_members, axis=0), inputs), train=False)
+        return self._each_on_all(inputs, train=False)
+
+    def _each_on_all(self, inputs: Any, *, train: bool) -> Array:
+        logits = self._shared_out(jax.tree.map(lambda x: jnp.repeat(x, self.num_members, axis=0), inputs), train=train)
         return logits.reshape(-1, self.num_members, *logits.shape[1:]).swapaxes(0, 1)
 
     def _shared_out(self, inputs: Any, *, train: bool) -> Array:
         check_count("num_members", self.num_members)
         current = _Pass(self.num_members, len(jax.tree.leaves(inputs)[0]))
-        if 1 < current.rows < current.members:  # a single row is an example for shapes
-            raise ValueError(f"A batch of {current.rows} rows leaves some of {current.members} members untrained.")
         token = _CURRENT.set(current)
         try:
             logits = self.network(inputs, train=train)
