@@ -8,6 +8,7 @@ from sklearn.preprocessing import normalize
 
 import calib_jax as cj
 from calib_jax.uncertainty import fit_distance
+from support import in_tiers
 
 METHODS = ("mahalanobis", "relative", "neighbours")
 RNG = np.random.default_rng(0)
@@ -30,7 +31,7 @@ def reference(features, labels, new, method):
     return squared(means, features - means[codes]) - background
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", in_tiers(METHODS, quick=["mahalanobis"]))
 def test_distances_match_scipy_and_sklearn_with_padding_and_after_saving(method, tmp_path):
     used = np.arange(2500) % 5 != 1
     fitted = fit_distance(np.where(used[:, None], FEATURES, np.nan), LABELS, method=method, weights=np.float32(used))
@@ -39,7 +40,7 @@ def test_distances_match_scipy_and_sklearn_with_padding_and_after_saving(method,
     assert_allclose(cj.load(tmp_path / "fit.npz")(NEW), expected, atol=2e-4 * expected.max())
 
 
-@pytest.mark.parametrize("method", METHODS[:2])
+@pytest.mark.parametrize("method", in_tiers(METHODS[:2], quick=["mahalanobis"]))
 def test_units_and_dead_or_repeated_features_change_nothing(method):
     def awkward(rows):
         return np.float32(
@@ -57,8 +58,7 @@ def test_a_dead_feature_that_wakes_is_unfamiliar():
     assert np.min(distance(FEATURES[:20] + np.float32(0.01))) > np.max(distance(NEW * np.float32([1, 1, 1, 1, 1, 0])))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS[1:])
+@pytest.mark.parametrize("method", in_tiers(METHODS, slow=["relative"]))
 def test_a_fit_works_under_jit_and_vmap_and_bad_values_give_nan(method):
     features = np.stack([FEATURES[:60]] * 2)
     features[1, 5, 0] = np.nan
@@ -68,6 +68,7 @@ def test_a_fit_works_under_jit_and_vmap_and_bad_values_give_nan(method):
     assert np.isnan(spoilt).all()
 
 
+@pytest.mark.slow
 def test_the_memory_for_neighbours_is_linear():
     rows = jax.ShapeDtypeStruct((50_000, 6), np.float32)
     scores = jax.jit(lambda fitted, new: fit_distance(fitted, None, method="neighbours")(new))

@@ -28,6 +28,7 @@ def test_paired_interval_matches_scipy():
     )
 
 
+@pytest.mark.slow
 def test_repeating_a_patient_does_not_narrow_the_interval():
     rows = np.arange(400).repeat(5)
     assert_allclose(
@@ -121,6 +122,7 @@ def test_weights_count_and_those_of_0_leave_their_rows_out():
         bootstrap(functools.partial(cj.metrics.nll, weights=weights), LOGITS, LABELS)
 
 
+@pytest.mark.slow
 def test_images_are_resampled_whole():
     pixels = LOGITS[:, None].repeat(3, axis=1), LABELS[:, None].repeat(3, axis=1)
     assert_allclose(bootstrap(cj.metrics.nll, *pixels), bootstrap(cj.metrics.nll, LOGITS, LABELS), rtol=1e-5)
@@ -137,6 +139,7 @@ def test_intervals_that_mislead_say_so():
         assert bootstrap(lambda x, *, weights: x[0] * weights[0] / weights[0], np.ones(400)).low == 1
 
 
+@pytest.mark.slow
 def test_a_users_statistic_gets_one_weight_for_each_position_of_the_first_axis():
     def first_pixel(logits, labels, *, weights):
         return cj.metrics.nll(logits[:, 0], labels[:, 0], weights=weights)

@@ -7,8 +7,10 @@ from scipy.special import log_softmax, softmax
 
 import calib_jax as cj
 from calib_jax.posterior import fit_laplace
+from support import in_tiers
 
 STRUCTURES = ("kronecker", "full", "diagonal")
+IN_TIERS = in_tiers(STRUCTURES, quick=["kronecker"])
 RNG = np.random.default_rng(0)
 FEATURES, NEW = (np.float32(RNG.normal(size=(rows, 5)).clip(0)) for rows in (2500, 7))  # more rows than one block
 KERNEL, BIAS = np.float32(RNG.normal(size=(5, 3))), np.float32(RNG.normal(size=3))
@@ -42,7 +44,7 @@ def reference(inputs, layer, new, structure, prior=None):
     return prior, log_softmax(scaled, axis=1), covariances
 
 
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize("structure", IN_TIERS)
 @pytest.mark.parametrize("case", ["plain", "dead feature", "large and dead", "confident", "three rows"])
 def test_the_evidence_and_the_probit_match_float64(structure, case):
     scale = 100 if "large" in case else 1
@@ -56,7 +58,7 @@ def test_the_evidence_and_the_probit_match_float64(structure, case):
     assert_allclose(laplace(NEW), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize("structure", in_tiers(STRUCTURES))
 def test_samples_have_the_posteriors_covariance_and_ignore_the_batch(structure):
     counts = np.float32(np.arange(2500) % 4 * (np.arange(2500) < 30))
     repeated = with_ones(FEATURES.repeat(counts.astype(int), axis=0))
@@ -80,7 +82,7 @@ def test_a_fit_works_under_jit_and_vmap_and_bad_values_give_nan():
     assert np.isnan(spoilt).all()
 
 
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize("structure", IN_TIERS)
 def test_a_fit_saves_and_loads(structure, tmp_path):
     cj.save(tmp_path / "fit.npz", laplace := fit_laplace(FEATURES, KERNEL, BIAS, structure=structure))
     assert_allclose(cj.load(tmp_path / "fit.npz")(NEW), laplace(NEW))

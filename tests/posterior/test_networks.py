@@ -45,7 +45,7 @@ def in_nnx(rate=0.25):
     return Network(nnx.Rngs(0)), None
 
 
-@pytest.mark.parametrize("build", [in_linen, in_nnx])
+@pytest.mark.parametrize("build", [in_linen, pytest.param(in_nnx, marks=pytest.mark.slow)])
 def test_a_sample_is_one_thinned_network_with_batchnorm_at_rest(build):
     model, variables = build()
     before = repr(model)
@@ -59,7 +59,7 @@ def test_a_sample_is_one_thinned_network_with_batchnorm_at_rest(build):
         dropout_predictor(KEY, *build(rate=0))(ROWS)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_attention_and_scanned_layers_drop_out_too():
     nnx, tokens = import_nnx(), ROWS.reshape(2, 3, 4)
 
@@ -125,10 +125,10 @@ def test_a_batch_ensemble_trains_as_a_student_and_learns_its_teachers_doubt():
         def __call__(self, x, train=False):
             return BatchEnsembleDense(3)(x)
 
-    rng, model = np.random.default_rng(0), BatchEnsemble(Student(), num_members=2)
+    rng, model = np.random.default_rng(0), BatchEnsemble(Student(), num_members=3)
     rows = np.float32(rng.normal(size=(200, 4)))
     teacher = rows @ np.float32(rng.normal(size=(4, 3)) / 2)
-    recipe = cj.training.Recipe(epochs=40, weight_decay=0, augment=None)
+    recipe = cj.training.Recipe(epochs=200, learning_rate=0.3, weight_decay=0, augment=None)
     variables = jax.tree.map(lambda x: x[0], distil(KEY, model, rows, teacher, recipe, progress=False))
     for logits in model.apply(variables, rows, method="members"):
         assert_allclose(softmax(logits, axis=1), softmax(teacher, axis=1), atol=0.02)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from calib_jax.posterior import sample_swag, swag
-from support import import_nnx
+from support import import_nnx, in_tiers
 
 KEY = jax.random.key(0)
 MOVES = np.float32(np.random.default_rng(0).normal(size=(20, 3)) @ [[1, 1, 0], [0, 1, 1], [0, 0, 1]])
@@ -32,7 +32,7 @@ def walked(first, moves, **options):
     return state, path
 
 
-@pytest.mark.parametrize("rank", [0, 4, 10], ids=["diagonal", "ring overflows", "ring not full"])
+@pytest.mark.parametrize("rank", in_tiers([0, 4, 10], quick=[4]))  # 6 iterates overflow a ring of 4
 def test_draws_have_the_papers_mean_and_covariance(rank):
     state, path = walked(jnp.zeros(3), MOVES, start=3, every=3, rank=rank)
     assert_allclose(joined(path), MOVES.cumsum(axis=0), atol=1e-5)
@@ -62,6 +62,7 @@ def test_a_draw_before_swag_has_begun_is_refused_or_nan():
         swag(start=0).update(split(jnp.zeros(3)), state[1])
 
 
+@pytest.mark.slow
 def test_runs_under_vmap_draw_as_they_do_alone():
     def run(moves):
         return walked(jnp.zeros(3), moves, start=3, every=3, rank=4)[0]
@@ -73,6 +74,7 @@ def test_runs_under_vmap_draw_as_they_do_alone():
         sample_swag(KEY, states, 2)
 
 
+@pytest.mark.slow
 def test_an_nnx_optimizers_draws_merge_into_its_model():
     nnx = import_nnx()
     model = nnx.Linear(2, 3, param_dtype=jnp.bfloat16, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
