@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -108,14 +109,16 @@ def _unmatched(run: Run, task: Task, dataset: cj.data.ImageSet, preset: Preset) 
 def _matched(run: Run, task: Task, dataset: cj.data.ImageSet, preset: Preset, plain: Arrays) -> dict[str, Any]:
     print(f"  matching {_name(task)}", flush=True)
     model, variables = trained(run, task)
-    match = reference(run, task).match(model, variables, dataset.images[: preset.match_size], batch_size=BATCH)
+    with warnings.catch_warnings(action="ignore", category=cj.CalibrationWarning):  # withholding a match is a result
+        match = reference(run, task).match(model, variables, dataset.images[: preset.match_size], batch_size=BATCH)
+    is_matched = match.shares is not None
     both: dict[str, Callable] = {"matched": match, "one_pass": as_predict(model, match.variables)}
     found = {
-        name: predictions(run, predict, dataset.images)[0] if match.shifted else plain["views"][0]
+        name: predictions(run, predict, dataset.images)[0] if is_matched else plain["views"][0]
         for name, predict in both.items()
     }
     return found | {
         "fired": match.shifted,
         "statistic": match.statistic,
-        "shares": match.shares if match.shifted else [],
+        "shares": match.shares if is_matched else [],
     }
