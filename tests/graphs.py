@@ -30,7 +30,7 @@ class Exported:
 
 
 def awkward(logits):
-    """As many rows, of which most are saturated, tied, shifted or hold -inf."""
+    """As many rows, of which most are saturated, tied, shifted, masked or hold -inf."""
     x = np.array(logits, np.float32)
     x[..., 10:20, :] *= 10
     x[..., 20:30, :] *= 1e3
@@ -40,6 +40,7 @@ def awkward(logits):
     x[..., 50:55, :2] = x[..., 50:55, :].max(axis=-1, keepdims=True)
     x[..., 55:60, :] += 50
     x[..., 60:65, :] *= 1e-6
+    x[..., 85:90, 1] = -1e4
     others = x[..., 65:85, :] < x[..., 65:85, :].max(axis=-1, keepdims=True)
     x[..., 65:85, :][others & (np.random.default_rng(0).random(others.shape) < 0.7)] = -np.inf
     return x

@@ -104,6 +104,14 @@ def test_a_few_labels_give_scipys_most_probable_update(reference):
     assert_allclose([np.log(adapted.sharpness), *adapted.bias], expected, atol=3e-3)
 
 
+@pytest.mark.slow
+def test_an_adaptation_has_a_gradient_like_any_calibrator(reference):
+    adapted = reference.adapt(SHIFTED, shares=EVEN / 4)
+    gradient = jax.grad(lambda each: cj.metrics.nll(each(SHIFTED), LABELS))(adapted)
+    assert_allclose(gradient.bias, (probs(adapted(SHIFTED)) - ONE_CLASS[LABELS]).mean(axis=0), atol=1e-5)
+    assert adapted.shifted.dtype == bool
+
+
 @pytest.mark.parametrize("scale", [0.1, 10])
 def test_the_nearest_mixture_is_scipys(scale):
     points, target = RNG.normal(size=(10, 14)), scale * RNG.normal(size=14)

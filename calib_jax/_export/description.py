@@ -16,7 +16,7 @@ from calib_jax._core.decision import Limits
 from calib_jax._core.frozen import KINDS
 from calib_jax._core.status import Status, status_of
 from calib_jax._core.words import class_called, isolated, numbered, threshold
-from calib_jax.base import Calibrator, Decision
+from calib_jax.base import Calibrator, Decision, within_limits
 from calib_jax.ensembles._pools import NamedPool
 from calib_jax.multilabel import SharedScaling
 from calib_jax.pipeline._pipeline import Pipeline, _name
@@ -286,7 +286,7 @@ _EXAMPLES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 
 def describe(fitted: Any) -> dict[str, Any]:
     """Plain data for JSON. Every key is there for every kind, and is None or empty where it does not apply."""
-    fitted, names = jax.device_get(fitted), class_names_of(fitted)
+    fitted, names = jax.device_get(within_limits(fitted)), class_names_of(fitted)
     is_whole, decisions = isinstance(fitted, Whole), decisions_of(fitted)
     calibrator = fitted.calibrator if is_whole else fitted if isinstance(fitted, Calibrator) else None
     steps = _steps(fitted) if isinstance(fitted, Calibrated) else [] if calibrator is None else steps_of(calibrator)

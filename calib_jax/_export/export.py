@@ -11,7 +11,7 @@ from calib_jax._core.atomic import Kind, PathLike, atomic_write, check_output
 from calib_jax._core.checks import is_concrete
 from calib_jax._core.status import status_of, unsound_part
 from calib_jax._export.description import class_names_of, num_classes_of, own_class_names
-from calib_jax.base import Decision
+from calib_jax.base import Decision, within_limits
 from calib_jax.ensembles._pools import by_value
 
 # A file starts with its version and its producer. A network's own graph is not ours to replace.
@@ -68,6 +68,7 @@ def write_onnx(path: PathLike, fitted: Any, class_names: Sequence[str] | None, d
 def _on_the_host(fitted: Any) -> Any:
     if not is_concrete(fitted):
         raise TypeError("fitted must hold values, so export it outside jit.")
+    fitted = within_limits(fitted)
     part = unsound_part(fitted)
     if part is not None:
         raise ValueError(f"This {part} holds impossible values, as after bad input under jit. Fit it again.")

@@ -1,6 +1,6 @@
 """The calibrator for a new site, and fitting it from a few labels with a prior centred on leaving the risks alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from calib_jax._core.solvers.lbfgs import lbfgs
 from calib_jax._core.types import Array
 from calib_jax._core.weights import evidence
 from calib_jax._core.words import either
-from calib_jax.base import Calibrator
+from calib_jax.base import Calibrator, whole_numbers
 from calib_jax.calibrators._temperature import tempered
 
 
@@ -69,6 +69,20 @@ class Adaptation(Calibrator):
         factor = f", and logits are multiplied by {self.sharpness:.2f}" if abs(self.sharpness - 1) > 0.005 else ""
         return f"Predictions are moved to the {self.method} of the classes{factor}."
 
+
+def _read_shifted(adaptation: Adaptation) -> Any:
+    value = vars(adaptation)["shifted"]
+    return value > 0 if isinstance(value, jax.Array | np.ndarray | np.generic) else value
+
+
+def _hold_shifted(adaptation: Adaptation, value: Any) -> None:
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    vars(adaptation)["shifted"] = value.astype(np.float32) if is_array and value.dtype == bool else value
+
+
+# Among the pytree's leaves these are floats, because `jax.grad` refuses anything else.
+Adaptation.shifted = property(_read_shifted, _hold_shifted)  # type: ignore[assignment]
+Adaptation.refusal = whole_numbers("refusal")
 
 _SHARPNESS_SPREAD, _BIAS_SPREAD = 0.3, 0.5  # standard deviations, of the first's logarithm
 

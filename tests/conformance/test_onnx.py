@@ -41,13 +41,13 @@ FIELDS = {
     "multilabel_sets": "threshold units max_missed",
     "pool": "name trim",
     "pool_then_calibrate": "calibrator pool num_members",
-    "sigmoid": "a b c",
+    "sigmoid": "a b c certain",
     "structured_matrix": "temperature smoothing scale bias",
     "temperature": "temperature",
     "top_label": "calibrator least",
     "triage": "low high positive certified ruled_out ruled_in positives negatives min_sensitivity min_specificity "
     "confidence",
-    "venn_abers": "levels lower upper",
+    "venn_abers": "levels lower upper certain",
 }
 
 

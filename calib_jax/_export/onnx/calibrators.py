@@ -14,8 +14,10 @@ from calib_jax._core.numerics import HUGE
 from calib_jax._export.onnx import numerics as nx
 from calib_jax._export.onnx.graph import Tensor, own_graph, side_by_side, where
 from calib_jax._export.onnx.numerics import finite, is_log_of_zero, log_softmax, logsumexp
+from calib_jax.calibrators._affine import IMPOSSIBLE
 from calib_jax.calibrators._bayesian import _FLOOR
 from calib_jax.calibrators._bayesian_model import _TAIL, KNOTS
+from calib_jax.calibrators._per_class import CERTAIN
 from calib_jax.calibrators._sigmoid import _ODDS_OF_CERTAINTY
 from calib_jax.ensembles._pools import NamedPool
 from calib_jax.multilabel import SharedScaling
@@ -73,7 +75,9 @@ def _mixed(x: Tensor, scale: Any, bias: Any) -> Tensor:
 def _affine(fitted: calibrators.AffineScaling, logits: Tensor) -> Tensor:
     x = nx.log_softmax(logits) if fitted.on_log_probs else logits
     top = x.max()
-    return _mixed(where(x < top - 1e3 * fitted.floor, (top - fitted.floor).rounded(), x), fitted.scale, fitted.bias)
+    return _mixed(
+        where(x < top - IMPOSSIBLE * fitted.floor, (top - fitted.floor).rounded(), x), fitted.scale, fitted.bias
+    )
 
 
 def _with_uniform(probs: Tensor, share: Any, classes: int) -> Tensor:
@@ -85,9 +89,13 @@ def _structured_matrix(fitted: calibrators.StructuredMatrixScaling, logits: Tens
     return _mixed(x, fitted.scale, fitted.bias)
 
 
-def _sigmoid(fitted: calibrators.SigmoidScaling, logits: Tensor) -> Tensor:
+def _odds_with_certainties(logits: Tensor, certain: Any, stand_in: float) -> Tensor:
     odds = nx.log_odds(logits)
-    odds = where(abs(odds) > 1e8, odds.op("Sign") * _ODDS_OF_CERTAINTY, odds)
+    return where(abs(odds) > (CERTAIN if certain is None else certain), odds.op("Sign") * np.float32(stand_in), odds)
+
+
+def _sigmoid(fitted: calibrators.SigmoidScaling, logits: Tensor) -> Tensor:
+    odds = _odds_with_certainties(logits, fitted.certain, _ODDS_OF_CERTAINTY)
     line = nx.log_sigmoid(odds) * fitted.a - nx.log_sigmoid(-odds) * fitted.b + fitted.c
     return nx.log_softmax(nx.log_sigmoid(line))
 
@@ -127,8 +135,8 @@ def _isotonic(fitted: calibrators.IsotonicRegression, logits: Tensor) -> Tensor:
 
 
 def _venn_abers(fitted: calibrators.VennAbers, logits: Tensor) -> Tensor:
-    odds, offsets = nx.log_odds(logits), np.arange(fitted.num_classes + 1) * fitted.levels.shape[1]
-    slack = 4 * nx.tie_width(odds)
+    odds = _odds_with_certainties(logits, fitted.certain, HUGE)
+    offsets, slack = np.arange(fitted.num_classes + 1) * fitted.levels.shape[1], 4 * nx.tie_width(odds)
     lower, upper = (
         logits.alike(values.ravel()).take(nx.last_at_or_below(fitted.levels, offsets, moved.rounded()))
         for values, moved in ((fitted.lower, odds + slack), (fitted.upper, odds - slack))

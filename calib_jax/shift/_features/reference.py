@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import softmax
 
+from calib_jax._core.calling import logits_in
 from calib_jax._core.checks import all_within, as_labels, as_numbers, warn
 from calib_jax._core.frozen import register, static
 from calib_jax._core.identity import digest
 from calib_jax._core.numerics import HUGE
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.rows import count_rows, logits_in
+from calib_jax._core.rows import count_rows
 from calib_jax._core.types import ArrayLike
 from calib_jax.shift._features.networks import (
     LIMIT,
