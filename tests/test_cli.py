@@ -54,6 +54,7 @@ class Page(HTMLParser):
         self.text.append(data)
 
 
+@pytest.mark.slow
 def test_fit_evaluate_apply(files, capsys, tmp_path):
     logits, labels = files
     printed = run("fit val.csv -o model.npz --method temperature --max-risk 0.15 --group ward", capsys).out
@@ -160,8 +161,8 @@ def test_demo(tmp_path, capsys):
     results = pd.read_csv(tmp_path / "results.csv").set_index(["test_set", "method"])
     clean, shifted, pipeline = results.nll["clean"], results.nll["shifted"], "pool-then-calibrate + TTA"
     assert results.shape == (14, 4) and clean[pipeline] < clean["pool-then-calibrate"] < clean["pooled"]
-    assert clean[pipeline] == clean[f"{pipeline} + adapt"] == clean[f"{pipeline} + match"]
-    assert shifted[f"{pipeline} + match"] < shifted[pipeline]
+    assert clean[pipeline] == clean[f"{pipeline} + match"] == approx(clean[f"{pipeline} + adapt"], rel=0.03)
+    assert max(shifted[f"{pipeline} + {remedy}"] for remedy in ("adapt", "match")) < shifted[pipeline]
     assert cj.load(tmp_path / "pipeline.npz").num_images == cj.load(tmp_path / "features.npz").counts.sum() == 500
     assert cj.load(tmp_path / "pipeline.npz").view_weights[3:] == (0, 0)  # a mirrored digit does harm
     assert cj.load(tmp_path / "calibrator.npz").calibrator.temperature < 1

@@ -101,11 +101,11 @@ def test_a_damaged_cache_only_costs_time(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     script = """if True:
         import jax
-        from calib_jax.cli._process import quick_start
+        from calib_jax.cli import _quick_start
 
         events = []
         jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-        with quick_start():
+        with _quick_start():
             values = [float(function(1.0)) for function in (jax.lax.sin, jax.lax.cos, jax.lax.exp, jax.lax.log)]
         print(events.count("/jax/compilation_cache/cache_hits"), *values)
     """
