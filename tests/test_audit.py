@@ -60,8 +60,9 @@ def test_it_counts_the_unit_that_was_promised():
         and alike.estimate == approx(2 / 3)
         and np.ptp(alike.interval) > 1.6 * np.ptp(alone.interval)
     )
-    with pytest.warns(cj.CalibrationWarning, match="per patient"):
-        per_patient.audit(logits, labels)
+    unnamed = per_patient.audit(*positives(0, 120))
+    assert unnamed.verdict == "not shown" and np.isnan(unnamed.estimate) and "groups=" in str(unnamed)
+    assert per_patient.audit(*positives(0, 120), groups=np.arange(120)).verdict == "met"
 
 
 @pytest.mark.parametrize("design", ["misses are seldom labelled", "patients of unequal size"])

@@ -208,9 +208,9 @@ def _without_patients(promise: Promise) -> Audit:
 
 
 def patients_are_needed() -> str:
-    how = either(command="their column with --group", python="them with groups=, or a table's column with group=")
+    how = either(command="the patients' column with --group", python="them with groups=, or their column with group=")
     return (
-        f"It is a promise per patient, and no patients were named, so it cannot be checked. Name {how}. "
+        f"It is a promise per patient, and cannot be checked unless the rows are grouped by patient. Name {how}. "
         "If each row is another patient, give each its own id."
     )
 

@@ -33,6 +33,7 @@ _POINTS, _PERIODS = 200, 24  # of the evidence, and of the rates
 _FEWEST_A_PERIOD, _MOST_AT_ONCE = 100, 4096  # rows
 _LEEWAY = 0.02  # by which labels must be missing more often than in the older half, for cases to count as waiting
 _MOST_WAITING = 0.5  # of the log
+_MOST_WAITING_UNSAID = 0.2  # without a stated delay, where labels are missing by score and may never come
 _MOST_STRAY, _STRAY_GAP = 0.01, 10  # of the rows, and times the longest gap between the others' dates
 _DAY = np.timedelta64(1, "D")
 
@@ -141,20 +142,24 @@ def replay_of(
     # Weights that undo the choice of labels stand for the cases that were not chosen. Any other case takes part.
     unsampled = ~known & is_due & (cases.weight_column is not None and selection is None)
     # The labels that arrive first are seldom typical, so those of recent cases cannot speak for the others.
-    typical = known & (is_due | (label_delay is None and _selection_among(cases, ~is_due) is None))
+    recent_are_typical = label_delay is None and _selection_among(cases, ~is_due) is None
+    typical = known & (is_due | recent_are_typical)
 
     positive = predictions.positive or positive_of(model) or (1,) * (len(predictions.class_names) == 2)
-    decisions = [each for each in model._promising if knows_the_patients(model, cases) or not each._is_per_patient]
+    has_patients = knows_the_patients(model, predictions, cases)
+    decisions = [each for each in model._promising if has_patients or not each._is_per_patient]
     start = Monitor._of(decisions, model.class_names, confidence, positive, CALIBRATION if calibration else {})
     heaviest = cases.weights.max()
     replay = _replayed(start, log, ~unsampled, heaviest, _POINTS if series else 1)
 
     doubts = faults_of(labelled, model.fitted_on, log.calibrated[labelled.rows]) if labelled else []
-    doubts += _too_few_labels(known, is_due, unsampled, label_delay) + ([selection] if selection else [])
+    doubts += _too_few_labels(known, is_due, unsampled, label_delay, recent_are_typical) + (
+        [selection] if selection else []
+    )
     if not replay.alarms and (~known & ~unsampled).any():
         doubts += map(_could_be_hidden, _replayed(start, log, typical, heaviest, 1).alarms[:1])
-    if any(each._is_per_patient and each._is_certified for each in model._promising):
-        doubts += [] if knows_the_patients(model, cases) else [f"A promise is not watched. {patients_are_needed()}"]
+    if not has_patients and any(each._is_per_patient and each._is_certified for each in model._promising):
+        doubts.append(f"A promise is not watched. {patients_are_needed()}")
 
     origin = Origin.of(predictions, cases, doubts)
     origin.cautions.extend(stray)
@@ -260,7 +265,9 @@ def _selection_among(cases: Cases, rows: np.ndarray) -> str | None:
     return labels_missing_by_score(dataclasses.replace(cases.take(known), unlabelled=cases.logits[..., unknown, :]))
 
 
-def _too_few_labels(known: np.ndarray, is_due: np.ndarray, unsampled: np.ndarray, delay: float | None) -> list[str]:
+def _too_few_labels(
+    known: np.ndarray, is_due: np.ndarray, unsampled: np.ndarray, delay: float | None, recent_are_typical: bool
+) -> list[str]:
     if not known.any():
         return ["No case has a label yet, so nothing could be checked."]
     if delay is not None and np.mean(~is_due) > _MOST_WAITING:
@@ -269,7 +276,8 @@ def _too_few_labels(known: np.ndarray, is_due: np.ndarray, unsampled: np.ndarray
             f"If labels do not take that long, give a shorter {option('label_delay')}."
         ]
     lacking = (~known & ~unsampled)[is_due | (delay is None)]
-    if lacking.mean() > MOST_UNLABELLED or np.mean(~is_due) > _MOST_WAITING:
+    most_waiting = _MOST_WAITING if recent_are_typical or delay is not None else _MOST_WAITING_UNSAID
+    if lacking.mean() > MOST_UNLABELLED or np.mean(~is_due) > most_waiting:
         return [f"{lacking.sum():,} of {len(lacking):,} cases lack a label, so a fault could go unseen. {_ways_on()}"]
     return []
 

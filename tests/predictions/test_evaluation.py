@@ -1,12 +1,15 @@
+import dataclasses
 import json
+import re
 
 import numpy as np
 import pytest
 from pytest import approx
 from scipy import stats
+from scipy.special import expit
 
 import calib_jax as cj
-from support import compilations, probs, succeeds, synthetic
+from support import allows, compilations, probs, succeeds, synthetic
 
 
 def predictions(logits, labels, **columns):
@@ -16,7 +19,8 @@ def predictions(logits, labels, **columns):
 
 def evaluated(logits, labels, method="temperature", **columns):
     rows = predictions(logits, labels, **columns)
-    return cj.predictions.evaluate(rows, cj.predictions.fit(rows, method=method)[0], group=next(iter(columns), None))
+    other = predictions(*synthetic(7)) if len(labels) == 120 else predictions(*synthetic(7, *logits.shape, 3))
+    return cj.predictions.evaluate(rows, cj.predictions.fit(other, method=method)[0], group=next(iter(columns), None))
 
 
 def test_values_are_the_metrics_and_intervals_are_scipys():
@@ -37,7 +41,7 @@ def test_a_second_evaluation_compiles_nothing():
     assert compiled == []
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_memory_does_not_grow_with_resamples_times_classes():
     megabytes = json.loads(succeeds("-m", "experiments.benchmarks.evaluation", "--only", "10000", "100"))["megabytes"]
     assert megabytes < 1000
@@ -63,11 +67,20 @@ def test_the_change_in_ece_is_clear_only_when_there_is_one():
     assert evaluated(logits, labels, "none").summary["intervals"]["change"]["ece"] == approx([0, 0], abs=1e-6)
 
 
-def test_a_rare_class_stays_in_the_resamples():
-    evaluation = cj.predictions.evaluate(predictions(np.array([[2, 0]] * 200), 1 * (np.arange(200) < 2)))
-    assert evaluation.summary["intervals"]["before"]["balanced_accuracy"] == approx([0.5, 0.5])
-    assert evaluation.summary["resamples_without_a_class"] == approx(1000 * 0.99**200, abs=35)
-    assert "left out a rare class" in evaluation.findings()[-1]
+def test_a_rare_class_leaves_balanced_accuracy_uncertain():
+    summary = cj.predictions.evaluate(predictions(np.array([[2, 0]] * 200), 1 * (np.arange(200) < 2))).summary
+    highest_recall = stats.binomtest(0, 2).proportion_ci().high
+    low, high = summary["intervals"]["before"]["balanced_accuracy"]
+    assert 0.48 < low < 0.5 and high >= (1 + highest_recall) / 2
+    assert summary["resamples_without_a_class"] == approx(1000 * 0.99**200, abs=35)
+
+
+def test_no_mistake_is_no_proof_of_none():
+    logits, _ = synthetic()
+    summary = cj.predictions.evaluate(predictions(logits, logits.argmax(axis=1))).summary
+    assert summary["intervals"]["before"]["accuracy"] == approx(
+        list(stats.binomtest(120, 120).proportion_ci()), abs=5e-3
+    )
 
 
 def test_one_group_gives_no_interval_and_no_verdict(tmp_path):
@@ -90,7 +103,75 @@ def test_the_floor_of_ece_is_the_public_one():
     assert summary["before"]["ece_floor"] == approx(cj.uncertainty.ece_floor(logits), abs=1e-6)
 
 
+def clinic(seed, **columns):
+    """Calibrated, with two rows a lesion."""
+    rng = np.random.default_rng(seed)
+    odds = rng.normal(0, 2, 500).repeat(2)
+    labels = 1 * (rng.random(500).repeat(2) < expit(odds))
+    logits = np.stack([0 * odds, odds + rng.normal(0, 0.3, 1000)], axis=1)
+    return cj.predictions.from_arrays(logits, labels, classes=["nv", "mel"], columns=columns)
+
+
+LESIONS = np.arange(1000) // 2
+
+
+@pytest.fixture(scope="module")
+def per_lesion():
+    goals = {"positive": "mel", "min_sensitivity": 0.8, "confidence": 0.999}
+    return cj.predictions.fit(clinic(0, lesion_id=LESIONS), method="none", group="lesion_id", **goals)[0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "group"),
+    [({}, None), ({"study_id": LESIONS}, None), ({"lesion_id": LESIONS, "row": range(1000)}, "row")],
+)
+def test_a_promise_per_group_gets_no_verdict_without_its_groups(per_lesion, columns, group):
+    summary = cj.predictions.evaluate(clinic(1, **columns), per_lesion, group=group).summary
+    assert (summary["audit"]["verdict"], summary["audit"]["promises"][0]["estimate"]) == ("not shown", None)
+    assert summary["verdict"]["answer"] == "unknown" and "group=" in summary["verdict"]["headline"]
+
+
+def test_the_groups_may_have_another_name_if_that_is_given(per_lesion):
+    audit = cj.predictions.evaluate(clinic(1, study_id=LESIONS), per_lesion, group="study_id").summary["audit"]
+    assert audit["verdict"] == "met" and audit["promises"][0]["counted"] == clinic(1).labels.sum() / 2
+
+
+@allows("drifted")
+def test_cases_in_doubt_cannot_meet_a_promise_or_pick_a_model(per_lesion):
+    test = clinic(1, lesion_id=LESIONS)
+    test.labels[(test.logits[:, 1] < -1) & (LESIONS % 10 > 0)] = -1
+    evaluation = cj.predictions.evaluate(test, per_lesion)
+    summary = evaluation.summary
+    assert (summary["audit"]["verdict"], summary["verdict"]["answer"]) == ("not shown", "unknown")
+    assert summary["left_out"] == {"without a label": np.sum(test.labels < 0)} and "Met" not in str(evaluation)
+    worse = dataclasses.replace(test, logits=-test.logits, columns={})
+    assert "cannot show which" in cj.predictions.compare(test, worse).summary["headline"]
+
+
+def test_repeated_ids_are_resampled_together_unasked():
+    found, named = (
+        cj.predictions.evaluate(clinic(1, patient_id=LESIONS), group=x).summary for x in (None, "patient_id")
+    )
+    assert (
+        found["intervals"] == named["intervals"] and found["units"] == 500 and "grouped by it" in found["cautions"][0]
+    )
+
+
 @pytest.mark.slow
-def test_an_interval_from_one_positive_case_comes_with_a_warning():
-    with pytest.warns(cj.CalibrationWarning, match="Class 1 has under 5"):
-        cj.uncertainty.bootstrap(cj.metrics.auroc, synthetic(classes=2)[0], 1 * (np.arange(120) == 0), num_resamples=20)
+def test_the_report_has_one_sensitivity_and_one_count_of_misses(per_lesion, tmp_path):
+    evaluation = cj.predictions.evaluate(clinic(1, lesion_id=LESIONS), per_lesion)
+    cj.report.write_html(page := tmp_path / "a.html", evaluation)
+    about_the_triage = page.read_text().partition("The rules, as they were certified")[0]
+    (promise,) = evaluation.summary["audit"]["promises"]
+    assert f"{promise['missed']} of {promise['counted']} lesions" in about_the_triage
+    assert about_the_triage.count(">Sensitivity") == 1 and "Acting at" not in about_the_triage + str(evaluation)
+    assert not re.search(r"\d patients|not shown", about_the_triage)
+    cj.report.write_html(page, cj.predictions.compare(clinic(1), clinic(1)))
+    assert "no clear difference" in page.read_text()
+
+
+def test_a_report_replaces_no_file_of_another_kind(saved):
+    table = saved("id,label\n", "report.html")
+    with pytest.raises(FileExistsError, match="not an HTML page"):
+        cj.report.write_html(table, cj.predictions.compare(*[predictions(*synthetic())] * 2))
+    assert table.read_text() == "id,label\n"

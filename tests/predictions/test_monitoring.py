@@ -73,7 +73,10 @@ def test_a_log_that_could_hide_a_fault_is_not_checked():
     assert "nothing could be checked" in str(nothing := replay(odds, 0 * labels - 1))
     never_followed_up = replay(odds, without(labels, odds < -4))
     half = replay(odds, without(labels, 0.5 * (np.arange(ROWS) > 2000)))
-    assert {*map(outcome, [nothing, never_followed_up, half, replay(odds, labels, label_delay=300)])} == {"unchecked"}
+    not_since = replay(odds, without(labels, (odds < -3) & (np.arange(ROWS) > 2500)))
+    assert {*map(outcome, [nothing, never_followed_up, half, not_since, replay(odds, labels, label_delay=300)])} == {
+        "unchecked"
+    }
 
 
 def test_a_random_sample_is_checked_once_that_is_said():

@@ -12,18 +12,23 @@ import calib_jax as cj
 from calib_jax.predictions._evaluate.resampling import Sample
 from calib_jax.predictions._evaluate.result import as_json
 from calib_jax.predictions._evaluate.risks import measure_risks
+from calib_jax.predictions._evaluate.verdict import answer_on
 
 
-def cases(rows=1000, seed=0):
+def cases(rows=1000, seed=0, mean=-1):
     rng = np.random.default_rng(seed)
-    odds = rng.normal(-1, 1.5, rows)
+    odds = rng.normal(mean, 1.5, rows)
     return odds, rng.random(rows) < expit(odds)
 
 
-def measured(odds, sick, codes=None, weights=None):
+def risks_of(odds, sick, codes=None, weights=None):
     codes = np.arange(len(odds)) if codes is None else codes
-    sample = Sample.of(codes, np.ones(len(odds)) if weights is None else weights, 0)._replace(resamples=400)
-    return as_json(measure_risks(odds, sick, sample, np.array([0.2])))
+    sample = Sample.of(codes, np.ones(len(odds)) if weights is None else weights, 0)._replace(resamples=300)
+    return measure_risks(odds, sick, sample, np.array([0.2]))
+
+
+def measured(*arguments, **options):
+    return as_json(risks_of(*arguments, **options))
 
 
 def verdict(odds, sick):
@@ -166,21 +171,64 @@ def test_a_floor_that_decides_the_slope_is_named(saved):
     assert measured(odds, sick)["slope_with_milder_extremes"] is None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("by", ["outcome", "score"])
-def test_weighted_intervals_cover_the_truth(by):
-    def figures(found):
-        (at,) = found["thresholds"]
-        return [(found, name) for name in ("observed_to_expected", "slope", "auroc")] + [
-            (at, name) for name in ("sensitivity", "npv", "net_benefit")
+DESIGNS = {  # the cases, their mean log-odds, and each one's chance of a label
+    "by outcome": (2500, -1, lambda odds, sick: np.where(sick, 1, 0.1)),
+    "by score": (2500, -1, lambda odds, sick: np.where(odds > 0, 1, 0.1)),
+    "rare, by score": (6000, -3.2, lambda odds, sick: np.where(odds > -0.85, 1, 0.05)),
+    "a dozen positives": (150, -3.2, lambda odds, sick: np.ones(len(odds))),
+}
+
+
+@pytest.mark.parametrize(
+    "samples", [pytest.param(100, marks=pytest.mark.slow), pytest.param(600, marks=pytest.mark.release)]
+)
+@pytest.mark.parametrize("design", DESIGNS)
+def test_intervals_that_few_cases_carry_cover_the_truth(design, samples):
+    def figures(risks):
+        (at,) = risks.thresholds
+        return [
+            risks.observed_to_expected,
+            risks.slope,
+            risks.auroc,
+            risks.brier,
+            at.sensitivity,
+            at.npv,
+            at.net_benefit,
         ]
 
-    truths, covered = [part[name] for part, name in figures(measured(*cases(200_000), np.zeros(200_000, int)))], []
-    for seed in range(1, 601):
-        odds, sick = cases(2500, seed)
-        chances = np.where(sick if by == "outcome" else odds > 0, 1, 0.1)
-        kept = np.random.default_rng([seed, 1]).random(2500) < chances
-        found = figures(measured(odds[kept], sick[kept], weights=1 / chances[kept]))
-        ends = [part["intervals"][name] for part, name in found]
-        covered.append([low <= truth <= high for (low, high), truth in zip(ends, truths, strict=True)])
-    assert (np.mean(covered, axis=0) >= 0.9).all()
+    rows, mean, chance = DESIGNS[design]
+    truths, found = [x.value for x in figures(risks_of(*cases(400_000, 0, mean), np.zeros(400_000, int)))], []
+    for seed in range(1, samples + 1):
+        odds, sick = cases(rows, seed, mean)
+        kept = np.random.default_rng([seed, 1]).random(rows) < chance(odds, sick)
+        found.append(figures(risks_of(odds[kept], sick[kept], weights=1 / chance(odds, sick)[kept])))
+    value, low, high = np.moveaxis(np.array(found, float), -1, 0)
+    covered = 1 - np.mean((low > truths) | (high < truths), axis=0)
+    print(covered.round(3))
+    assert (covered >= (0.93 if samples == 600 else 0.88)).all()  # with 100, 3 standard errors under 95%
+    assert (np.nanmedian(high - low, axis=0) < 2 * 3.92 * np.nanstd(value, axis=0)).all()
+
+
+@pytest.mark.parametrize(
+    "samples", [pytest.param(100, marks=pytest.mark.slow), pytest.param(600, marks=pytest.mark.release)]
+)
+@pytest.mark.parametrize("rows", [30, 100, 300, 1000])
+def test_sound_risks_seldom_get_a_red_verdict(rows, samples):
+    red = np.mean([answer_on(risks_of(*cases(rows, seed)), 0.025) == "no" for seed in range(samples)])
+    print(red)
+    assert red <= (0.05 if samples == 600 else 0.08)
+
+
+@pytest.mark.slow
+def test_wrong_risks_still_get_one_in_300_cases():
+    samples = [cases(300, seed) for seed in range(40)]
+    for distort in (lambda x: x + 0.7, lambda x: 1.8 * x):
+        assert np.mean([answer_on(risks_of(distort(odds), sick), 0.025) == "no" for odds, sick in samples]) >= 0.9
+
+
+def test_two_positives_give_auroc_no_interval():
+    odds, sick = np.linspace(-3, 0, 120), np.isin(np.arange(120), [100, 118])
+    assert measured(odds, sick)["intervals"]["auroc"] == [None, None]
+    old, new = (cj.predictions.from_arrays(np.stack([0 * x, x], axis=1), 1 * sick) for x in (-odds, odds))
+    auroc = cj.predictions.compare(old, new).summary["figures"][0]
+    assert (auroc["name"], auroc["interval"], auroc["verdict"]) == ("auroc", [None, None], "not judged")

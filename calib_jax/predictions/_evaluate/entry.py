@@ -124,7 +124,7 @@ def evaluation_of(
         top_class=top_class,
         confidence=confidence,
         seed=seed,
-        patients=origin.unit if model and knows_the_patients(model, cases) else None,
+        patients=origin.unit if model and knows_the_patients(model, predictions, cases) else None,
         in_doubt=bool(origin.doubts),
     )
     figures = figures_of(logits, cases, question)

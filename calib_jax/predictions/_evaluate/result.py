@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from calib_jax._core.tables import find_name
 from calib_jax._core.weights import effective_size
 from calib_jax._core.words import either
 from calib_jax.monitoring.monitor import Monitor
@@ -128,10 +129,14 @@ def positive_of(model: Calibrated) -> tuple[int, ...]:
     return next(filter(None, [model.positive, *(each._positive for each in model._promising)]), ())
 
 
-def knows_the_patients(model: Calibrated, cases: Cases) -> bool:
-    """Whether the groups are those of a promise per patient. An id that merely repeats could be a lesion's."""
-    was_found, was_named = bool(cases.notes), bool(model.fitted_on and model.fitted_on.group_column)
-    return cases.groups is not None and not (was_found and was_named)
+def knows_the_patients(model: Calibrated, predictions: Predictions, cases: Cases) -> bool:
+    """Whether the groups are those of the model's promises. Another id may name lesions, not patients."""
+    own, columns = model.fitted_on and model.fitted_on.group_column, list(predictions.columns)
+    if not own or cases.group_column is None:
+        return cases.group_column is not None
+    if (position := find_name(own, columns)) is not None:
+        return position == find_name(cases.group_column, columns)
+    return not cases.notes  # so it was named, and not merely found to repeat
 
 
 def about_the_model(model: Calibrated) -> dict[str, Any]:

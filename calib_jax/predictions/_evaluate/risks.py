@@ -217,7 +217,11 @@ def measure_risks(odds: np.ndarray, positive: np.ndarray, sample: Sample, thresh
     counts, _ = sample.resampled(count)
     resampled = None if counts is None else Tally(cell_odds, *counts)
     pooled, fewest = Tally(cell_odds, *(x[None] for x in count(sample.weights))), sample.fewest(positive)
-    more = with_one_more(pooled, cell, positive, sample) if sample.is_weighted or fewest < MANY_UNITS else None
+    more = (
+        _with_one_more(pooled, cell, positive, sample, thresholds)
+        if sample.is_weighted or fewest < MANY_UNITS
+        else None
+    )
     reliable = resampled if fewest >= FEWEST_UNITS else None
     curves, overall = _curves_of(exact, reliable, more), exact.overall()
     estimates = {name: Estimate(plain(value[0])) for name, value in overall.items()}
@@ -274,7 +278,9 @@ def counter(cell: np.ndarray, positive: np.ndarray) -> Callable[[np.ndarray], tu
     return lambda weights: tuple(np.bincount(index, weights, 2 * size).reshape(2, size))
 
 
-def with_one_more(tally: Tally, cell: np.ndarray, positive: np.ndarray, sample: Sample) -> Tally:
+def _with_one_more(
+    tally: Tally, cell: np.ndarray, positive: np.ndarray, sample: Sample, thresholds: np.ndarray
+) -> Tally:
     """A sample for each kind of case that `tally` could have had one more of: of either outcome, at several risks."""
     heaviest = np.zeros((2, len(tally.odds)))
     np.maximum.at(heaviest, (1 * ~positive, cell), sample.heaviest)
@@ -282,7 +288,8 @@ def with_one_more(tally: Tally, cell: np.ndarray, positive: np.ndarray, sample: 
     by_outcome = heaviest.max(axis=1)
     # Cases that were picked by their outcome weigh as that outcome does. Otherwise they weigh as others of their risk.
     is_by_outcome = by_outcome.all() and (by_outcome[::-1] < lightest).any()
-    cells = np.unique([np.quantile(cell, _PLACES, weights=x, method="inverted_cdf") for x in (None, sample.weights)])
+    just_treated = np.searchsorted(tally.odds, cuts_of(thresholds)).clip(max=len(tally.odds) - 1)
+    cells = np.union1d(np.quantile(cell, _PLACES, weights=sample.weights, method="inverted_cdf"), just_treated)
     weights = by_outcome[:, None].repeat(len(cells), axis=1) if is_by_outcome else [heaviest.max(axis=0)[cells]] * 2
     positives, negatives = (x[:, None] * (np.arange(len(tally.odds)) == cells[:, None]) for x in weights)
     added = np.vstack([positives, 0 * negatives]), np.vstack([0 * positives, negatives])

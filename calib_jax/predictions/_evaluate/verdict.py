@@ -87,7 +87,10 @@ def _on_promises(figures: Figures) -> list[Finding]:
         elif worst._lacks_patients:
             findings.append(Finding("unknown", f"The {_rule(kind)} gets no verdict. {patients_are_needed()}"))
         elif unsettled:
-            text = f"These cases do not show whether the {_rule(kind)} keeps its promise: {_outcome(worst, unit)}."
+            where = " overall" * bool(in_subgroups)
+            text = (
+                f"These cases do not show whether the {_rule(kind)} keeps its promise{where}: {_outcome(worst, unit)}."
+            )
             findings.append(Finding("unknown", text))
         elif not any(each[0] == kind for each in broken):
             findings.append(Finding("yes", f"The {_rule(kind)} kept its promise: {_outcome(worst, unit)}."))
@@ -107,8 +110,9 @@ def _outcome(audit: Audit, patient: str | None) -> str:
     if np.isnan(audit.estimate):
         return f"no {unit} here bears on its {audit.name}"
     low, high = audit.interval
+    cases = f" ({audit.missed_cases:,} of {audit.counted_cases:,} cases)" * (audit.unit == "patient")
     return (
-        f"it failed {audit.missed:,} of {audit.counted:,} {unit}s, so its {audit.name} is "
+        f"it failed {audit.missed:,} of {audit.counted:,} {unit}s{cases}, so its {audit.name} is "
         f"{audit.estimate:.1%} (interval {low:.1%} to {high:.1%}), where {100 * audit.promised:.6g}% was promised"
     )
 
@@ -124,7 +128,9 @@ def _within(value: float | None, factor: float) -> bool:
 def answer_on(risks: Risks, chance: float) -> str:
     """One of ANSWERS, or "suspect" for a fault that matters and that sound risks would show with over that `chance`."""
     tests, rarer = _tests(risks), min(risks.prevalence, 1 - risks.prevalence)
-    lucks = [2 * test.luck for test in tests if test.is_a_fault]
+    # A slope that is only off by the floor that risks of 0 or 1 were given is no fault of theirs.
+    judged = tests[:1] if _within(risks.slope_with_milder_extremes, tests[1].matters) else tests
+    lucks = [2 * test.luck for test in judged if test.is_a_fault]
     if risks._curves.smooth and risks.curve_departs and (risks.average_gap or 0) > _GAP_THAT_MATTERS * rarer:
         lucks.append(_PLACES_ON_A_CURVE * 2 * ndtr(-risks._curves.smooth.departure))
     if lucks:
@@ -148,7 +154,8 @@ def on_risks(figures: Figures) -> list[Finding]:
     if not figures.whole.risks:
         return []
     side, risks = figures.side, figures.whole.risks[figures.side]
-    chance = (1 - figures.question.confidence) / 2  # the subgroups share the other half
+    # The audits and the subgroups have their own shares of the chance of a false red verdict.
+    chance = (1 - figures.question.confidence) / (3 if figures.subgroups else 2)
     answer, faults = answer_on(risks, chance), faults_of(risks)
     subject = f"{'calibrated ' * (side == 'after')}risks of {any_of(figures.positive)}"
     overall = {
@@ -169,14 +176,12 @@ def on_risks(figures: Figures) -> list[Finding]:
         {name: x for name, x in subgroups.items() if answers[name] == kind} for kind in ("no", "suspect")
     )
     found = [Finding(answer, overall)] if answer in ("no", "unknown") or not (wrong or doubtful) else []
-    start = f"The {subject} are close to right on average, but" if not found else "They"
+    close = f"The {subject} are close to right on average, but"
     if wrong:
-        start = f"The {subject} are" if found else f"{start} are"
-        found.append(Finding("no", f"{start} wrong for {_listed(wrong)}."))
-        start = "They also"
+        found.append(Finding("no", f"{f'The {subject}' if found else close} are wrong for {_listed(wrong)}."))
     if doubtful:
-        text = f"{start} look wrong for {_listed(doubtful)}. About one subgroup in ten does by chance."
-        found.append(Finding("nearly", text))
+        text = f"{f'The {subject}' if found else close} look wrong for {_listed(doubtful)}."
+        found.append(Finding("nearly", f"{text} About one subgroup in ten does by chance."))
     return found
 
 

@@ -179,7 +179,7 @@ def consequences(figures: Figures, origin: Origin) -> list[str]:
     # Beside a triage, the misses at some other threshold would be taken for the triage's.
     has_a_rule = any(each._positive and each._is_certified for each in figures.question.decisions)
     acting = [] if has_a_rule else _at_thresholds(risks, any_of(figures.positive))
-    return [_ranking(risks.auroc), *acting, _advice(figures, origin)]
+    return [_ranking(risks.auroc), *acting, *_advice(figures, origin)]
 
 
 def _ranking(auroc: Estimate) -> str:
@@ -205,20 +205,26 @@ def _at_thresholds(risks: Risks, name: str) -> list[str]:
     return lines
 
 
-def _advice(figures: Figures, origin: Origin) -> str:
-    answers = {finding.answer for finding in on_risks(figures)}
+def _advice(figures: Figures, origin: Origin) -> list[str]:
     if origin.doubts:
-        return "Settle the doubt above before relying on these figures."
-    if figures.audit_verdict == "broken":
-        return "Do not rely on the rule where its promise is broken. Certify it again on labelled cases from there."
+        return ["Settle the doubt above before relying on these figures."]
+    answers = {finding.answer for finding in on_risks(figures)}
+    on_the_rule = {
+        "broken": [
+            "Do not rely on the rule where its promise is broken. Certify it again on labelled cases from there."
+        ],
+        "not shown": ["Do not take the rule's promise as confirmed."],
+    }.get(figures.audit_verdict or "", [])
     if "no" in answers:
         step = "Update the model for each site" if figures.side == "after" else "Calibrate them"
-        return (
+        text = (
             f"Do not quote these risks or set thresholds on them as they are. {step} where they are wrong, and check "
             "on fresh cases."
         )
-    if "unknown" not in answers and figures.audit_verdict == "not shown":
-        return "The risks hold for cases like these, but do not take the rule's promise as confirmed."
-    if "unknown" in answers:
-        return "Collect more cases before relying on them. It takes about 200 of each outcome, at the least."
-    return "This holds for cases like these. Check again at each new site, and when equipment or patients change."
+    elif "unknown" in answers:
+        text = "Collect more cases before relying on the risks. It takes about 200 of each outcome, at the least."
+    else:
+        text = (
+            "The risks hold for cases like these. Check again at each new site, and when equipment or patients change."
+        )
+    return [*on_the_rule, text]
