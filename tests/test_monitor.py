@@ -160,7 +160,20 @@ def test_missing_labels_raise_no_false_alarm_whatever_the_reason(lost):
         known = ~((labels == 0 if lost == "negatives" else (labels == 1) & (odds > 0)) & (rng.random(ROWS) < 0.6))
         alarms.append([start.update(logits_of(odds), labels, **{how: known}).alarm for how in ("labelled", "weights")])
     kept, left_out = np.mean(alarms, axis=0)
+    print(kept, left_out)
     assert kept <= 0.05 and left_out > 0.3
+
+
+@pytest.mark.slow
+def test_a_few_missing_labels_only_delay_an_alarm():
+    rng, start, delays = np.random.default_rng(0), cj.Monitor.start(exact_triage()), []
+    for _ in range(200):
+        odds, labels = cohort(rng)
+        logits = logits_of(odds - 1.5 * (np.arange(ROWS) >= 3200))
+        monitors = (start.update(logits, labels, labelled=rng.random(ROWS) >= share) for share in (0, 0.06))
+        delays.append([(monitor.raised_at or np.inf) - 3200 for monitor in monitors])
+    print(np.median(delays, axis=0), np.max(delays, axis=0))
+    assert np.isfinite(delays).all() and np.median(delays, axis=0)[1] < 1.5 * np.median(delays, axis=0)[0]
 
 
 @pytest.mark.slow
@@ -174,5 +187,6 @@ def test_a_promise_per_case_stays_one_among_patients(design):
             caught = (labels == 1) & (odds > float(start.decisions[0].low))
             groups = np.where(caught, ROWS + np.cumsum(caught) // 5, np.arange(ROWS))
         alarms.append(start.update(logits_of(odds), labels, groups=groups).alarm)
+    print(np.mean(alarms))
     assert np.mean(alarms) <= 0.05
     assert start.update(logits_of(odds - 1), labels, groups=groups).alarm

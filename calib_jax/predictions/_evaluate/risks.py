@@ -18,7 +18,7 @@ _NEWTON_STEPS, _HALVINGS = 50, 30
 _CELLS = 48  # of equal counts, as many of equal widths, and as many again of equal counts of the rarer outcome
 _FAR = 20  # log-odds beyond which cells need not be narrow
 _FEW = 10  # cases on one side of a share, below which resamples understate its noise
-_PLACES = np.linspace(0.05, 0.95, 7)  # among the cases' risks, where one more is tried
+_ENDS = 0.03, 0.97  # among an outcome's risks, where one more case of it is tried
 _RANGES = {"auroc": (0, 1), "observed_to_expected": (0, np.inf), "brier": (0, 1)}
 _ALL_BUT_CERTAIN, _FLOOR_MATTERS = 6.9, 0.1
 # Each is the share of the first count in both.
@@ -282,18 +282,26 @@ def _with_one_more(
     tally: Tally, cell: np.ndarray, positive: np.ndarray, sample: Sample, thresholds: np.ndarray
 ) -> Tally:
     """A sample for each kind of case that `tally` could have had one more of: of either outcome, at several risks."""
-    heaviest = np.zeros((2, len(tally.odds)))
-    np.maximum.at(heaviest, (1 * ~positive, cell), sample.heaviest)
-    lightest = [sample.heaviest[side].min(initial=np.inf) for side in (positive, ~positive)]
-    by_outcome = heaviest.max(axis=1)
+    size, sides = len(tally.odds), (positive, ~positive)
+    in_cell = np.zeros(size)
+    np.maximum.at(in_cell, cell, sample.weights)
+    lightest = np.array([sample.weights[side].min(initial=np.inf) for side in sides])
+    heaviest = np.array([sample.weights[side].max(initial=0) for side in sides])
     # Cases that were picked by their outcome weigh as that outcome does. Otherwise they weigh as others of their risk.
-    is_by_outcome = by_outcome.all() and (by_outcome[::-1] < lightest).any()
-    just_treated = np.searchsorted(tally.odds, cuts_of(thresholds)).clip(max=len(tally.odds) - 1)
-    cells = np.union1d(np.quantile(cell, _PLACES, weights=sample.weights, method="inverted_cdf"), just_treated)
-    weights = by_outcome[:, None].repeat(len(cells), axis=1) if is_by_outcome else [heaviest.max(axis=0)[cells]] * 2
-    positives, negatives = (x[:, None] * (np.arange(len(tally.odds)) == cells[:, None]) for x in weights)
-    added = np.vstack([positives, 0 * negatives]), np.vstack([0 * positives, negatives])
-    return Tally(tally.odds, tally.positives + added[0], tally.negatives + added[1])
+    is_by_outcome = heaviest.all() and (heaviest[::-1] < lightest).any()
+    everyone = tally.cases[0] / tally.cases.sum()
+    usual = np.searchsorted(np.cumsum(everyone), 0.5), *np.searchsorted(tally.odds, cuts_of(thresholds))
+    added = []
+    for i, (side, counts) in enumerate(zip(sides, (tally.positives[0], tally.negatives[0]), strict=True)):
+        rows_a_unit = max(side.sum(), 1) / max(len(np.unique(sample.codes[side])), 1)
+        weights = rows_a_unit * (np.full(size, heaviest[i]) if is_by_outcome else in_cell)
+        # Where cases of this outcome lie, if one more could lie anywhere.
+        ends = np.quantile(np.arange(size), _ENDS, weights=counts + weights.max() * everyone, method="inverted_cdf")
+        for place in np.union1d(ends, usual).clip(max=size - 1):
+            added.append(np.zeros((2, size)))
+            added[-1][i, place] = weights[place]
+    positives, negatives = np.swapaxes(added, 0, 1)
+    return Tally(tally.odds, tally.positives + positives, tally.negatives + negatives)
 
 
 def _slope_with_milder_extremes(
