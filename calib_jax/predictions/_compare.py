@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import log_softmax, ndtri
 
 from calib_jax._core.groups import FEWEST_UNITS
-from calib_jax._core.tables import find_name, find_names, listed, name_key
+from calib_jax._core.tables import find_name, find_names, listed
 from calib_jax._core.words import any_of, in_columns, option, percent
 from calib_jax.predictions._evaluate.entry import checked_thresholds, pooled_logits
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample, plain
@@ -23,11 +23,10 @@ from calib_jax.predictions._evaluate.risks import (
 from calib_jax.predictions._evaluate.top_class import RowScores
 from calib_jax.predictions._gate import cases_of
 from calib_jax.predictions._job.gate import faults_of
-from calib_jax.predictions._read import names
 from calib_jax.predictions._types import (
     Predictions,
     classes_named,
-    column_text,
+    matching_rows,
     place,
 )
 
@@ -139,43 +138,15 @@ def _class_order(old: Predictions, new: Predictions) -> list[int]:
 
 def _row_order(old: Predictions, new: Predictions, id_column: str | None) -> np.ndarray:
     """For each of the old model's rows, its position among the new one's."""
-    counts = [each.logits.shape[-2] for each in (old, new)]
-    name = id_column or _shared_id(old, new)
-    if name is None:
-        is_table = any(each.paths and each.score_columns for each in (old, new))
-        if is_table or counts[0] != counts[1]:
-            raise ValueError(
-                f"{old._origin} has {counts[0]:,} rows and {new._origin} has {counts[1]:,}, and no column that names "
-                f"each case in both. Add one, and name it with {option('id_column')}."
-            )
-        return np.arange(counts[0])
-    old_rows, new_rows = _rows_by_id(old, name), _rows_by_id(new, name)
-    for predictions, own_rows, rival, rival_rows in ((old, old_rows, new, new_rows), (new, new_rows, old, old_rows)):
-        for id_, row in own_rows.items():
-            if id_ not in rival_rows:
-                raise ValueError(
-                    f"{place(predictions, name, row)} holds {id_!r}, but {rival._origin} has no such case with a "
-                    "score and a label. Both models must be scored on the same cases."
-                )
-    return np.array([new_rows[id_] for id_ in old_rows])
-
-
-def _rows_by_id(predictions: Predictions, column: str) -> dict[str, int]:
-    ids = column_text(predictions, column).tolist()
-    rows = {id_: row for row, id_ in enumerate(ids)}
-    for row, id_ in enumerate(ids):
-        if not id_ or rows[id_] != row:
-            raise ValueError(
-                f"{place(predictions, column, row)} holds {id_!r}, which does not name one case alone. "
-                f"Name a column that does with {option('id_column')}."
-            )
-    return rows
-
-
-def _shared_id(old: Predictions, new: Predictions) -> str | None:
-    shared = [name for name in old.columns if find_name(name, list(new.columns)) is not None]
-    ids = [name for name in shared if names.ID.fullmatch(name_key(name).removesuffix("s"))]
-    return max(ids, key=lambda name: len(set(old.columns[name].tolist())), default=None)
+    rows, counts = matching_rows(old, new, id_column), [each.logits.shape[-2] for each in (old, new)]
+    if rows is not None:
+        return rows
+    if counts[0] != counts[1] or any(each.paths and each.score_columns for each in (old, new)):
+        raise ValueError(
+            f"{old._origin} has {counts[0]:,} rows and {new._origin} has {counts[1]:,}, and no column that names "
+            f"each case in both. Add one, and name it with {option('id_column')}."
+        )
+    return np.arange(counts[0])
 
 
 def _differences(

@@ -56,6 +56,16 @@ class _Log(NamedTuple):
         return str(np.datetime_as_string(moment, "D" if is_midnight else "s")).replace("T", " ")
 
 
+class _Labels(NamedTuple):
+    """What is known of a log's labels. The masks are [N]."""
+
+    known: np.ndarray
+    is_due: np.ndarray  # the case is old enough to have one
+    unsampled: np.ndarray  # it was not chosen for one, and the weights of others stand for it
+    typical: np.ndarray  # it has one, and nothing suggests that this is because of its outcome
+    doubts: list[str]  # why the missing ones could hide a fault
+
+
 @dataclasses.dataclass(frozen=True)
 class Alarm:
     check: str
@@ -134,50 +144,41 @@ def replay_of(
     predictions = with_floor_of(model, predictions)
     log = _log_of(predictions, model, date, group, weight_column, seed)
     cases, stray = log.cases, _stray_date(log, predictions, date, label_delay)
-    known, is_due = cases.labels >= 0, np.arange(len(cases.labels)) < _count_due(log, label_delay)
-    labelled = cases.take(known) if known.any() else None
-    if labelled:
-        _check_for_false_alarms(dataclasses.replace(labelled, unlabelled=predictions.unlabelled_logits))
-    selection = _selection_among(cases, is_due)
-    # Weights that undo the choice of labels stand for the cases that were not chosen. Any other case takes part.
-    unsampled = ~known & is_due & (cases.weight_column is not None and selection is None)
-    # The labels that arrive first are seldom typical, so those of recent cases cannot speak for the others.
-    recent_are_typical = label_delay is None and _selection_among(cases, ~is_due) is None
-    typical = known & (is_due | recent_are_typical)
-
-    positive = predictions.positive or positive_of(model) or (1,) * (len(predictions.class_names) == 2)
-    has_patients = knows_the_patients(model, predictions, cases)
-    decisions = [each for each in model._promising if has_patients or not each._is_per_patient]
-    start = Monitor._of(decisions, model.class_names, confidence, positive, CALIBRATION if calibration else {})
-    heaviest = cases.weights.max()
-    replay = _replayed(start, log, ~unsampled, heaviest, _POINTS if series else 1)
-
-    doubts = faults_of(labelled, model.fitted_on, log.calibrated[labelled.rows]) if labelled else []
-    doubts += _too_few_labels(known, is_due, unsampled, label_delay, recent_are_typical) + (
-        [selection] if selection else []
-    )
-    if not replay.alarms and (~known & ~unsampled).any():
-        doubts += map(_could_be_hidden, _replayed(start, log, typical, heaviest, 1).alarms[:1])
+    labels, has_patients = _labels_of(log, label_delay), knows_the_patients(model, predictions, cases)
+    doubts = _faults(log.take(labels.known), model, predictions) if labels.known.any() else []
+    doubts += labels.doubts
     if not has_patients and any(each._is_per_patient and each._is_certified for each in model._promising):
         doubts.append(f"A promise is not watched. {patients_are_needed()}")
 
+    positive = predictions.positive or positive_of(model) or (1,) * (len(predictions.class_names) == 2)
+    decisions = [each for each in model._promising if has_patients or not each._is_per_patient]
+    start = Monitor._of(decisions, model.class_names, confidence, positive, CALIBRATION if calibration else {})
+    replay = _replayed(start, log, ~labels.unsampled, _POINTS if series else 1)
+    if not replay.alarms and (~labels.known & ~labels.unsampled).any():
+        doubts += map(_could_be_hidden, _replayed(start, log, labels.typical, 1).alarms[:1])
+    rates = _rates_over_time(start, log, labels.known if replay.alarms else labels.typical, positive) if series else []
+    drift = _drift_over_time(model, log) if series else []
+
     origin = Origin.of(predictions, cases, doubts)
-    origin.cautions.extend(stray)
-    counts = {"watched": known & is_due, "never_labelled": ~known & is_due, "waiting": ~is_due}
-    summary = as_json(origin) | about_the_model(model) | {name: int(rows.sum()) for name, rows in counts.items()}
+    origin = dataclasses.replace(origin, cautions=origin.cautions + stray)
+    lines = [_headline(replay, log, origin), *(f"Also, from {x.date}: {x.meaning}." for x in replay.alarms[1:6])]
+    lines += [*doubts, *origin.cautions, *_details(log, labels, origin, drift, confidence)]
+    due = int(labels.is_due.sum())
+    summary = as_json(origin) | about_the_model(model)
     summary |= {
         "alarm": bool(replay.alarms),
         "checked": bool(replay.alarms) or not doubts,
-        "headline": _headline(replay, log, origin),
+        "headline": lines[0],
         "alarms": as_json(replay.alarms),
         "evidence": replay.evidence,
-        "waiting_from": None if is_due.all() else log.day(int(is_due.sum())),
+        "watched": int(labels.known[:due].sum()),
+        "never_labelled": int(np.sum(~labels.known[:due])),
+        "waiting": origin.rows - due,
+        "waiting_from": log.day(due) if due < origin.rows else None,
         "confidence": confidence,
-        "rates": _rates_over_time(start, log, known if replay.alarms else typical, positive) if series else [],
-        "drift": _drift_over_time(model, log) if series else [],
+        "rates": rates,
+        "drift": drift,
     }
-    lines = [f"Also, from {alarm.date}: {alarm.meaning}." for alarm in replay.alarms[1:6]]
-    lines = [summary["headline"], *lines, *doubts, *origin.cautions, *_details(summary, origin, unsampled.any())]
     return Evaluation(
         summary,
         {"after": log.log_probs},
@@ -246,8 +247,9 @@ def _count_due(log: _Log, delay: float | None) -> int:
     return int(np.searchsorted(dates, dates[surplus_from_here_on.argmax()]))
 
 
-def _check_for_false_alarms(labelled: Cases) -> None:
-    """Other doubts can only hide a fault. Copies, and rows that were dropped as they were read, can feign one."""
+def _faults(log: _Log, model: Calibrated, predictions: Predictions) -> list[str]:
+    """Those of the labelled cases that can hide a fault. Copies, and dropped rows, can feign one, and so they stop."""
+    labelled = dataclasses.replace(log.cases, unlabelled=predictions.unlabelled_logits)
     if copies := rows_are_copies(labelled):
         raise ValueError(copies)
     if labels_missing_by_score(labelled):
@@ -255,6 +257,7 @@ def _check_for_false_alarms(labelled: Cases) -> None:
             "The rows that were dropped for their label score differently from the others, which could raise a false "
             "alarm. Keep them: read the log with allow_unlabelled=True."
         )
+    return faults_of(log.cases, model.fitted_on, log.calibrated[log.cases.rows])
 
 
 def _selection_among(cases: Cases, rows: np.ndarray) -> str | None:
@@ -265,21 +268,27 @@ def _selection_among(cases: Cases, rows: np.ndarray) -> str | None:
     return labels_missing_by_score(dataclasses.replace(cases.take(known), unlabelled=cases.logits[..., unknown, :]))
 
 
-def _too_few_labels(
-    known: np.ndarray, is_due: np.ndarray, unsampled: np.ndarray, delay: float | None, recent_are_typical: bool
-) -> list[str]:
-    if not known.any():
-        return ["No case has a label yet, so nothing could be checked."]
-    if delay is not None and np.mean(~is_due) > _MOST_WAITING:
-        return [
-            f"{np.mean(~is_due):.0%} of the log is too recent to have its labels, so a fault there could go unseen. "
-            f"If labels do not take that long, give a shorter {option('label_delay')}."
-        ]
-    lacking = (~known & ~unsampled)[is_due | (delay is None)]
+def _labels_of(log: _Log, delay: float | None) -> _Labels:
+    cases = log.cases
+    known, is_due = cases.labels >= 0, np.arange(len(cases.labels)) < _count_due(log, delay)
+    selection = _selection_among(cases, is_due)
+    unsampled = ~known & is_due & (cases.weight_column is not None and selection is None)
+    # The labels that arrive first are seldom typical, so those of recent cases may not speak for the others.
+    recent_are_typical = delay is None and _selection_among(cases, ~is_due) is None
+    waiting, lacking = np.mean(~is_due), (~known & ~unsampled)[is_due | (delay is None)]
     most_waiting = _MOST_WAITING if recent_are_typical or delay is not None else _MOST_WAITING_UNSAID
-    if lacking.mean() > MOST_UNLABELLED or np.mean(~is_due) > most_waiting:
-        return [f"{lacking.sum():,} of {len(lacking):,} cases lack a label, so a fault could go unseen. {_ways_on()}"]
-    return []
+    too_few = None
+    if not known.any():
+        too_few = "No case has a label yet, so nothing could be checked."
+    elif delay is not None and waiting > most_waiting:
+        too_few = (
+            f"{waiting:.0%} of the log is too recent to have its labels, so a fault there could go unseen. "
+            f"If labels do not take that long, give a shorter {option('label_delay')}."
+        )
+    elif lacking.mean() > MOST_UNLABELLED or waiting > most_waiting:
+        too_few = f"{lacking.sum():,} of {len(lacking):,} cases lack a label, so a fault could go unseen. {_ways_on()}"
+    doubts = [doubt for doubt in (too_few, selection) if doubt]
+    return _Labels(known, is_due, unsampled, known & (is_due | recent_are_typical), doubts)
 
 
 def _could_be_hidden(alarm: Alarm) -> str:
@@ -297,13 +306,13 @@ def _ways_on() -> str:
     )
 
 
-def _replayed(monitor: Monitor, log: _Log, rows: np.ndarray, heaviest: float, points: int) -> _Replay:
+def _replayed(monitor: Monitor, log: _Log, rows: np.ndarray, points: int) -> _Replay:
     """Show it these rows, each patient's at their first date, and note the evidence up to so many times."""
     _, first_row, patient = np.unique(log.cases.codes[rows], return_index=True, return_inverse=True)
     cases = log.cases.take(np.flatnonzero(rows)[np.argsort(first_row[patient], kind="stable")])
     starts, count, seen, evidence = np.flatnonzero(rows)[np.sort(first_row)], len(cases.labels), [], []
     size = min(2 ** math.ceil(math.log2(max(count / points, 1))), _MOST_AT_ONCE)  # few sizes, so few compilations
-    columns = log.log_probs[cases.rows], cases.labels, cases.codes, np.float32(cases.weights / heaviest)
+    columns = log.log_probs[cases.rows], cases.labels, cases.codes, np.float32(cases.weights / log.cases.weights.max())
     with progress_bar("Replaying", math.ceil(count / size)) as bar:
         for start in range(0, count, size):
             log_probs, labels, codes, weights = (padded(x[start : start + size], range(1), size) for x in columns)
@@ -385,24 +394,24 @@ def _headline(replay: _Replay, log: _Log, origin: Origin) -> str:
     )
 
 
-def _details(summary: dict[str, Any], origin: Origin, is_a_sample: bool) -> list[str]:
+def _details(log: _Log, labels: _Labels, origin: Origin, drift: list[dict[str, Any]], confidence: float) -> list[str]:
     patients = f", of {origin.units:,} {origin.unit}s ({origin.group})" if origin.group else ""
     weighted = f", weighted by {origin.weight_column}" if origin.weight_column else ""
     lines = [f"The log has {origin.rows:,} cases{patients}{weighted}."]
-    if summary["waiting"]:
+    if (~labels.known & ~labels.is_due).any():
         lines.append(
-            f"Labels are still arriving for the {summary['waiting']:,} cases from {summary['waiting_from']} on. Each "
-            "missing one counts in the model's favour, so a fault there may show only later."
+            f"Labels are still arriving for the {np.sum(~labels.is_due):,} cases from {log.day(labels.is_due.sum())} "
+            "on. Each missing one counts in the model's favour, so a fault there may show only later."
         )
-    if summary["never_labelled"]:
-        fate = "The weights of the others stand for them." if is_a_sample else "Each counts in the model's favour."
-        lines.append(f"{summary['never_labelled']:,} older cases have no label. {fate}")
-    shifted = [period for period in summary["drift"] if period["shifted"]]
+    if overdue := np.sum(~labels.known & labels.is_due):
+        fate = "The others' weights stand for them." if labels.unsampled.any() else "Each counts in the model's favour."
+        lines.append(f"{overdue:,} older cases have no label. {fate}")
+    shifted = [period for period in drift if period["shifted"]]
     if shifted:
         lines.append(
             f"Without labels: the pattern of the predictions differs from that of the cases that the model was "
-            f"fitted on in {len(shifted)} of {len(summary['drift'])} periods, first in the one up to "
+            f"fitted on in {len(shifted)} of {len(drift)} periods, first in the one up to "
             f"{shifted[0]['date']}. Up to one in twenty does by chance, and that alone raises no alarm."
         )
-    level = percent(round(1 - summary["confidence"], 12))
+    level = percent(round(1 - confidence, 12))
     return [*lines, f"However often this is run, the chance of ever raising a false alarm is at most {level}."]

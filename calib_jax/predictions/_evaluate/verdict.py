@@ -188,7 +188,3 @@ def on_risks(figures: Figures) -> list[Finding]:
 def _listed(subgroups: dict[str, Risks]) -> str:
     named = [f"{name} ({faults_of(risks)})" for name, risks in subgroups.items()]
     return ", ".join(named[:_MOST_NAMED]) + (f", and {len(named) - _MOST_NAMED} more" * (len(named) > _MOST_NAMED))
-
-
-def is_clearly_wrong(risks: Risks, looks: int) -> bool:
-    return answer_on(risks, 0.05 / looks) == "no"
