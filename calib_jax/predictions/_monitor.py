@@ -25,7 +25,7 @@ from calib_jax.predictions._gate import sampling_of, strata_for
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.gate import faults_of, labels_missing_by_score, rows_are_copies
-from calib_jax.predictions._job.site import pattern_test
+from calib_jax.predictions._job.site import drift_of, pattern_test
 from calib_jax.predictions._types import Predictions, check_read_for, dates_in, place, required_labels
 from calib_jax.predictions._zeros import with_floor_of
 
@@ -146,7 +146,7 @@ def replay_of(
     cases, stray = log.cases, _stray_date(log, predictions, date, label_delay)
     labels, has_patients = _labels_of(log, label_delay), knows_the_patients(model, predictions, cases)
     doubts = _faults(log.take(labels.known), model, predictions) if labels.known.any() else []
-    doubts += labels.doubts
+    blind = labels.doubts + _unchecked_drift(model, log, labels)
     if not has_patients and any(each._is_per_patient and each._is_certified for each in model._promising):
         doubts.append(f"A promise is not watched. {patients_are_needed()}")
 
@@ -155,7 +155,8 @@ def replay_of(
     start = Monitor._of(decisions, model.class_names, confidence, positive, CALIBRATION if calibration else {})
     replay = _replayed(start, log, ~labels.unsampled, _POINTS if series else 1)
     if not replay.alarms and (~labels.known & ~labels.unsampled).any():
-        doubts += map(_could_be_hidden, _replayed(start, log, labels.typical, 1).alarms[:1])
+        blind += map(_could_be_hidden, _replayed(start, log, labels.typical, 1).alarms[:1])
+    doubts += [" ".join([*blind, _ways_on()])] if blind else []
     rates = _rates_over_time(start, log, labels.known if replay.alarms else labels.typical, positive) if series else []
     drift = _drift_over_time(model, log) if series else []
 
@@ -286,7 +287,7 @@ def _labels_of(log: _Log, delay: float | None) -> _Labels:
             f"If labels do not take that long, give a shorter {option('label_delay')}."
         )
     elif lacking.mean() > MOST_UNLABELLED or waiting > most_waiting:
-        too_few = f"{lacking.sum():,} of {len(lacking):,} cases lack a label, so a fault could go unseen. {_ways_on()}"
+        too_few = f"{lacking.sum():,} of {len(lacking):,} cases lack a label, so a fault could go unseen."
     doubts = [doubt for doubt in (too_few, selection) if doubt]
     return _Labels(known, is_due, unsampled, known & (is_due | recent_are_typical), doubts)
 
@@ -294,16 +295,27 @@ def _labels_of(log: _Log, delay: float | None) -> _Labels:
 def _could_be_hidden(alarm: Alarm) -> str:
     return (
         f"The labelled cases alone would raise an alarm on {alarm.date}: {alarm.meaning}. The missing labels could "
-        f"explain that, or confirm it. {_ways_on()}"
+        f"explain that, or confirm it."
     )
 
 
 def _ways_on() -> str:
     return (
-        f"Label those cases. If their labels are only late, give the days that they take with {option('label_delay')}. "
-        f"If just a sample is labelled, pass {option('weight_column')} with a column that holds one over each case's "
-        "chance of that."
+        "Add the missing labels. If they are only late, give the days that they take with "
+        f"{option('label_delay')}. If just a sample is labelled, pass {option('weight_column')} with a column that "
+        "holds one over each case's chance of that."
     )
+
+
+def _unchecked_drift(model: Calibrated, log: _Log, labels: _Labels) -> list[str]:
+    """Recent cases may lack their labels only while their scores give no cause for concern."""
+    recent = ~labels.is_due
+    if not recent.any() or np.mean(~labels.known[recent]) <= MOST_UNLABELLED or log.cases.is_weighted:
+        return []
+    cases = log.cases.take(recent)
+    drift = drift_of(model, log.calibrated[cases.rows], log.log_probs[cases.rows], cases.codes, looks=cases.looks)
+    signs = ", and ".join(drift.signs)
+    return [f"The recent cases have drifted, and too few have a label to check them: {signs}."] * drift.stops
 
 
 def _replayed(monitor: Monitor, log: _Log, rows: np.ndarray, points: int) -> _Replay:

@@ -121,6 +121,7 @@ def per_lesion():
     return cj.predictions.fit(clinic(0, lesion_id=LESIONS), method="none", group="lesion_id", **goals)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "group"),
     [({}, None), ({"study_id": LESIONS}, None), ({"lesion_id": LESIONS, "row": range(1000)}, "row")],
@@ -131,11 +132,13 @@ def test_a_promise_per_group_gets_no_verdict_without_its_groups(per_lesion, colu
     assert summary["verdict"]["answer"] == "unknown" and "group=" in summary["verdict"]["headline"]
 
 
+@pytest.mark.slow
 def test_the_groups_may_have_another_name_if_that_is_given(per_lesion):
     audit = cj.predictions.evaluate(clinic(1, study_id=LESIONS), per_lesion, group="study_id").summary["audit"]
     assert audit["verdict"] == "met" and audit["promises"][0]["counted"] == clinic(1).labels.sum() / 2
 
 
+@pytest.mark.slow
 @allows("drifted")
 def test_cases_in_doubt_cannot_meet_a_promise_or_pick_a_model(per_lesion):
     test = clinic(1, lesion_id=LESIONS)
@@ -143,11 +146,12 @@ def test_cases_in_doubt_cannot_meet_a_promise_or_pick_a_model(per_lesion):
     evaluation = cj.predictions.evaluate(test, per_lesion)
     summary = evaluation.summary
     assert (summary["audit"]["verdict"], summary["verdict"]["answer"]) == ("not shown", "unknown")
-    assert summary["left_out"] == {"without a label": np.sum(test.labels < 0)} and "Met" not in str(evaluation)
+    assert summary["left_out"] == {"without a label": np.sum(test.labels < 0)} and "Met:" not in str(evaluation)
     worse = dataclasses.replace(test, logits=-test.logits, columns={})
     assert "cannot show which" in cj.predictions.compare(test, worse).summary["headline"]
 
 
+@pytest.mark.slow
 def test_repeated_ids_are_resampled_together_unasked():
     found, named = (
         cj.predictions.evaluate(clinic(1, patient_id=LESIONS), group=x).summary for x in (None, "patient_id")

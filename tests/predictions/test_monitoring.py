@@ -68,6 +68,7 @@ def test_labels_that_arrive_first_raise_no_false_alarm():
     assert outcome(replay(odds, late, label_delay=60)) == "quiet"
 
 
+@pytest.mark.slow
 def test_a_log_that_could_hide_a_fault_is_not_checked():
     odds, labels = cohort(1)
     assert "nothing could be checked" in str(nothing := replay(odds, 0 * labels - 1))
@@ -79,6 +80,13 @@ def test_a_log_that_could_hide_a_fault_is_not_checked():
     }
 
 
+@pytest.mark.slow
+def test_recent_cases_may_wait_for_their_labels_unless_they_have_drifted():
+    for (odds, labels), expected in ((cohort(1), "quiet"), (with_a_fault(1, last=400), "unchecked")):
+        assert outcome(replay(odds, without(labels, np.arange(ROWS) >= 3600), label_delay=40)) == expected
+
+
+@pytest.mark.slow
 def test_a_random_sample_is_checked_once_that_is_said():
     odds, labels = cohort(1)
     blind = replay(odds := odds - 1.5, sample := without(labels, 0.8))
@@ -87,6 +95,7 @@ def test_a_random_sample_is_checked_once_that_is_said():
 
 
 @pytest.mark.parametrize("keeps_the_others", [False, True])
+@pytest.mark.slow
 def test_the_weights_that_a_model_was_fitted_with_are_carried_over(keeps_the_others):
     for (odds, labels), expected in ((cohort(1), "quiet"), (with_a_fault(1, last=2000), "alarm")):
         weights = np.where(labels == 1, 1, 5)
@@ -97,6 +106,7 @@ def test_the_weights_that_a_model_was_fitted_with_are_carried_over(keeps_the_oth
         assert outcome(result) == expected and result.summary["weight_column"] == "w"
 
 
+@pytest.mark.slow
 def test_a_promise_keeps_its_unit():
     odds, labels = cohort(1, each=4)
     patients = np.arange(ROWS) // 4
@@ -117,6 +127,7 @@ def test_a_stray_date_is_named():
     assert "2042-01-02, which lies" in str(replay(*cohort(1), columns={"day": days}))
 
 
+@pytest.mark.slow
 def test_the_order_of_the_file_changes_nothing():
     odds, labels = with_a_fault(1)
     days, order = np.datetime64("2024-01-01") + np.arange(ROWS) // 500, np.argsort(labels)

@@ -204,7 +204,7 @@ def test_intervals_that_few_cases_carry_cover_the_truth(design, samples):
         found.append(figures(risks_of(odds[kept], sick[kept], weights=1 / chance(odds, sick)[kept])))
     value, low, high = np.moveaxis(np.array(found, float), -1, 0)
     covered = 1 - np.mean((low > truths) | (high < truths), axis=0)
-    print(covered.round(3))
+    print(f"Covered: {covered.round(3)}")
     assert (covered >= (0.93 if samples == 600 else 0.88)).all()  # with 100, 3 standard errors under 95%
     assert (np.nanmedian(high - low, axis=0) < 2 * 3.92 * np.nanstd(value, axis=0)).all()
 
@@ -215,7 +215,7 @@ def test_intervals_that_few_cases_carry_cover_the_truth(design, samples):
 @pytest.mark.parametrize("rows", [30, 100, 300, 1000])
 def test_sound_risks_seldom_get_a_red_verdict(rows, samples):
     red = np.mean([answer_on(risks_of(*cases(rows, seed)), 0.025) == "no" for seed in range(samples)])
-    print(red)
+    print(f"Red: {red:.1%}")
     assert red <= (0.05 if samples == 600 else 0.08)
 
 
