@@ -7,14 +7,14 @@ around 0. Only that pair links the findings, so a Newton step takes one 2 x 2 sy
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import all_within, is_concrete, warn
-from calib_jax._core.frozen import register, static
+from calib_jax._core.frozen import frozen, register, static
 from calib_jax._core.guard import spoilt_unless
 from calib_jax._core.numerics import HUGE, along_last, finite, log_or_minus_infinity
 from calib_jax._core.sharding import iterate, varying_like
@@ -211,6 +211,7 @@ class SharedScaling:
         )
 
 
+@frozen
 class OneFinding(Calibrator):
     """One finding's part of a shared fit, as a calibrator of the two classes absent and present."""
 
@@ -219,7 +220,7 @@ class OneFinding(Calibrator):
     @classmethod
     def of(cls, shared: SharedScaling, finding: int) -> "OneFinding":
         by_finding = ("slopes", "intercepts", "positives", "negatives")
-        own = {name: np.asarray(vars(shared)[name])[..., finding, None] for name in by_finding}
+        own: dict[str, Any] = {name: np.asarray(vars(shared)[name])[..., finding, None] for name in by_finding}
         return cls(dataclasses.replace(shared, num_findings=1, **own))
 
     def apply(self, logits: Array) -> Array:

@@ -109,11 +109,11 @@ def fit_findings(
     for note in cases.notes:
         warn(note)
     odds, labels = tables.findings.odds[cases.rows], findings.labels[cases.rows]
+    columns: dict[str, Any] = {"group": cases.group_column, "weight_column": cases.weight_column}
 
     def fit_one(finding: int) -> tuple[Model | None, Any]:
         model = None
         if len(np.unique(cases.codes[labels[:, finding] >= 0])) >= _FEWEST_UNITS:
-            columns = {"group": cases.group_column, "weight_column": cases.weight_column}
             model = fit(tables.raw(finding), method="none", seed=seed, **columns, **goals)[0]
         triage = (model.triage if model else _referring_all(cases, goals)) if has_triage else None
         return model and dataclasses.replace(model, triage=None), triage

@@ -41,7 +41,7 @@ def evaluate_findings(
     """The keywords are those of `evaluate`. Each finding's figures are in the summary under "findings"."""
     tables, names = Tables(findings, model), findings.names
     whole = tables.whole()
-    cases = cases_of(whole, model and model.for_risks(0), group=group, weight_column=weight_column)
+    cases = cases_of(whole, model.for_risks(0) if model else None, group=group, weight_column=weight_column)
     options |= {"group": cases.group_column, "weight_column": cases.weight_column, "top_class": False}
     promises = sum(bool(triage.certified) for triage in model.triages) if model else 0
     faults: list[Finding] = []
@@ -53,15 +53,13 @@ def evaluate_findings(
         part |= {"risks": "unknown", "doubts": []}
         if not part["rows"]:
             return part
-        level = 1 - _CHANCE / len(names)
-        risks = evaluation_of(
-            tables.for_risks(finding), model and model.for_risks(finding), confidence=level, **options
-        )
+        own = model.for_risks(finding) if model else None
+        risks = evaluation_of(tables.for_risks(finding), own, confidence=1 - _CHANCE / len(names), **options)
         part |= _about_the_risks(risks)
         faults.extend(_faults(risks, ""))
         curves[name] = risks._curves[None]
         if model is not None:
-            checks = options | {"confidence": 1 - _CHANCE / max(promises, 1), "risks": False}
+            checks: dict[str, Any] = options | {"confidence": 1 - _CHANCE / max(promises, 1), "risks": False}
             raw = evaluation_of(tables.raw(finding), model.on_raw_scores(finding), **checks)
             part |= {key: raw.summary[key] for key in ("drift", "triage", "audit") if key in raw.summary}
             part |= {"rule": rule_in_words(model, finding)} if model.triages else {}
@@ -216,10 +214,9 @@ def monitor_findings(findings: Findings, model: FindingsModel, *, confidence: fl
             }
         replays = [replay_of(tables.for_risks(finding), model.for_risks(finding), **options).summary]
         if watched[finding]:
-            classes: Any = {"class_names": ("its absence", "the finding")}  # so that all share one compilation
-            table, raw = (
-                dataclasses.replace(x, **classes) for x in (tables.raw(finding), model.on_raw_scores(finding))
-            )
+            classes = "its absence", "the finding"  # alike for all, so that they share one compilation
+            table = dataclasses.replace(tables.raw(finding), class_names=classes)
+            raw = dataclasses.replace(model.on_raw_scores(finding), class_names=classes)
             replays.append(replay_of(table, raw, calibration=False, **options).summary)
         return {
             "name": names[finding],
