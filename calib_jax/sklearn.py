@@ -351,4 +351,4 @@ def _as_evidence(
         counts = weights_as_evidence(np.bincount(kind, shares))
         return distinct[:, 1:].astype(np.float32), distinct[:, 0].astype(np.int32), counts
     order, evidence = np.argsort(kind, kind="stable"), effective_size(weights[np.unique(rows)])
-    return logits[order], labels[order], np.float32(shares[order] * (evidence / shares.sum()))
+    return logits[order], labels[order], (shares[order] * (evidence / shares.sum())).astype(np.float32)

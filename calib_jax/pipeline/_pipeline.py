@@ -178,7 +178,7 @@ class Pipeline(Calibrated):
         Returns:
             A new `Pipeline` without a decision, whose `.adaptation` says what was done.
         """
-        calibrated = None
+        calibrated: Any = None
         if images is not None or shares is None or isinstance(shares, str):
             inputs = self._inputs(predict, images, **options)
             given = None if labels is True else labels

@@ -117,7 +117,8 @@ def applied(predictions: Predictions, model: Model, *, despite_drift: bool = Fal
     probs = np.exp(log_probs, dtype=float)
     probs /= probs.sum(axis=1, keepdims=True)  # float32 rounds a log-probability near 0, but not the others
     added = {"prediction": np.array(classes, TEXT)[probs.argmax(axis=1)], "confidence": probs.max(axis=1)}
-    referred, decided = np.full(len(probs), drift.stops and not despite_drift), {}
+    referred = np.full(len(probs), drift.stops and not despite_drift)
+    decided: dict[str, np.ndarray] = {}
     for decision in model._promising:
         for name, cells in decision._columns_referring(log_probs, classes, referred, strata).items():
             # A second "decision" is called "referral", and other repeats get a number.

@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from calib_jax import conformal
 from calib_jax._core.checks import warn
+from calib_jax._core.guard import on_logits
 from calib_jax._core.numerics import top_log_odds
 from calib_jax._core.words import any_of, option, setting
 from calib_jax.base import Fit
@@ -122,7 +123,7 @@ def _referral_beside(
 ) -> Certificate:
     """A referral among the cases that are so confident that, if predicted negative, the triage rules them out."""
     least = -np.asarray(triage(log_probs, labels, groups=groups).low)
-    trust = np.asarray(top_log_odds(log_probs))
+    trust = np.asarray(on_logits(top_log_odds, log_probs))
     if not (trust > least).any():
         raise ValueError(
             "The triage rules out none of these cases, so no referral beside it could accept one as negative. "

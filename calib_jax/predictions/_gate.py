@@ -76,8 +76,8 @@ def sampling_of(
     predictions: Predictions, model: Calibrated | None, group: str | None, weight_column: str | None
 ) -> Sampling:
     """The columns that are named, or else those that the model was fitted with, or else those that the table shows."""
-    group = group or _carried_over(model and model.fitted_on and model.fitted_on.group_column, predictions)
-    weight_column = weight_column or carried_weight_column(model, predictions)
+    carried = _carried_over(model, predictions)
+    group, weight_column = group or carried[0], weight_column or carried[1]
     groups, notes = groups_of(predictions, group), []
     if group is None and (repeats := repeats_in(predictions)):
         group, groups = repeats[0], _groups_with_blanks(predictions, repeats[0])
@@ -92,17 +92,21 @@ def sampling_of(
 
 def codes_for_drift(model: Calibrated, predictions: Predictions) -> np.ndarray | None:
     """The patients of rows that are only to be decided. A row without an id must not stop that."""
-    group = _carried_over(model.fitted_on and model.fitted_on.group_column, predictions)
-    group = group or next(iter(repeats_in(predictions) or ()), None)
-    return None if group is None else np.unique(_groups_with_blanks(predictions, str(group)), return_inverse=True)[1]
+    group = _carried_over(model, predictions)[0]
+    if group is None and (repeats := repeats_in(predictions)):
+        group = repeats[0]
+    return None if group is None else np.unique(_groups_with_blanks(predictions, group), return_inverse=True)[1]
 
 
-def carried_weight_column(model: Calibrated | None, predictions: Predictions) -> str | None:
-    return _carried_over(model and model.fitted_on and model.fitted_on.weight_column, predictions)
+def _carried_over(model: Calibrated | None, predictions: Predictions) -> list[str | None]:
+    """The columns of groups and of weights that the model was fitted with, where this table has them too."""
+    record = None if model is None else model.fitted_on
+    columns = (None, None) if record is None else (record.group_column, record.weight_column)
+    return [x if x and find_name(x, list(predictions.columns)) is not None else None for x in columns]
 
 
-def _carried_over(column: str | None, predictions: Predictions) -> str | None:
-    return column if column and find_name(column, list(predictions.columns)) is not None else None
+def carried_weight_column(model: Calibrated, predictions: Predictions) -> str | None:
+    return _carried_over(model, predictions)[1]
 
 
 def _groups_with_blanks(predictions: Predictions, column: str) -> np.ndarray:
@@ -174,7 +178,7 @@ def strata_for(model: Calibrated | None, predictions: Predictions) -> np.ndarray
     known = {name.casefold(): name for each in model._promising for name in each._strata}
     if not known:
         return None
-    if _carried_over(model.coverage_by, predictions) is None:
+    if find_name(model.coverage_by, list(predictions.columns)) is None:
         raise ValueError(
             f"The model's sets keep their promise within each value of {model.coverage_by!r}, but "
             f"{predictions._origin} has no such column. Add it."
