@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -308,7 +308,7 @@ def _directions(functions: Mapping[str, Callable[..., Array]], stated: Mapping[s
     directions = {}
     for name, function in functions.items():
         direction = stated.get(name, known.get(getattr(function, "func", function)))  # through a partial
-        if direction not in get_args(Best):
+        if direction is None or direction not in _AS_LOSS:
             raise ValueError(
                 f"Say which {name} is best: pass best={{{name!r}: 'lowest'}}, or 'highest' or 'nearest 0'."
             )

@@ -251,7 +251,7 @@ def _all_scores(
         return snapshot(functools.partial(_scores, functions), example, test.labels, test.kept)
 
     scorers = {name: scorer(test) for name, test in sets.items()}
-    found: dict[Any, dict] = {name: collections.defaultdict(list) for name in sets}
+    found = collections.defaultdict(list)
     with progress_bar("Comparing", len(fits) * sum(map(len, validation.values())), progress) as bar:
         for (size, rows), (method, fit) in itertools.product(validation.items(), fits.items()):
             tested = [test.logits[method] for test in sets.values()]
@@ -259,9 +259,9 @@ def _all_scores(
                 for (name, test), output in zip(sets.items(), outputs, strict=True):
                     by_part = np.asarray(scorers[name](output, test.labels, test.kept & test.scored[size][draw]), float)
                     for metric, values in zip(functions, by_part.T, strict=True):
-                        found[name][int(size), method, metric].append(values)
+                        found[name, int(size), method, metric].append(values)
                 bar.update()
-    return {(name, *key): np.array(values) for name in sets for key, values in found[name].items()}
+    return {key: np.array(found[key]) for name in sets for key in found if key[0] == name}
 
 
 def checked_baseline(fits: Mapping[str, Any], baseline: str | None) -> str:

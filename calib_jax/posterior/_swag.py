@@ -13,7 +13,7 @@ from calib_jax._core.types import Array
 
 class SwagState(NamedTuple):
     step: Array  # updates so far
-    count: Array  # iterates collected
+    count: Array  # type: ignore[assignment]  # iterates collected
     mean: Any  # like the parameters, in float32 at least
     variance: Any  # the same
     deviations: Any  # [rank, ...] in the parameters' dtype, a ring in which the newest replaces the oldest

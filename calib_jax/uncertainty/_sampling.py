@@ -135,7 +135,7 @@ class _Rows(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], labels: Any, groups: ArrayLike | None, weights: ArrayLike | None) -> "_Rows":
-        given = np.ones(shape[0]) if weights is None else sampling_weights(weights, shape[0])
+        given: Any = np.ones(shape[0]) if weights is None else sampling_weights(weights, shape[0])
         codes, each = (np.repeat(x, math.prod(shape[1:])) for x in (group_codes(groups, shape[0]), given))
         used = each > 0
         codes = np.unique(codes[used], return_inverse=True)[1]

@@ -1,6 +1,7 @@
 """The time and memory of a Kronecker Laplace fit on made-up features, and its agreement with laplace-torch.
 
-Each library runs in a process of its own. The peer needs `pip install laplace-torch`, in any environment.
+Each library runs in a process of its own. The peer needs `pip install laplace-torch`, in any environment. laplax
+0.0.2 has no Kronecker structure, so it is left out.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def problem(rows: int, width: int, classes: int) -> tuple[np.ndarray, np.ndarray
     )
 
 
-def ours(features: np.ndarray, kernel: np.ndarray, structure: str, prior: float | None) -> Predict:
+def ours(features: np.ndarray, kernel: np.ndarray, structure: Any, prior: float | None) -> Predict:
     import jax
 
     import calib_jax as cj
@@ -43,7 +44,7 @@ def peer(backend: str, features: np.ndarray, kernel: np.ndarray, structure: str)
     import laplace
     import torch
 
-    layer = torch.nn.Linear(*kernel.shape, bias=False)
+    layer = torch.nn.Linear(kernel.shape[0], kernel.shape[1], bias=False)
     layer.weight.data = torch.from_numpy(kernel.T.copy())
     rows = torch.utils.data.TensorDataset(torch.from_numpy(features), torch.zeros(len(features), dtype=torch.long))
     batches = torch.utils.data.BatchSampler(range(len(rows)), 1000, drop_last=False)  # each fetched as one slice
