@@ -16,6 +16,7 @@ from experiments import catalogue
 
 STAGES = ("train", "logits", "analyse")
 _OPTIMIZER = cj.training.Recipe.__annotations__["optimizer"]
+_AUGMENT = cj.training.Recipe.__annotations__["augment"]
 
 
 def build_parser(description: str) -> argparse.ArgumentParser:
@@ -87,6 +88,7 @@ def _overridden(preset: Any, overrides: Sequence[str]) -> Any:
         return preset
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(_spelling)
+    registry.struct_rule(_policy)
     return tyro.cli(
         type(preset), default=preset, args=overrides, config=(tyro.conf.AvoidSubcommands,), registry=registry, prog=""
     )
@@ -107,6 +109,18 @@ def _spelling(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.Pr
             lambda value: [str(number) for pair in value.items() for number in pair],
         )
     return None
+
+
+def _policy(info: tyro.constructors.StructTypeInfo) -> tyro.constructors.StructConstructorSpec | None:
+    """A recipe takes any function as its `augment`. Where that is one of our policies, its settings get flags."""
+    policy: Any = info.default
+    if info.type != _AUGMENT or not dataclasses.is_dataclass(type(policy)):
+        return None
+    fields = tuple(
+        tyro.constructors.StructFieldSpec(field.name, field.type, getattr(policy, field.name))  # type: ignore[arg-type]
+        for field in dataclasses.fields(policy)
+    )
+    return tyro.constructors.StructConstructorSpec(type(policy), fields)
 
 
 def _optimizer(name: str) -> Any:

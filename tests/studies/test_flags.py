@@ -24,9 +24,8 @@ def test_an_override_leaves_the_other_settings_as_they_were(study, name):
 
 def test_nested_settings_are_overridden():
     recipe = "--tasks.1.network.recipe"
-    line = (
-        f"{recipe}.optimizer lion {recipe}.weight-decay 0 {recipe}.augment.pad 2 --tasks.1.other-mixups 0.5 3 --only 1"
-    )
+    line = f"{recipe}.optimizer lion {recipe}.learning-rate 1e-3 {recipe}.weight-decay 0 {recipe}.augment.pad 2"
+    line += " --tasks.1.other-mixups 0.5 3 --only 1"
     (task,) = preset_from(ensembles, line).tasks
     assert (task.split.dataset, task.other_mixups) == ("cifar100", {0.5: 3})
     assert task.network.recipe.optimizer is optax.lion and task.network.recipe.augment.pad == 2
@@ -38,7 +37,9 @@ def test_nested_settings_are_overridden():
         (ensembles, "--tasks.0.network.recipe.mixup 0.3", "other_mixups"),
         (ensembles, "--tasks.0.network.architecture resnet19", "resnet19"),
         (ensembles, "--drawz 3", "--drawz"),
+        (ensembles, "--pools mean mine", "no pool 'mine'"),
         (shift, "--calibrators mine", "mine"),
+        (shift, "--metrics mine", "no metric 'mine'"),
         (shift, "--tasks.0.data.severities 6", "Choose"),
         (shift, "--seeds 1 1", "must differ"),
         (shift, "--only 7", "from 0 to"),
