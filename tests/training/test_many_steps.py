@@ -63,7 +63,7 @@ def test_data_that_do_not_fit_go_batch_by_batch(dispatches, monkeypatch):
 
 def test_a_step_may_widen_the_state_and_divergence_names_its_epoch():
     initial = jax.tree.map(lambda x: x[0].astype(jnp.bfloat16), tiny.train())
-    recipe = dataclasses.replace(tiny.RECIPE, optimizer=nan_from_step_7)
+    recipe = dataclasses.replace(tiny.RECIPE, optimizer=nan_from_step_7, learning_rate=0.01)
     with as_on_an_accelerator(), pytest.raises(FloatingPointError, match="Member 0 diverged in epoch 3"):
         tiny.train(recipe=recipe, num_members=1, initial=initial)
 
