@@ -12,6 +12,7 @@ import calib_jax as cj
 from calib_jax import augment
 from calib_jax._core.images import bilinear, cubic
 from calib_jax.augment._views import homography, resample
+from support import in_tiers
 
 IMAGE = np.random.default_rng(0).random((20, 28, 3), np.float32)
 KEYS = jax.random.split(jax.random.key(0), 1000)
@@ -23,19 +24,12 @@ def many(policy, image=IMAGE):
     return np.asarray(jax.jit(jax.vmap(policy, (0, None)))(KEYS, image))
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [
-        augment.HeklerPolicy(),
-        augment.RahamanPolicy(),
-        augment.CropAndFlip(),
-        augment.RandomResizedCrop(),
-        augment.SimCLRPolicy(),
-    ],
-    ids=lambda policy: type(policy).__name__,
-)
-@pytest.mark.slow
-def test_policies_stay_in_range_and_agree_under_jit_and_vmap(policy):
+POLICIES = ["CropAndFlip", "HeklerPolicy", "RahamanPolicy", "RandomResizedCrop", "SimCLRPolicy"]
+
+
+@pytest.mark.parametrize("name", in_tiers(POLICIES, slow=POLICIES[:2]))
+def test_policies_stay_in_range_and_agree_under_jit_and_vmap(name):
+    policy = getattr(augment, name)()
     views = many(policy)
     assert views.shape[1:] == IMAGE.shape and views.min() >= 0 and views.max() <= 1
     assert not np.allclose(views[0], views[1])
@@ -63,13 +57,13 @@ def test_rotation_and_zoom_match_scipy():
     ("name", "magnitude", "share"),
     [("flip_prob", 0.5, 0.5), ("rotation", 10, 0.75), ("zoom", 0.1, 0.75), ("warp", 0.2, 1 - 0.25**2)],
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_each_transform_has_its_probability(name, magnitude, share):
     changed = (many(augment.HeklerPolicy(**NOTHING | {name: magnitude})) != IMAGE).any(axis=(1, 2, 3))
     assert changed.mean() == approx(share, abs=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_lighting_ranges():
     brighter = many(augment.HeklerPolicy(**NOTHING | {"brightness": 0.1}), np.full((1, 1, 1), 0.5, np.float32))
     assert [brighter.min(), brighter.max(), (brighter == 0.5).mean()] == approx([0.4, 0.6, 0.25], abs=0.03)
@@ -105,6 +99,7 @@ def test_mixup_blends_images_and_targets_alike_with_a_beta_share_for_each():
     assert_array_equal(augment.mixup(KEYS[0], identity, identity, alpha=0)[0], identity)
 
 
+@pytest.mark.slow
 def test_mixup_blends_every_part_alike_and_refuses_integers():
     identity = np.eye(4, dtype=np.float32)
     parts, targets = augment.mixup(KEYS[0], {"a": identity, "b": 2 * identity}, identity, alpha=1.0)
@@ -124,7 +119,7 @@ def test_resampling_matches_scipy_far_outside_the_image(size, border, mode):
     assert_allclose(bilinear(jnp.asarray(image), *jnp.asarray(positions), border)[..., 0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["HeklerPolicy", "CropAndFlip", "RahamanPolicy", "RandomResizedCrop", "SimCLRPolicy"])
+@pytest.mark.parametrize("name", in_tiers(POLICIES, quick=POLICIES[:1]))
 def test_images_on_another_scale_are_refused(name):
     policy, key, image = getattr(cj.augment, name)(), jax.random.key(0), np.full((8, 8, 3), 200, np.float32)
     for wrong in (image, image.astype(np.int32), -image / 200):
@@ -133,7 +128,7 @@ def test_images_on_another_scale_are_refused(name):
     assert np.isnan(jax.jit(policy)(key, image)).all()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_strength_of_mixup_may_be_traced():
     def mixed(alpha):
         return cj.augment.mixup(jax.random.key(0), np.eye(4), np.eye(4), alpha=alpha)[1]
@@ -153,7 +148,7 @@ def test_the_spline_is_scipys(size):
     assert_allclose(jax.jit(cubic)(image, *positions), np.transpose(expected), atol=2e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_views_keep_edges_sharp():
     image = ndimage.gaussian_filter(IMAGE, (0.7, 0.7, 0))
 
@@ -164,7 +159,7 @@ def test_views_keep_edges_sharp():
     assert edge_energy() > 0.85 and edge_energy(interpolation="bilinear") < 0.75
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_resizing_comes_before_warping():
     enlarged = jax.image.resize(IMAGE, (40, 40, 3), "bilinear")
     assert_allclose(

@@ -14,6 +14,8 @@ from scipy.special import log_softmax
 import calib_jax as cj
 from support import ROOT, allows, import_nnx
 
+pytestmark = pytest.mark.slow
+
 DEPTH, WIDTH, CLASSES = 8, 6, 3
 COLOURS = np.float32([[0.62, 0.45, 0.45], [0.45, 0.62, 0.45], [0.45, 0.45, 0.62]])
 
@@ -124,8 +126,8 @@ HOME, LABELS = drawn(0)
 SHARES = np.bincount(LABELS) / len(LABELS)
 FRAMEWORKS = [
     pytest.param(in_linen, np.asarray, id="linen"),
-    pytest.param(in_nnx, np.asarray, id="nnx", marks=pytest.mark.slow),
-    pytest.param(in_torch, as_tensor, id="torch", marks=pytest.mark.slow),
+    pytest.param(in_nnx, np.asarray, id="nnx"),
+    pytest.param(in_torch, as_tensor, id="torch"),
 ]
 
 
@@ -171,7 +173,6 @@ def test_a_change_of_exposure_is_undone_exactly_in_a_copy(build, prepared):
     assert_allclose(found, pipeline(None, after_exposure(), check_drift=False), atol=5e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("build", "prepared"), FRAMEWORKS)
 def test_a_list_of_members_is_matched_one_by_one(build, prepared):
     models, variables = zip(build(0), build(1), strict=True)
@@ -247,7 +248,6 @@ def test_batches_order_and_bytes_change_nothing(match):
     assert_allclose(streamed.match(*in_linen(), iter(np.split(site, range(64, 300, 64))))(site), expected, atol=2e-3)
 
 
-@pytest.mark.slow
 def test_a_shuffled_loader_a_single_logit_and_half_precision():
     torch, (module, _) = pytest.importorskip("torch"), in_torch()
     module.append(torch.nn.Linear(CLASSES, 1, bias=False))[-1].weight.data = torch.tensor([[-1.0, 1, 0]])
@@ -279,7 +279,7 @@ def test_a_class_that_home_lacks_is_never_estimated():
 
 
 @allows("are in their set")
-def test_a_decision_does_not_carry_over_unremarked(match, tmp_path):
+def test_a_decision_does_not_carry_over(match, tmp_path):
     model, variables = in_linen()
     at_home, decision = (
         functools.partial(model.apply, variables, train=False),
@@ -288,13 +288,14 @@ def test_a_decision_does_not_carry_over_unremarked(match, tmp_path):
     pipeline = cj.fit_pipeline(at_home, *drawn(4, 400), views=(), fit=cj.calibrators.fit_temperature, decision=decision)
     images, labels = drawn(5)
     predict, few = match(faded(images)), faded(images[:8])
-    with pytest.warns(cj.CalibrationWarning, match="guarantee does not hold here"):
-        pipeline(predict, few)
+    for other in (predict, predict.model.bind(predict.variables)):
+        with pytest.raises(ValueError, match="another network"):
+            pipeline(other, few)
     cj.save(tmp_path / "site.npz", pipeline.with_decision(decision, predict, faded(images), labels))
     at_site = cj.load(tmp_path / "site.npz")
     at_site(match(faded(images)), few)
     for other in (at_home, match(0.5 * images)):
-        with pytest.warns(cj.CalibrationWarning, match="guarantee does not hold here"):
+        with pytest.raises(ValueError, match="another network"):
             at_site(other, few)
 
 

@@ -77,7 +77,7 @@ def test_rows_under_jit_and_exported():
 )
 def test_mistakes_say_what_to_pass(inputs, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit(lambda x: x, inputs, **{"labels": LABELS} | options)
+        fit(lambda x: np.zeros((len(x), 4)) if isinstance(x, list) else x, inputs, **{"labels": LABELS} | options)
 
 
 RNG = np.random.default_rng(0)
@@ -142,7 +142,7 @@ def test_a_module_gives_what_its_function_gives_and_is_left_as_found(torch, modu
     assert module.norm.num_batches_tracked == 0 and torch.equal(tensor, before)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_random_views_of_normalised_tensors_keep_their_scale(module, tensor):
     warps = cj.augment.HeklerPolicy(brightness_prob=0, contrast_prob=0)
     ours, reference = fit(module, tensor, CLASSES, views=warps), fit(on_images, IMAGES, CLASSES, views=warps)
@@ -245,5 +245,5 @@ def test_a_function_may_return_a_tensor(torch):
 
 @pytest.mark.slow
 def test_the_library_does_not_import_torch():
-    script = "import sys, calib_jax as cj; cj.fit_pipeline(lambda x: x, [[1.0, 0.0]] * 9, [0, 0, 1] * 3, method='none')"
+    script = "import sys, calib_jax as cj; cj.fit_pipeline(lambda x: x, [[2.0, 0.0]] * 9, [0, 0, 1] * 3, method='none')"
     assert succeeds("-c", f"{script}; print('torch' in sys.modules)").strip() == "False"

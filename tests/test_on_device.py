@@ -13,7 +13,7 @@ from calib_jax._core import backend
 from calib_jax._core.batches import joined
 from calib_jax._core.guard import PerRow, on_labelled, on_logits
 from calib_jax._core.padding import padded
-from support import as_on_an_accelerator, compilations, probs, synthetic
+from support import as_on_an_accelerator, compilations, in_tiers, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 
@@ -36,12 +36,13 @@ CALLS = {
     "a pool": lambda z, y: cj.ensembles.median_pool(z.reshape(3, 40, 4)),
     "probabilities": lambda z, y: cj.from_probs(jax.nn.softmax(z)),
     "binary probabilities": lambda z, y: cj.from_binary_probs(jax.nn.sigmoid(z[:, 0])),
-    "findings": lambda z, y: cj.multilabel.fit_sets(z, z > 0.5 * y[:, None], max_missed=0.3)(z),
-    "sets": lambda z, y: cj.conformal.fit(z, y, alpha=0.2, weights=y != 1)(z),
+    # The fit of a promise looks at its cases on the host, so only its use is on the device.
+    "findings": lambda z, y: cj.multilabel.fit_sets(LOGITS, 0.5 * LABELS[:, None] < LOGITS, max_missed=0.3)(z),
+    "sets": lambda z, y: cj.conformal.fit(LOGITS, LABELS, alpha=0.2, weights=LABELS != 1)(z),
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", in_tiers(CALLS, quick=["a metric", "a calibrator on pixels"]))
 def test_an_eager_call_reads_only_flags_and_gives_the_cpus_result(name):
     logits, labels = jax.device_put((LOGITS, LABELS))
     with as_on_an_accelerator() as reads:
@@ -80,7 +81,7 @@ def test_bad_values_are_named_as_on_a_cpu():
             cj.from_binary_probs(jnp.zeros(120).at[3].set(2))
         with pytest.raises(ValueError, match="mask of 0 and 1"):
             cj.conformal.fit(logits, labels, alpha=0.2, weights=labels)
-        with pytest.warns(cj.CalibrationWarning, match="look like probabilities"):
+        with pytest.raises(ValueError, match="look like probabilities"):
             cj.metrics.ece(jnp.asarray(probs(LOGITS)), labels)
 
 
@@ -121,6 +122,7 @@ def fetches(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["host", "device", "as given"])
 def test_a_pipeline_waits_once_after_its_last_batch(pipeline, fetches, kind):
     expected, reads_by_then = pipeline(predict, IMAGES), []
@@ -138,6 +140,7 @@ def test_a_pipeline_waits_once_after_its_last_batch(pipeline, fetches, kind):
     assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_checks_that_were_put_off_still_name_the_row(pipeline, monkeypatch):
     def faulty(images):
         calls.append(1)

@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -7,12 +9,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
-from calib_jax.tta import view_logits
 from support import compilations, import_nnx
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((11, 8, 8, 3), np.float32)
 WEIGHTS = np.random.default_rng(1).normal(size=(3, 192, 4)).astype(np.float32)
+# The default policy takes seconds to compile for each shape, and most tests do not depend on it.
+view_logits = functools.partial(cj.tta.view_logits, augment=cj.augment.CropAndFlip(pad=1))
 
 
 def apply(weights, images):
@@ -23,8 +26,9 @@ def predict(images):
     return apply(WEIGHTS[0], images)
 
 
+@pytest.mark.slow
 def test_views_follow_the_documented_keys():
-    logits = view_logits(KEY, predict, IMAGES)
+    logits = cj.tta.view_logits(KEY, predict, IMAGES)
     view = cj.augment.HeklerPolicy()(jax.random.fold_in(jax.random.fold_in(KEY, 7), 3), IMAGES[7])
     assert logits.shape == (5, 11, 4)
     assert_allclose(logits[0], predict(IMAGES), atol=1e-4)
@@ -45,6 +49,7 @@ def test_batches_parts_and_transformations_change_nothing():
         assert_allclose(view_logits(KEY, ensemble, IMAGES, batch_size=4), per_member.swapaxes(0, 1), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_zero_magnitude_equals_the_plain_model():
     still = cj.augment.HeklerPolicy(flip_prob=0, rotation=0, zoom=0, warp=0, brightness=0, contrast=0)
     logits = view_logits(KEY, predict, IMAGES, augment=still)
@@ -154,7 +159,7 @@ def test_dense_logits_with_their_classes_first_are_refused(classes):
     assert_allclose(logits[1], logits[0], atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_dense_warps_are_undone():
     ramps = np.float32(np.stack(np.mgrid[:24, :32], axis=-1) / 32)[None].repeat(3, axis=0)
     policy = cj.augment.HeklerPolicy(brightness=0, contrast=0)

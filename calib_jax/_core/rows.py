@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from calib_jax._core.calling import logits_in  # noqa: F401
 from calib_jax._core.checks import check_count, is_concrete
 from calib_jax._core.tensors import is_from, without_tensor
 

@@ -62,7 +62,7 @@ def test_a_checkpoint_tells_nnx_modules_apart_by_their_options_and_functions():
     assert settings() == settings() and settings() not in (settings(nnx.elu), settings(rate=0.2))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_nnx_module_is_fine_tuned_and_left_as_it_was():
     module = Net(nnx.Rngs(5))
     head, (convolution, norm, _) = np.array(module.head.kernel[...]), module.layers.layers
