@@ -91,7 +91,7 @@ def test_the_interval_of_ece_holds_a_true_0_and_still_shows_a_fault():
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("name", ["equal_mass_ece", "classwise_ece", "debiased_ece", "smooth_ece"])
+@pytest.mark.parametrize("name", ["equal_mass_ece", "classwise_ece", "debiased_ece"])
 def test_the_intervals_of_its_kin_hold_a_true_0(name):
     assert coverage(getattr(cj.metrics, name), lambda seed: (*calibrated(seed, 400, 4), {}), 0) >= 0.93
 

@@ -40,8 +40,8 @@ _MANY_UNITS, _FEWEST_WEIGHTED_UNITS = 300, 20
 # more in the very samples whose noise is largest. A bias under this share of the resamples' spread is left alone.
 _BIAS_FACTOR, _LEAST_BIAS = 4, 0.15
 _SHARES = (accuracy, balanced_accuracy, auroc)
-_NOT_NEGATIVE = (nll, brier, ece, equal_mass_ece, classwise_ece, debiased_ece, smooth_ece)
-_WITHOUT_INTERVAL = (mce,)
+_NOT_NEGATIVE = (nll, brier, ece, equal_mass_ece, classwise_ece, debiased_ece)
+_WITHOUT_INTERVAL = (mce, smooth_ece)
 
 
 class Interval(NamedTuple):
