@@ -16,7 +16,7 @@ from support import FITS, in_tiers, padded, probs
 
 binary = cj.from_binary_probs
 slow = pytest.mark.slow
-EVERY_FIT = in_tiers(list(FITS), quick=["temperature"])
+EVERY_FIT = in_tiers(list(FITS), slow=["temperature", "bayesian", "isotonic"])
 # A few rows show these cases best, and many methods rightly warn of so few.
 few_rows = pytest.mark.filterwarnings("ignore:This method fits each class, and has too few rows")
 
@@ -26,7 +26,8 @@ def test_confidence_of_exactly_one():
     assert metrics.mce(binary([0.82, 1]), [1, 0], num_bins=5) == approx(0.41)
 
 
-@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.release)])
+@slow
 def test_value_on_a_bin_edge(x64):
     with jax.enable_x64(x64):
         assert metrics.ece(binary([0.7, 0.65]), [0, 1], num_bins=10) == approx(0.175, abs=1e-6)
@@ -63,6 +64,7 @@ def test_two_meanings_of_binary_ece():
     assert metrics.ece(logits, labels, num_bins=5, positive_class=1) == approx(0.25, abs=1e-6)
 
 
+@slow
 def test_logits_that_look_like_probabilities():
     logits, empty = cj.from_binary_logits([0.6, -2]), metrics.Totals.empty(2)
     assert metrics.brier(logits, [1, 0]) == approx(0.139768, abs=1e-6)
@@ -141,6 +143,7 @@ def test_tied_scores_in_isotonic(order):
     assert_allclose((result - fitted.smoothing / 2) / (1 - fitted.smoothing), [0, 0, 1 / 6, 1 / 3, 1, 1], atol=1e-6)
 
 
+@slow
 def test_saturation():
     logits, labels = cj.from_binary_logits([20.0, 22, 25, 30]), [0, 1, 0, 1]
     assert metrics.auroc(logits, labels) == approx(0.75)

@@ -73,6 +73,7 @@ def pipeline():
     return cj.fit_pipeline(None, LOGITS, LABELS, fit=cj.calibrators.fit_temperature, classes=["nv", "mel"])
 
 
+@pytest.mark.slow
 def test_a_pipeline_without_a_decision_warns_of_drift(pipeline):
     with pytest.warns(cj.CalibrationWarning, match="drifted.*probability of mel"):
         pipeline(None, LOGITS + np.float32([[0, 4]]))
@@ -157,6 +158,7 @@ def test_arrays_give_what_a_file_gives(tmp_path):
             cj.predictions.from_arrays(LOGITS, **options)
 
 
+@pytest.mark.slow
 def test_a_model_refuses_arrays_whose_classes_are_in_another_order(pipeline):
     with pytest.raises(ValueError, match=r"classes=model\.class_names"):
         cj.predictions.evaluate(cj.predictions.from_arrays(LOGITS, LABELS, classes=["mel", "nv"]), pipeline)

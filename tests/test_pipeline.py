@@ -49,6 +49,7 @@ def test_it_is_weighted_views_then_the_calibrator(pipeline):
 
 
 @pytest.mark.parametrize(("views", "weights"), [([invert], (1, 0)), ([invert, *cj.augment.flips()], (0.5, 0, 0.5))])
+@pytest.mark.slow
 def test_a_view_that_does_harm_gets_no_weight_and_no_pass(views, weights):
     fitted, calls = tempered(predict, IMAGES, LABELS, views=views), []
     fitted(lambda images: calls.append(1) or predict(images), IMAGES[:128])

@@ -34,7 +34,7 @@ def test_few_rows_get_the_bayesian_average():
     assert select_calibrator(*synthetic()).name == "bayesian"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_members_get_a_pool_and_an_order():
     logits, labels = synthetic(rows=6000, classes=2)
     noise = np.random.default_rng(1).normal(size=logits.shape).astype(np.float32) * 5

@@ -117,6 +117,7 @@ def test_labels_that_are_predictions_earn_no_promise_and_no_update(cut, model):
             door()
 
 
+@pytest.mark.slow
 def test_labels_missing_by_score_stop_unless_the_weights_undo_it(model, tmp_path):
     odds, labels = drawn(4, 5000)
     chances = np.where(odds > logit(0.3), 1, 0.2)

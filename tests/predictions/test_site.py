@@ -26,6 +26,7 @@ def model(saved):
     return cj.predictions.fit(found, method="none", min_sensitivity=0.9)[0]
 
 
+@pytest.mark.slow
 def test_a_stated_prevalence_alone_is_bayes_rule(model):
     for prevalence in (0.1, {"mel": 0.1}, {"nv": 0.9}):
         updated = cj.predictions.update(model, prevalence=prevalence)
@@ -80,7 +81,7 @@ def test_the_command_updates_and_withdraws_the_certificate(model, saved, tmp_pat
     output = pd.read_csv("out.csv")
     assert output.p_mel.mean() == approx(0.1, abs=0.01) and "decision" not in output
     assert main(["update", "old.npz", "new.csv", "--no-labels", "-o", "new.npz"]) == 0
-    assert "prevalence is not corrected" in capsys.readouterr().out
+    assert "Nothing changes" in capsys.readouterr().out
     assert main(["update", "old.npz", "-o", "none.npz"]) == 1 and not (tmp_path / "none.npz").exists()
 
 

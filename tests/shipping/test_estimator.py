@@ -74,6 +74,7 @@ def test_repeated_folds_add_no_evidence(weights):
     assert_allclose(totals, 120 if weights is None else weights.sum() ** 2 / (weights**2).sum(), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_decision_speaks_of_labels_and_not_of_their_positions():
     triage = functools.partial(cj.referral.certify_triage, positive=1, min_sensitivity=0.8)
     classifier = CalibratedClassifier(GaussianNB(), fit=cj.calibrators.fit_identity, decision=triage).fit(X, 1 + Y % 2)
