@@ -51,6 +51,7 @@ nav:
       - demo.md
   - Calibrating:
       - guides/calibrate.md
+      - guides/own-loop.md
       - guides/few-labels.md
       - guides/pytorch.md
       - guides/text.md
@@ -61,11 +62,14 @@ nav:
       - command-line.md
   - Acting on it:
       - decisions.md
+      - gate.md
+      - evaluating.md
       - audits.md
       - guides/new-site.md
       - shipping.md
   - Methods and evidence:
       - methods.md
+      - baselines.md
       - ensemble-study.md
       - shift-study.md
       - benchmarks.md
@@ -76,6 +80,7 @@ nav:
       - data.md
       - devices.md
       - architecture.md
+      - CHANGELOG.md
   - API:
       - The main names: api/index.md
       - Conventions: conventions.md
@@ -86,6 +91,7 @@ nav:
           - selection: api/selection.md
           - metrics: api/metrics.md
           - uncertainty: api/uncertainty.md
+          - posterior: api/posterior.md
           - referral: api/referral.md
           - conformal: api/conformal.md
           - shift: api/shift.md

@@ -15,7 +15,7 @@ from calib_jax._core.batches import indexable
 from calib_jax._core.calling import as_arrays, as_function, in_evaluation, is_linen, is_nnx, logits_in, scaled
 from calib_jax._core.checks import is_concrete
 from calib_jax._core.compiling import snapshot
-from calib_jax._core.mesh import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
+from calib_jax._core.sharding import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
 
 __all__ = ["ensemble_predictor", "make_mesh"]
 

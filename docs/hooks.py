@@ -1,4 +1,4 @@
-"""MkDocs hooks that typeset formulas, and bring in the studies' results and the notebooks from outside `docs`."""
+"""MkDocs hooks that typeset formulas, and bring in the studies' results, the notebooks and the changelog."""
 
 import html
 import re
@@ -15,12 +15,14 @@ _FORMULA = re.compile(r'(?s)<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</
 def on_files(files: Files, config: Any) -> Files:
     for path in (*_ROOT.glob("experiments/**/results/**/*.*"), *_ROOT.glob("notebooks/*.ipynb")):
         files.append(File.generated(config, path.relative_to(_ROOT).as_posix(), abs_src_path=str(path)))
+    changes = (_ROOT / "CHANGELOG.md").read_text().replace("](docs/", "](")
+    files.append(File.generated(config, "CHANGELOG.md", content=changes))
     return files
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Links are written for the repository, where those folders lie one level higher."""
-    return re.sub(r"\.\./(?=(experiments|notebooks)/)", "", markdown)
+    return re.sub(r"\.\./(?=(experiments|notebooks)/|CHANGELOG)", "", markdown)
 
 
 def on_page_content(content: str, **_: Any) -> str:

@@ -9,7 +9,7 @@ from scipy import ndimage
 from skimage import data, transform
 
 from calib_jax.corruptions import NAMES, _blur, _digital, _filters, _weather, corrupt
-from calib_jax.corruptions._constants import LARGE, SMALL
+from calib_jax.corruptions._corrupt import LARGE, SMALL
 
 DETERMINISTIC = ["gaussian_blur", "defocus_blur", "zoom_blur", "contrast", "brightness", "saturate", "pixelate"]
 RANDOM = [name for name in NAMES if name not in (*DETERMINISTIC, "jpeg_compression", "frost")]

@@ -13,10 +13,17 @@ from jax.sharding import Mesh
 from calib_jax._core.backend import on_accelerator
 from calib_jax._core.checks import as_float, check_count, is_concrete
 from calib_jax._core.images import Images, as_float_images, in_unit_range
-from calib_jax._core.mesh import batch_spec, mesh_for_batches, place, round_up, to_host
 from calib_jax._core.numerics import nan_unless
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.sharding import is_on_one_device, with_automatic_axes
+from calib_jax._core.sharding import (
+    batch_spec,
+    is_on_one_device,
+    mesh_for_batches,
+    place,
+    round_up,
+    to_host,
+    with_automatic_axes,
+)
 
 T = TypeVar("T")
 # From a batch of images and their positions in the set, to arrays that are then stacked.

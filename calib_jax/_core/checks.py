@@ -263,6 +263,3 @@ def raise_if_probabilities(logits: Any, weights: Any = None) -> None:
             "logits look like probabilities: every row is non-negative and sums to 1. Convert them with "
             "calib_jax.from_probs. If they really are logits, subtract 1 from all, which changes no probability."
         )
-
-
-warn_if_probabilities = raise_if_probabilities

@@ -31,9 +31,8 @@ from calib_jax.predictions._cutoffs import (
     has_single_score,
     kind_of_score,
 )
-from calib_jax.predictions._findings_model import FindingsModel, promise_in_words, rule_in_words
-from calib_jax.predictions._job.calibrated import Calibrated
-from calib_jax.predictions._job.top_label import TopLabel
+from calib_jax.predictions._findings import FindingsModel, promise_in_words, rule_in_words
+from calib_jax.predictions._job.calibrated import Calibrated, TopLabel
 from calib_jax.referral import Triage
 from calib_jax.shift import Adaptation
 

@@ -21,8 +21,7 @@ from calib_jax.predictions import Evaluation, Model, Predictions
 from calib_jax.predictions._apply import CALIBRATED, check_suffix
 from calib_jax.predictions._cutoffs import AmbiguousCutoffError, raw_cutoffs
 from calib_jax.predictions._evaluate.findings import evaluate_findings, monitor_findings
-from calib_jax.predictions._findings_job import fit_findings, write_findings
-from calib_jax.predictions._findings_model import FindingsModel, promise_in_words
+from calib_jax.predictions._findings import FindingsModel, fit_findings, promise_in_words, write_findings
 from calib_jax.predictions._gate import carried_weight_column
 from calib_jax.predictions._read.multi_label import read_multi_label
 from calib_jax.predictions._types import classes_named

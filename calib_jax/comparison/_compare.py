@@ -19,8 +19,8 @@ from calib_jax._core.checks import (
     check_count,
     check_range,
     raise_for_values,
+    raise_if_probabilities,
     warn,
-    warn_if_probabilities,
 )
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.groups import FEWEST_UNITS, assign_folds, group_codes
@@ -199,7 +199,7 @@ def checked_rows(logits: Any, labels: ArrayLike, methods: Iterable[str]) -> tupl
 def _checked_logits(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
     logits = np.asarray(as_logits(logits, "K, N, C" if np.ndim(logits) == 3 else "N, C"))
     raise_for_values(logits, as_labels(labels, logits.shape[-2]))
-    warn_if_probabilities(logits)
+    raise_if_probabilities(logits)
     return logits
 
 

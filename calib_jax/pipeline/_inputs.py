@@ -15,9 +15,9 @@ from calib_jax._core.calling import MOST_CHANNELS, Predict, as_function, has_fou
 from calib_jax._core.checks import as_logits, as_numbers, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.images import check_images
-from calib_jax._core.mesh import to_host
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.rows import Batches, count_rows
+from calib_jax._core.sharding import to_host
 from calib_jax._core.tensors import is_tensor, tensor_like, without_tensor
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.base import Augment

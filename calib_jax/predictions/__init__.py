@@ -1,6 +1,6 @@
 """From a file or array of scores to a calibrated model and an evaluation: what the command line does, as functions."""
 
-from calib_jax.predictions import _findings_model  # noqa: F401 (it registers the kind that the command saves)
+from calib_jax.predictions import _findings  # noqa: F401 (it registers the kind that the command saves)
 from calib_jax.predictions._apply import write_calibrated
 from calib_jax.predictions._compare import compare
 from calib_jax.predictions._evaluate.entry import evaluate

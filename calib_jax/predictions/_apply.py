@@ -15,8 +15,7 @@ from calib_jax._core.words import setting
 from calib_jax.predictions._gate import carried_weight_column, codes_for_drift, strata_for
 from calib_jax.predictions._job.site import Drift, drift_in_words, drift_of, warn_of_drift
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift, weights_in
-from calib_jax.predictions._zeros import with_floor_of
+from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift, weights_in, with_floor_of
 
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
 # Our header ends with the columns that we add, where a user's may go on to the labels.

@@ -19,7 +19,7 @@ from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._read import names
 from calib_jax.predictions._read.kinds import to_logits, with_zeros_raised
-from calib_jax.predictions._zeros import finest_gaps_of
+from calib_jax.predictions._types import finest_gaps_of
 
 _DIGITS = 6
 _AT_ONCE = 2048  # scores, so that one compilation serves every call

@@ -15,9 +15,9 @@ from calib_jax._core.numerics import top_log_odds
 from calib_jax._core.words import any_of, option, setting
 from calib_jax.base import Fit
 from calib_jax.predictions._gate import cases_of
+from calib_jax.predictions._job.calibrated import TopLabel, wrong_and_right
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.job import Decide, as_deciders, fit_job
-from calib_jax.predictions._job.top_label import TopLabel, wrong_and_right
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, classes_named
 from calib_jax.referral import Certificate, certify, certify_triage

@@ -12,11 +12,9 @@ from calib_jax._core.checks import as_logits
 from calib_jax._core.frozen import register, static
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.conformal import Sets
-from calib_jax.predictions._job.calibrated import Calibrated
-from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.calibrated import Calibrated, wrong_and_right
+from calib_jax.predictions._job.cases import Cases, FittedOn
 from calib_jax.predictions._job.job import Decide, as_deciders, with_new_decisions
-from calib_jax.predictions._job.record import FittedOn
-from calib_jax.predictions._job.top_label import wrong_and_right
 from calib_jax.referral import Certificate, Triage
 from calib_jax.shift import Adaptation, Reference
 

@@ -26,8 +26,7 @@ from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.gate import faults_of, labels_missing_by_score, rows_are_copies
 from calib_jax.predictions._job.site import drift_of, pattern_test
-from calib_jax.predictions._types import Predictions, check_read_for, dates_in, place, required_labels
-from calib_jax.predictions._zeros import with_floor_of
+from calib_jax.predictions._types import Predictions, check_read_for, dates_in, place, required_labels, with_floor_of
 
 _POINTS, _PERIODS = 200, 24  # of the evidence, and of the rates
 _FEWEST_A_PERIOD, _MOST_AT_ONCE = 100, 4096  # rows

@@ -12,8 +12,7 @@ from calib_jax.predictions._gate import cases_of, sampling_of
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.site import adapted, adapted_to_shares, reference_of
 from calib_jax.predictions._model import Model
-from calib_jax.predictions._types import Predictions, check_read_for
-from calib_jax.predictions._zeros import with_floor_of
+from calib_jax.predictions._types import Predictions, check_read_for, with_floor_of
 
 
 def update(

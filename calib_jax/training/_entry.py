@@ -23,8 +23,8 @@ from calib_jax._core.checks import (
 )
 from calib_jax._core.compiling import is_all_ours
 from calib_jax._core.images import check_images
-from calib_jax._core.mesh import Strategy
 from calib_jax._core.rows import count_rows, map_parts
+from calib_jax._core.sharding import Strategy
 from calib_jax._core.types import ArrayLike
 from calib_jax.augment import mixup
 from calib_jax.training._loop import OnEpoch, train

@@ -17,10 +17,18 @@ from calib_jax._core.atomic import PathLike
 from calib_jax._core.backend import keeps_on_device, on_accelerator, runs_on_cpu
 from calib_jax._core.batches import one_behind, read_ahead
 from calib_jax._core.identity import digest, hidden_digest
-from calib_jax._core.mesh import MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up, to_host
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.rows import take
-from calib_jax._core.sharding import is_on_one_device
+from calib_jax._core.sharding import (
+    MEMBERS,
+    Strategy,
+    count_at_once,
+    is_on_one_device,
+    place,
+    resolve_mesh,
+    round_up,
+    to_host,
+)
 from calib_jax.training._checkpoints import Checkpoints
 from calib_jax.training._member import Data, Group, Loss, Member, State, stack
 from calib_jax.training._networks import Network, fields

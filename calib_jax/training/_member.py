@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from calib_jax import posterior
 from calib_jax._core.calling import has_four_axes, logits_in, scaled
 from calib_jax._core.images import as_float_images
-from calib_jax._core.mesh import BATCH, MEMBERS, is_key, place, to_host
 from calib_jax._core.rows import count_rows
+from calib_jax._core.sharding import BATCH, MEMBERS, is_key, place, to_host
 from calib_jax.augment import HeklerPolicy
 from calib_jax.models._catalogue import Classifier
 from calib_jax.training._networks import Linen, Network

@@ -14,9 +14,8 @@ from calib_jax._core.calling import Predict, as_function, logits_in
 from calib_jax._core.checks import as_float, check_count, is_concrete
 from calib_jax._core.compiling import compiled
 from calib_jax._core.images import Images, Points, as_float_images, bilinear, check_images, pixel_grid
-from calib_jax._core.mesh import to_host
 from calib_jax._core.numerics import finite, is_log_of_zero
-from calib_jax._core.sharding import with_automatic_axes
+from calib_jax._core.sharding import to_host, with_automatic_axes
 from calib_jax._core.tensors import without_tensor
 from calib_jax.augment import HeklerPolicy
 from calib_jax.augment._views import carry

@@ -18,9 +18,8 @@ from calib_jax._core.groups import rows_for_a_decision
 from calib_jax.predictions import fit, from_arrays, update, write_calibrated
 from calib_jax.predictions._apply import applied
 from calib_jax.predictions._gate import cases_of
-from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.cases import Cases, FittedOn, _places, _row_hashes
 from calib_jax.predictions._job.gate import faults_of
-from calib_jax.predictions._job.record import FittedOn, _places, _row_hashes
 from calib_jax.predictions._job.site import drift_of
 from support import ROOT, allows
 

@@ -10,7 +10,7 @@ from pytest import approx
 import calib_jax as cj
 from calib_jax.cli import main
 from calib_jax.predictions import read
-from calib_jax.predictions._job.top_label import wrong_and_right
+from calib_jax.predictions._job.calibrated import wrong_and_right
 
 # The validation rows, the rows with zeros, and a neighbour with finer scores than the validation file had.
 FILES = {

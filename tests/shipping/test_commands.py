@@ -15,7 +15,7 @@ from scipy.special import expit, logit, softmax
 
 import calib_jax as cj
 from calib_jax.cli import main
-from calib_jax.predictions._findings_model import FindingsModel
+from calib_jax.predictions._findings import FindingsModel
 from support import ROOT, probs, synthetic
 
 slow, release = pytest.mark.slow, pytest.mark.release

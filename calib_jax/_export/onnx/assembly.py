@@ -37,8 +37,8 @@ from calib_jax.ensembles._pools import NamedPool
 from calib_jax.multilabel import SharedScaling
 from calib_jax.pipeline._pipeline import Pipeline
 from calib_jax.predictions._cutoffs import AmbiguousCutoffError, RawScale, base_of_logarithm, cutoffs, has_claims
-from calib_jax.predictions._findings_model import FindingsModel, promise_in_words
-from calib_jax.predictions._job.top_label import TopLabel
+from calib_jax.predictions._findings import FindingsModel, promise_in_words
+from calib_jax.predictions._job.calibrated import TopLabel
 from calib_jax.predictions._model import Model
 
 _MARGIN = 2.0**-17  # 64 roundings of float32. On real logits, the library's own error reaches 10.

@@ -21,7 +21,7 @@ from calib_jax.calibrators._per_class import CERTAIN
 from calib_jax.calibrators._sigmoid import _ODDS_OF_CERTAINTY
 from calib_jax.ensembles._pools import NamedPool
 from calib_jax.multilabel import SharedScaling
-from calib_jax.predictions._job.top_label import TopLabel
+from calib_jax.predictions._job.calibrated import TopLabel
 from calib_jax.shift import Adaptation
 
 

@@ -17,7 +17,7 @@ from calib_jax._export.onnx.scores import exact_odds
 from calib_jax.conformal import Sets
 from calib_jax.multilabel import RecallSets
 from calib_jax.predictions._cutoffs import Cutoff
-from calib_jax.predictions._findings_model import FindingsModel
+from calib_jax.predictions._findings import FindingsModel
 from calib_jax.referral import Certificate, Triage
 
 

@@ -10,11 +10,11 @@ from calib_jax._core.tables import name_key
 from calib_jax._export.onnx import numerics as nx
 from calib_jax._export.onnx.graph import Tensor, side_by_side, where
 from calib_jax.predictions._cutoffs import base_of_logarithm, has_single_score
-from calib_jax.predictions._findings_model import FindingsModel
+from calib_jax.predictions._findings import FindingsModel
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._read.kinds import SLACK
 from calib_jax.predictions._read.names import LOGARITHM
-from calib_jax.predictions._zeros import finest_gaps_of
+from calib_jax.predictions._types import finest_gaps_of
 
 HALF_A_FLOAT32 = 2.0**-24
 

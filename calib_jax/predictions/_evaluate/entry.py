@@ -32,8 +32,8 @@ from calib_jax.predictions._types import (
     numbers_in,
     place,
     remedy_for_drift,
+    with_floor_of,
 )
-from calib_jax.predictions._zeros import with_floor_of
 
 THRESHOLDS = (0.05, 0.1, 0.2, 0.5)
 _MOST_SUBGROUPS = 200

@@ -12,8 +12,15 @@ from calib_jax.predictions._evaluate.entry import evaluation_of
 from calib_jax.predictions._evaluate.result import Evaluation, Origin, as_json
 from calib_jax.predictions._evaluate.verdict import ANSWERS, Finding, answer_on
 from calib_jax.predictions._evaluate.words import VERDICT_WORDS, with_interval
-from calib_jax.predictions._findings_job import MOST_NAMED, Tables, gathered
-from calib_jax.predictions._findings_model import METHOD, FindingsModel, promise_in_words, rule_in_words
+from calib_jax.predictions._findings import (
+    METHOD,
+    MOST_NAMED,
+    FindingsModel,
+    Tables,
+    gathered,
+    promise_in_words,
+    rule_in_words,
+)
 from calib_jax.predictions._gate import cases_of, sampling_of
 from calib_jax.predictions._job.gate import rows_were_fitted_on
 from calib_jax.predictions._monitor import replay_of

@@ -12,7 +12,7 @@ from calib_jax._core.numerics import bin_index, confidence
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.metrics._scoring import row_brier, row_correct, row_nll
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample
-from calib_jax.predictions._job.top_label import wrong_and_right
+from calib_jax.predictions._job.calibrated import wrong_and_right
 
 REPORTED = ("accuracy", "balanced_accuracy", "nll", "brier", "ece")
 REPORTED_OF_CONFIDENCE = ("accuracy", "balanced_accuracy", "confidence_nll", "confidence_brier", "ece")

@@ -8,8 +8,7 @@ from scipy.special import log_softmax
 
 from calib_jax._core.own_labels import labels_are_predictions
 from calib_jax._core.words import either, option
-from calib_jax.predictions._job.cases import Cases
-from calib_jax.predictions._job.record import FittedOn
+from calib_jax.predictions._job.cases import Cases, FittedOn
 
 LEVEL = 1e-3  # of each statistical test, so that together they stop under 1 in 100 sound samples
 _LEAST_GAP, _LEAST_EFFECT = 0.1, 0.01  # between cumulative shares: of labelled and other rows, and of labelled and all

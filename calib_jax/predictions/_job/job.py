@@ -16,14 +16,13 @@ from calib_jax._core.numerics import rounding
 from calib_jax._core.words import any_of, numbered
 from calib_jax.base import Decision
 from calib_jax.predictions._job.calibrated import Calibrated
-from calib_jax.predictions._job.cases import Cases
+from calib_jax.predictions._job.cases import Cases, FittedOn
 from calib_jax.predictions._job.gate import (
     check_classes_vary,
     check_for_a_promise,
     labels_are_the_scores,
     labels_missing_by_score,
 )
-from calib_jax.predictions._job.record import FittedOn
 from calib_jax.predictions._job.site import with_baseline
 
 Fitted = TypeVar("Fitted", bound=Calibrated)

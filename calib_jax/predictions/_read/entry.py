@@ -20,8 +20,7 @@ from calib_jax.predictions._read.files import opened, source_of
 from calib_jax.predictions._read.kinds import are_scores, finest_gaps, settle_kind, to_logits, with_zeros_raised
 from calib_jax.predictions._read.rows import class_order, lined_up, merged_labels
 from calib_jax.predictions._read.source import Hints, Source
-from calib_jax.predictions._types import Predictions, classes_named
-from calib_jax.predictions._zeros import with_floor_of
+from calib_jax.predictions._types import Predictions, classes_named, with_floor_of
 
 
 def read(
