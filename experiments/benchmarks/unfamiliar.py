@@ -26,7 +26,7 @@ def main() -> None:
     def detection(score: str, members: slice) -> tuple:
         return cj.uncertainty.detection(
             *(cj.uncertainty.unfamiliarity(x[members], score=score, members=True) for x in logits)
-        )
+        )[:2]
 
     print("| Score | One network: AUROC | FPR at 95% TPR | Five: AUROC | FPR at 95% TPR |\n" + "|---" * 5 + "|")
     for score in ("confidence", "entropy", "energy", "disagreement"):
