@@ -32,6 +32,8 @@ from calib_jax.training._member import augment_batch
 from calib_jax.training._networks import as_network
 from calib_jax.training._recipe import Recipe, batch_loss
 
+_TEMPERATURE = 0.2  # of SimCLR's loss
+
 
 def train_ensemble(
     key: jax.Array,
@@ -95,9 +97,7 @@ def train_ensemble(
     if on_epoch is not None and not callable(on_epoch):
         raise TypeError(f"on_epoch must be a function of member, epoch and variables, got {on_epoch!r}.")
     network, initial = as_network(model, initial)
-    example = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((2, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)), rows
-    )
+    example = jax.tree.map(lambda x: np.zeros((2, *x.shape[1:]), x.dtype), rows)
     logits = jax.eval_shape(
         lambda v, x: logits_in(network.predict(network.init(key, x) if v is None else v, x)), initial, example
     )
@@ -159,9 +159,6 @@ def mixup_loss(key: jax.Array, recipe: Recipe, forward: Callable, rows: Any, lab
     logits = forward(rows)
     targets = labels if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
     return batch_loss(recipe, logits, jnp.matmul(shares, targets, precision="highest") if recipe.mixup else targets)
-
-
-_TEMPERATURE = 0.2
 
 
 def train_embedding(

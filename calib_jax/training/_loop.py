@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from calib_jax._core.atomic import PathLike
 from calib_jax._core.backend import keeps_on_device, on_accelerator, runs_on_cpu
 from calib_jax._core.batches import one_behind, read_ahead
+from calib_jax._core.calling import has_four_axes
 from calib_jax._core.identity import digest, hidden_digest
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.rows import take
@@ -122,7 +123,8 @@ def _settings(
     """What the result depends on, and which of that is at its default."""
     (model, model_defaults), (recipe, recipe_defaults) = member.network.settings(), fields("recipe", member.recipe)
     settings = {"key": digest(jax.random.key_data(key))} | model | recipe
-    sample = take(rows, np.linspace(0, len(labels) - 1, 64).astype(int))
+    some = np.linspace(0, len(labels) - 1, 64).astype(int)
+    sample = jax.tree.map(lambda x: x[some] if has_four_axes(x) else x, rows)  # images may be too many to read
     settings |= {"data set": digest((sample, labels)), "set of initial weights": digest(initial)}
     return settings, model_defaults | recipe_defaults
 

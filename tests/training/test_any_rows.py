@@ -171,6 +171,8 @@ def test_checkpoints_follow_the_clock(options, epochs, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoints, "epochs_done", lambda *_: 0)
     train(checkpoint_dir=tmp_path, **options)
     assert saved == epochs
+    with pytest.raises(ValueError, match="another data set"):
+        train(rows=np.where(np.arange(40)[:, None] == 7, 0, TABLE), checkpoint_dir=tmp_path)
 
 
 def check_statistics(members):
