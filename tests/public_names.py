@@ -68,4 +68,5 @@ def signature(value: Any) -> str:
     ]
     text = re.sub(r"<function (\w+) at \w+>|<class '[\w.]*?(\w+)'>", r"\1\2", str(inspect.Signature(parameters)))
     text = re.sub(r"<dataclasses._MISSING_TYPE object at \w+>", "MISSING", text)
+    text = re.sub(r", parent=<.*?>, name=None", "", text)  # which Linen adds to every module
     return re.sub(r"HeklerPolicy\(.*?\)", "HeklerPolicy()", text)

@@ -26,6 +26,9 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field that holds a Python value, such as a count or a name, rather than an array.
 
     It belongs to the pytree's structure, so it stays a Python value under `jit`.
+
+    Returns:
+        A field for a dataclass.
     """
     return dataclasses.field(default=default, metadata={"static": True})
 
@@ -49,6 +52,9 @@ def register(kind: str, *, replace: bool = False) -> Callable[[type[T]], type[T]
     Args:
         kind: a name of your own, such as "mylab.flattening".
         replace: take the name from an earlier class of yours, as when a notebook's cell is run again.
+
+    Returns:
+        The decorator, which returns the class.
 
     Raises:
         ValueError: if the name is taken.

@@ -117,7 +117,7 @@ def corrupt(
     constants: Literal["small", "large"] | None = None,
     frost_photos: Sequence[ArrayLike] = (),
 ) -> Array:
-    """Corrupt one image. The result is in [0, 1], truncated to 256 levels as the released sets are.
+    """Corrupt one image.
 
     Args:
         key: a JAX random key.
@@ -126,6 +126,9 @@ def corrupt(
         severity: 1 to 5.
         constants: those of CIFAR-C ("small") or ImageNet-C ("large"). The default is "small" up to 64 px.
         frost_photos: RGB photographs for "frost" to crop from. Without any, a texture is generated.
+
+    Returns:
+        Floats in [0, 1], in the shape of the image, truncated to 256 levels as the released sets are.
 
     Examples:
         >>> cj.corruptions.corrupt(jax.random.key(0), jnp.ones((32, 32, 3)), "fog", 3).shape

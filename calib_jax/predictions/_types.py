@@ -195,15 +195,15 @@ if TYPE_CHECKING:
     from calib_jax.predictions._job.calibrated import Calibrated
 
 
-def finest_gaps_of(model: "Calibrated") -> tuple[float, ...]:
-    """The gaps that set the model's floor. One that stores none gets the default."""
-    return getattr(model, "finest_gaps", ()) or finest_gaps(np.zeros((1, 1, len(model.class_names))))
+def finest_gaps_of(model: "Calibrated", classes: int = 2) -> tuple[float, ...]:
+    """The gaps that set the model's floor. One that stores none gets the default, for `classes` if it names none."""
+    return model.finest_gaps or finest_gaps(np.zeros((1, 1, len(model.class_names) or classes)))
 
 
 def with_floor_of(model: "Calibrated", predictions: Predictions) -> Predictions:
     """Move the zeros from the floor at which they were read to the model's."""
     classes, fitted_classes = len(predictions.class_names), len(model.class_names)
-    finest = finest_gaps_of(model)
+    finest = finest_gaps_of(model, classes)
     if predictions.top_only and fitted_classes > 1:
         # The other classes share what a confidence of 1 leaves, and their number depends on the file's rows.
         finest = (finest[0] + math.log((1 - 1 / fitted_classes) / (1 - 1 / classes)),)

@@ -58,6 +58,7 @@ class Calibrated:
     positive: tuple[int, ...] = ()
     coverage_by: str | None = None
     view_weights: tuple[float, ...] = ()
+    finest_gaps: tuple[float, ...] = ()
     decision_share: float  # of the rows that it was fitted on
     fitted_on: FittedOn | None
     adaptation: Adaptation | None
