@@ -146,4 +146,4 @@ def test_a_printed_threshold_is_on_the_safe_side():
 @pytest.mark.slow
 def test_sets_for_patients_do_not_promise_a_share_of_cases():
     words = str(FITS["sets"](LOGITS, LABELS, groups=np.arange(120) // 2))
-    assert "patient (group) at random who has a given class" in words and "of cases of each class" not in words
+    assert "group at random that has a given class" in words and "of cases of each class" not in words

@@ -145,11 +145,11 @@ class Monitor:
             for x, per_patient in promises
         ] + [(allowed, scale, False, limit * len(calibration), False) for allowed, scale in calibration.values()]
         allowed, scale, any_miss, limits, per_patient = np.array(rows, np.float32).reshape(-1, 5).T
-        rules = betting.Checks(allowed, scale, any_miss > 0, limits, per_patient > 0)._asdict()
+        rules = betting.Checks(*jax.device_put((allowed, scale, any_miss > 0, limits, per_patient > 0)))._asdict()
         checks = (*(str(promise) for promise, _ in promises), *calibration)
         watched = as_positive_classes(positive, 2**31) if np.size(positive) else ()
         state = betting.State.empty(len(checks))._asdict()
-        return cls(decisions, jax.device_put(rules), state, checks, watched, float(confidence))
+        return cls(decisions, rules, state, checks, watched, float(confidence))
 
     def update(
         self,

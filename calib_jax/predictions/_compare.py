@@ -115,15 +115,17 @@ def compare(
 
 def _with_labels_and_columns(old: Predictions, new: Predictions, rows: np.ndarray, classes: list[int]) -> Predictions:
     """Add to the old predictions any labels and columns that only the new ones have."""
-    labels = None if new.labels is None else np.argsort(classes)[new.labels[rows]]
-    if labels is not None and old.labels is not None and (labels != old.labels).any():
-        row = int(np.argmax(labels != old.labels))
+    labels = old.labels if new.labels is None else np.append(np.argsort(classes), -1)[new.labels[rows]]  # -1 stays
+    if labels is not None and old.labels is not None:
+        labels = np.where(labels < 0, old.labels, labels)
+    if labels is not None and old.labels is not None and (differ := (labels != old.labels) & (old.labels >= 0)).any():
+        row = int(differ.argmax())
         raise ValueError(
             f"{place(new, 'label', int(rows[row]))} says {old.class_names[labels[row]]!r}, but the same case is "
             f"{old.class_names[old.labels[row]]!r} in {old._origin}. Correct the labels, or the ids."
         )
     columns = {name: cells[rows] for name, cells in new.columns.items() if find_name(name, list(old.columns)) is None}
-    return dataclasses.replace(old, labels=old.labels if labels is None else labels, columns=old.columns | columns)
+    return dataclasses.replace(old, labels=labels, columns=old.columns | columns)
 
 
 def _class_order(old: Predictions, new: Predictions) -> list[int]:

@@ -45,12 +45,16 @@ class _Log(NamedTuple):
     calibrated: np.ndarray  # before any adaptation
     log_probs: np.ndarray
 
+    @property
+    def rows(self) -> np.ndarray:
+        return np.asarray(self.cases.rows)
+
     def take(self, rows: np.ndarray) -> "_Log":
         return self._replace(cases=self.cases.take(rows))
 
     def day(self, position: int) -> str:
         """The date of a case, with the time of day if it has one."""
-        moment = self.dates[self.cases.rows[position]]
+        moment = self.dates[self.rows[position]]
         is_midnight = moment == moment.astype("datetime64[D]")
         return str(np.datetime_as_string(moment, "D" if is_midnight else "s")).replace("T", " ")
 
@@ -212,14 +216,14 @@ def _log_of(
 
 def _stray_date(log: _Log, predictions: Predictions, column: str, delay: float | None) -> list[str]:
     """Name a date that lies far beyond the others. It stops a `delay`, which is counted back from the last one."""
-    gaps = np.diff(log.dates[log.cases.rows]) / _DAY
+    gaps = np.diff(log.dates[log.rows]) / _DAY
     first = max(len(gaps) - math.ceil(_MOST_STRAY * len(gaps)), 1)
     beyond = np.flatnonzero(gaps[first:] > max(_STRAY_GAP * gaps[:first].max(initial=0), delay or 0, 31))
     if not len(beyond):
         return []
     position = first + int(beyond[0]) + 1
     text = (
-        f"{place(predictions, column, int(log.cases.rows[position]))} holds {log.day(position)}, which lies "
+        f"{place(predictions, column, int(log.rows[position]))} holds {log.day(position)}, which lies "
         f"{gaps[position - 1]:,.0f} days after the cases before it."
     )
     if delay is not None:
@@ -235,7 +239,7 @@ def _count_due(log: _Log, delay: float | None) -> int:
 
     Without a `delay` in days, the others are the last stretch in which labels are missing more often than before.
     """
-    dates, missing = log.dates[log.cases.rows], log.cases.labels < 0
+    dates, missing = log.dates[log.rows], log.cases.labels < 0
     if delay is not None:
         return int(np.searchsorted(dates, dates[-1] - np.timedelta64(round(86400 * delay), "s"), "right"))
     oldest_half, oldest_tenth = missing[: math.ceil(len(missing) / 2)], missing[: math.ceil(len(missing) / 10)]
@@ -257,7 +261,7 @@ def _faults(log: _Log, model: Calibrated, predictions: Predictions) -> list[str]
             "The rows that were dropped for their label score differently from the others, which could raise a false "
             "alarm. Keep them: read the log with allow_unlabelled=True."
         )
-    return faults_of(log.cases, model.fitted_on, log.calibrated[log.cases.rows])
+    return faults_of(log.cases, model.fitted_on, log.calibrated[log.rows])
 
 
 def _selection_among(cases: Cases, rows: np.ndarray) -> str | None:
@@ -323,7 +327,8 @@ def _replayed(monitor: Monitor, log: _Log, rows: np.ndarray, points: int) -> _Re
     cases = log.cases.take(np.flatnonzero(rows)[np.argsort(first_row[patient], kind="stable")])
     starts, count, seen, evidence = np.flatnonzero(rows)[np.sort(first_row)], len(cases.labels), [], []
     size = min(2 ** math.ceil(math.log2(max(count / points, 1))), _MOST_AT_ONCE)  # few sizes, so few compilations
-    columns = log.log_probs[cases.rows], cases.labels, cases.codes, np.float32(cases.weights / log.cases.weights.max())
+    shares = (cases.weights / log.cases.weights.max()).astype(np.float32)
+    columns = log.log_probs[cases.rows], cases.labels, cases.codes, shares
     with progress_bar("Replaying", math.ceil(count / size)) as bar:
         for start in range(0, count, size):
             log_probs, labels, codes, weights = (padded(x[start : start + size], range(1), size) for x in columns)
@@ -347,7 +352,7 @@ def _rates_over_time(monitor: Monitor, log: _Log, rows: np.ndarray, positive: tu
     if not rows.any():
         return []
     log = log.take(rows)
-    cases, log_probs = log.cases, log.log_probs[log.cases.rows]
+    cases, log_probs = log.cases, log.log_probs[log.rows]
     probs, promises = np.exp(log_probs), []
     for each in monitor.decisions:
         counted, missed = map(
@@ -383,7 +388,7 @@ def _drift_over_time(model: Calibrated, log: _Log) -> list[dict[str, Any]]:
     cases, found = log.cases, []
     for rows in _periods(len(cases.labels)):
         units = len(np.unique(cases.codes[rows]))
-        test = pattern_test(model, log.calibrated[cases.rows[rows]], cases.weights[rows], units)
+        test = pattern_test(model, log.calibrated[log.rows[rows]], cases.weights[rows], units)
         if test is not None and np.isfinite(test.limit):
             found.append({"date": log.day(rows[-1]), "rows": len(rows)} | test._asdict())
     return found

@@ -214,7 +214,7 @@ def test_intervals_that_few_cases_carry_cover_the_truth(design, samples):
 )
 @pytest.mark.parametrize("rows", [30, 100, 300, 1000])
 def test_sound_risks_seldom_get_a_red_verdict(rows, samples):
-    red = np.mean([answer_on(risks_of(*cases(rows, seed)), 0.025) == "no" for seed in range(samples)])
+    red = np.mean([answer_on(risks_of(*cases(rows, seed)), 0.05 / 3) == "no" for seed in range(samples)])
     print(f"Red: {red:.1%}")
     assert red <= (0.05 if samples == 600 else 0.08)
 
@@ -223,7 +223,7 @@ def test_sound_risks_seldom_get_a_red_verdict(rows, samples):
 def test_wrong_risks_still_get_one_in_300_cases():
     samples = [cases(300, seed) for seed in range(40)]
     for distort in (lambda x: x + 0.7, lambda x: 1.8 * x):
-        assert np.mean([answer_on(risks_of(distort(odds), sick), 0.025) == "no" for odds, sick in samples]) >= 0.9
+        assert np.mean([answer_on(risks_of(distort(odds), sick), 0.05 / 3) == "no" for odds, sick in samples]) >= 0.9
 
 
 def test_two_positives_give_auroc_no_interval():

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,7 @@ def evaluation_of(
         calibrated, logits["after"] = model._outputs(cases.logits)
         drift = signs_of_drift(model, calibrated, logits["after"], cases)
         warn_of_drift(model, drift, remedy_for_drift(predictions))
-    origin = Origin.of(predictions, cases, faults_of(cases, model and model.fitted_on, calibrated))
+    origin = Origin.of(predictions, cases, faults_of(cases, model.fitted_on if model else None, calibrated))
     protected = classes_named(predictions, positive) or predictions.positive or (positive_of(model) if model else ())
     columns = [] if subgroup is None else np.ravel(subgroup).tolist()
     divisions = {name: _by_value(predictions, name) for name in [*filter(None, [site]), *columns]}
@@ -143,7 +144,7 @@ def _in_words(
     labels: np.ndarray,
     notes: tuple[str, ...],
 ) -> Evaluation:
-    about = about_the_model(model) | {"drift": drift} if model else {}
+    about: dict[str, Any] = about_the_model(model) | {"drift": drift} if model else {}
     verdict = verdict_of(figures, origin.doubts, about.get("doubts_when_fitted", ()))
     summary = as_json(origin) | about | figures_as_json(figures) | {"verdict": None}
     if verdict:

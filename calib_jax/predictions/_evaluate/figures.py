@@ -197,7 +197,7 @@ def figures_as_json(figures: Figures) -> dict[str, Any]:
 
 
 def _part_as_json(part: Part) -> dict[str, Any]:
-    found = {"name": part.name, "rows": part.rows, "units": part.units} | part.metrics | part.decided
+    found: dict[str, Any] = {"name": part.name, "rows": part.rows, "units": part.units, **part.metrics, **part.decided}
     referral = found.pop("referral", {})  # whose figures stand beside the metrics
     return found | referral | ({"positive": part.risks} if part.risks else {})
 

@@ -84,7 +84,7 @@ class Origin:
 
     @classmethod
     def of(cls, predictions: Predictions, cases: Cases, doubts: Sequence[str]) -> "Origin":
-        unlabelled = int(np.sum(required_labels(predictions) < 0) - np.sum(cases.labels < 0))
+        unlabelled = int(np.sum(required_labels(predictions) < 0)) - int(np.sum(cases.labels < 0))
         weightless = predictions.logits.shape[-2] - len(cases.labels) - unlabelled
         left_out = {"without a label": unlabelled, "with a weight of 0": weightless}
         averaged = predictions.num_members > 1 and (

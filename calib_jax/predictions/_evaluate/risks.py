@@ -239,7 +239,11 @@ def measure_risks(odds: np.ndarray, positive: np.ndarray, sample: Sample, thresh
         ends = np.array(sample.share(positive).interval(CONFIDENCE)) * rows / expected
         estimates["observed_to_expected"] = Estimate(estimates["observed_to_expected"].value, *map(plain, ends))
     return Risks(
-        *(rows, int(positive.sum()), observed, expected, observed / rows),
+        rows=rows,
+        positives=int(positive.sum()),
+        observed=observed,
+        expected=expected,
+        prevalence=observed / rows,
         **estimates,
         brier_of_prevalence=observed / rows * (1 - observed / rows),
         slope_with_milder_extremes=_slope_with_milder_extremes(odds, positive, sample, estimates["slope"].value),

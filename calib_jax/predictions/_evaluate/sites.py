@@ -77,7 +77,7 @@ def across_sites(measure: str, sites: list[Site]) -> Range:
     count = len(usable)
     if count < FEWEST_SITES:
         return Range(count)
-    values, errors = np.transpose(usable)
+    values, errors = np.array(usable, float).T
     mean, error, between = random_effects(scale.forward(values), errors**2)
 
     def around(reach: float) -> tuple[float | None, ...]:

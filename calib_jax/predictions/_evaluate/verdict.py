@@ -154,8 +154,8 @@ def on_risks(figures: Figures) -> list[Finding]:
     if not figures.whole.risks:
         return []
     side, risks = figures.side, figures.whole.risks[figures.side]
-    # The audits and the subgroups have their own shares of the chance of a false red verdict.
-    chance = (1 - figures.question.confidence) / (3 if figures.subgroups else 2)
+    # The audits and the subgroups have the other two thirds of the chance of a false red verdict.
+    chance = (1 - figures.question.confidence) / 3
     answer, faults = answer_on(risks, chance), faults_of(risks)
     subject = f"{'calibrated ' * (side == 'after')}risks of {any_of(figures.positive)}"
     overall = {

@@ -99,9 +99,7 @@ def about_the_sites(figures: Figures) -> str:
         return f"{text}There are too few sites to say what to expect at a new one: that takes {FEWEST_SITES} at least."
     text += "The range is where the true figure of a new site like these should lie, 19 times in 20."
     if usable < ENOUGH_SITES:
-        text += (
-            f" With {usable} there are too few sites to rely on it: it is very wide, and takes {ENOUGH_SITES} or more."
-        )
+        text += f" With {usable} there are too few sites to narrow it down: that takes {ENOUGH_SITES} or more."
     return text
 
 
