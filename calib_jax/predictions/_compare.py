@@ -22,7 +22,7 @@ from calib_jax.predictions._evaluate.risks import (
 )
 from calib_jax.predictions._evaluate.top_class import RowScores
 from calib_jax.predictions._gate import cases_of
-from calib_jax.predictions._job.gate import faults_of
+from calib_jax.predictions._job.gate import check_for_figures, faults_of
 from calib_jax.predictions._types import (
     Predictions,
     classes_named,
@@ -89,6 +89,7 @@ def compare(
     rows, classes = _row_order(old, new, id_column), _class_order(old, new)
     both = _with_labels_and_columns(old, new, rows, classes)
     cases = cases_of(both, group=group, weight_column=weight_column)
+    check_for_figures(cases)
     logits = {"old": pooled_logits(old)[cases.rows], "new": pooled_logits(new)[rows][:, classes][cases.rows]}
     faults = faults_of(cases) or faults_of(dataclasses.replace(cases, logits=logits["new"], unlabelled=None))
     origin = Origin.of(both, cases, faults)

@@ -29,7 +29,7 @@ class Recipe:
     Attributes:
         epochs: passes over the data.
         learning_rate: the peak of a one-cycle schedule, which rises linearly from 0 for the `warmup`
-            share of the steps and falls linearly to 0. The default suits "sgd".
+            share of the steps and falls linearly to 0. Only "sgd" has a default.
         optimizer: "sgd" is Nesterov with momentum 0.9; "adamw" suits fine-tuning. Or any of optax's, with its own
             weight decay: `optax.lion` is called with the schedule, and needs a `learning_rate`, while
             `optax.lion(1e-4)` is used as it is.
@@ -106,15 +106,15 @@ class Recipe:
             unused = ["learning_rate", "warmup", "weight_decay"]
         elif callable(self.optimizer):
             unused = ["weight_decay"]
-            if isinstance(self.learning_rate, _DefaultRate):
-                raise ValueError(
-                    "An optimizer of your own needs its rate: add learning_rate=1e-3, say, as the peak of the "
-                    "schedule, or pass a finished one, such as optax.adam(1e-3)."
-                )
         elif self.optimizer in ("sgd", "adamw"):
             unused = []
         else:
             raise ValueError(f"optimizer must be 'sgd' or 'adamw', or one of optax's, got {self.optimizer!r}.")
+        if self.optimizer != "sgd" and "learning_rate" not in unused and isinstance(self.learning_rate, _DefaultRate):
+            raise ValueError(
+                'Any optimizer but "sgd" needs its rate: add learning_rate=1e-3, say, as the peak of the schedule, or '
+                "pass a finished one, such as optax.adam(1e-3)."
+            )
         for name in unused:
             if getattr(self, name) not in (0, getattr(Recipe, name)):
                 raise ValueError(

@@ -123,7 +123,8 @@ def test_labels_missing_by_score_stop_unless_the_weights_undo_it(model, tmp_path
     kept = np.random.default_rng(0).random(5000) < chances
     rows = with_labels_at(kept, odds, labels, ones=np.ones(5000), right=1 / chances, wrong=1 / chances**0.5)
     for column, advice in ((None, "pass weight_column="), ("ones", "correct the weights"), ("wrong", "correct the")):
-        for door in (partial(fit, rows, **TRIAGE), partial(update, model, rows)):
+        judging = partial(cj.predictions.evaluate, rows, model), partial(cj.predictions.compare, rows, rows)
+        for door in (partial(fit, rows, **TRIAGE), partial(update, model, rows), *judging):
             with pytest.raises(ValueError, match=f"score differently.*{advice}"):
                 door(weight_column=column)
     assert sensitivity(fit(rows, weight_column="right", **TRIAGE)[0]) > 0.95

@@ -23,7 +23,7 @@ from calib_jax.predictions._evaluate.result import (
 from calib_jax.predictions._evaluate.verdict import verdict_of
 from calib_jax.predictions._gate import cases_of
 from calib_jax.predictions._job.calibrated import Calibrated
-from calib_jax.predictions._job.gate import faults_of
+from calib_jax.predictions._job.gate import check_for_figures, faults_of
 from calib_jax.predictions._job.site import signs_of_drift, warn_of_drift
 from calib_jax.predictions._types import (
     Predictions,
@@ -103,6 +103,7 @@ def evaluation_of(
         check_read_for(model, predictions)
         predictions = with_floor_of(model, predictions)
     cases = cases_of(predictions, model, group=group, weight_column=weight_column)
+    check_for_figures(cases)
     logits, calibrated, drift = {"before": pooled_logits(predictions)[cases.rows]}, None, []
     if model is not None:
         calibrated, logits["after"] = model._outputs(cases.logits)

@@ -37,6 +37,12 @@ def check_for_a_promise(cases: Cases, record: FittedOn | None = None, calibrated
         raise ValueError(" ".join(["No promise can be made on these cases.", *faults]))
 
 
+def check_for_figures(cases: Cases) -> None:
+    """The other faults leave the figures true of these rows. This one makes them pass for those of the whole table."""
+    if fault := labels_missing_by_score(cases):
+        raise ValueError(fault)
+
+
 def check_classes_vary(cases: Cases, class_names: tuple[str, ...], way_on: str) -> None:
     if np.ptp(cases.labels) == 0:
         raise ValueError(
