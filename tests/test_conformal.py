@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calib_jax as cj
 from calib_jax import conformal
-from support import probs, synthetic
+from support import in_tiers, probs, synthetic
 
 LOGITS, LABELS = synthetic()
 KEY, SCORES = jax.random.key(0), ("lac", "aps", "raps")
@@ -32,9 +32,9 @@ def quantile(values, alpha):
 @pytest.mark.parametrize(
     ("score", "classes", "by_class"),
     [
-        *((score, 4, False) for score in SCORES[:2]),
-        *(pytest.param(*x, marks=slow) for x in (("raps", 4, False), ("lac", 4, True), ("raps", 40, False))),
-        *(pytest.param(*x, marks=release) for x in (("aps", 4, True), ("raps", 4, True))),
+        ("lac", 4, False),
+        *(pytest.param(*x, marks=slow) for x in (("aps", 4, False), ("lac", 4, True), ("raps", 40, False))),
+        *(pytest.param(*x, marks=release) for x in (("raps", 4, False), ("aps", 4, True), ("raps", 4, True))),
         *(pytest.param(score, 40, False, marks=release) for score in SCORES[:2]),
     ],
 )
@@ -49,12 +49,15 @@ def test_sets_follow_the_definition_with_ties_and_zeros(score, classes, by_class
             assert sets(rows)[excess < 1e-12].all() and not sets(rows)[excess > 2e-6].any()
 
 
+@slow
 @pytest.mark.parametrize(("rows", "alpha"), [(9, 0.1), (19, 0.05), (99, 0.07), (100, 0.1), (49, 0.58)])
 def test_the_rank_is_exact_where_it_is_a_whole_number(rows, alpha):
-    covered = conformal.fit(LOGITS[:rows], LABELS[:rows], alpha=alpha)(LOGITS)[np.arange(rows), LABELS[:rows]]
+    sets = conformal.fit(LOGITS, LABELS, alpha=alpha, weights=np.arange(120) < rows)
+    covered = np.asarray(sets(LOGITS))[np.arange(rows), LABELS[:rows]]
     assert covered.sum() == math.ceil((rows + 1) * (1 - Fraction(str(alpha))))
 
 
+@slow
 def test_too_few_rows_give_every_class_and_a_warning():
     with pytest.warns(cj.CalibrationWarning, match="takes 9 rows and there are 5"):
         assert conformal.fit(LOGITS[:5], LABELS[:5], alpha=0.1)([0, -np.inf, -np.inf, -np.inf]).all()
@@ -87,13 +90,14 @@ def test_coverage_in_simulation(score):
     assert simulate(functools.partial(fit, by_class=True), tied=True)[1] > 0.9 - noise
 
 
-@pytest.mark.slow
+@release
 def test_repeated_patients_need_their_groups():
     fit = functools.partial(conformal.fit, alpha=0.1)
     assert simulate(fit, copies=10)[0] < 0.87
     assert simulate(functools.partial(fit, groups=np.arange(120) // 10), copies=10)[0] > 0.896
 
 
+@slow
 @pytest.mark.parametrize("by_class", [False, True])
 def test_a_patient_counts_once_however_many_rows_they_have(by_class):
     rows = np.append(np.arange(100), np.full(20, scores(LOGITS, "lac")[np.arange(100), LABELS[:100]].argmax()))
@@ -111,12 +115,14 @@ def test_randomised_sets_lie_within_those_without_a_key(classes):
     assert extra.min() == 0 and extra.sum(axis=1).max() == 1
 
 
+@slow
 def test_the_top_class_is_kept_on_request():
     plain, kept = (conformal.fit(LOGITS, LABELS, alpha=0.5, keep_top_class=keep)(LOGITS) for keep in (False, True))
     assert not plain.any(axis=1).all()
     assert_array_equal(kept, plain | np.eye(4, dtype=bool)[LOGITS.argmax(axis=1)])
 
 
+@slow
 def test_measures_and_the_plot():
     members, weights = np.asarray(conformal.fit(LOGITS, LABELS, alpha=0.1)(LOGITS)), np.arange(120) % 3
     hits = members[np.arange(120), LABELS]
@@ -131,6 +137,7 @@ def test_measures_and_the_plot():
         conformal.coverage(LOGITS, LABELS)
 
 
+@release
 @pytest.mark.parametrize(
     "decision",
     [
@@ -139,7 +146,6 @@ def test_measures_and_the_plot():
     ],
     ids=["sets", "triage"],
 )
-@pytest.mark.slow
 def test_it_can_be_a_saved_pipelines_decision(decision, tmp_path):
     logits, labels = synthetic(rows=240)
     options = {"fit": cj.calibrators.fit_temperature, "groups": np.arange(240) // 2}
@@ -149,7 +155,7 @@ def test_it_can_be_a_saved_pipelines_decision(decision, tmp_path):
     assert_array_equal(*(x.decision.decide(x(None, logits)) for x in (loaded, pipeline)))
 
 
-@pytest.mark.parametrize("score", [*SCORES[:2], pytest.param("raps", marks=slow)])
+@pytest.mark.parametrize("score", in_tiers(SCORES, quick=["lac"], slow=["aps"]))
 def test_an_impossible_option_is_left_out_unless_labels_fell_on_such(score):
     logits, labels = cj.from_probs([[0.6, 0.3, 0.1, 0]] * 120), np.arange(120) % 3
     assert conformal.fit(logits, labels, alpha=0.1, score=score)(logits)[0].tolist() == [True, True, True, False]
@@ -157,6 +163,7 @@ def test_an_impossible_option_is_left_out_unless_labels_fell_on_such(score):
         assert conformal.fit(logits, np.arange(120) % 4, alpha=0.1, score=score)(logits).all()
 
 
+@slow
 @pytest.mark.parametrize(("score", "by_class"), [("lac", False), ("aps", False), ("lac", True)])
 def test_empty_and_full_sets_are_counted(score, by_class):
     for logits in (LOGITS, LOGITS / 8):
@@ -169,6 +176,7 @@ def test_empty_and_full_sets_are_counted(score, by_class):
 SITES = np.array(["north", "south", "south"] * 40)
 
 
+@slow
 @pytest.mark.parametrize("options", [{}, pytest.param({"score": "aps", "by_class": True}, marks=release)])
 def test_each_stratum_gets_the_sets_of_its_own_rows(options, tmp_path):
     cj.save(tmp_path / "sets.npz", conformal.fit(LOGITS, LABELS, alpha=0.25, strata=SITES, **options))
@@ -180,6 +188,7 @@ def test_each_stratum_gets_the_sets_of_its_own_rows(options, tmp_path):
         assert sum(part.missed for part in parts if site in part.name) == (~members[here, labels[here]]).sum()
 
 
+@slow
 def test_a_new_or_small_stratum_gets_every_class_and_strata_are_never_ignored():
     strata = np.where(np.arange(120) < 2, 7, 3)
     with pytest.warns(cj.CalibrationWarning, match="in stratum 7 every set holds every class"):
@@ -195,7 +204,7 @@ def test_a_new_or_small_stratum_gets_every_class_and_strata_are_never_ignored():
         conformal.fit(LOGITS, LABELS, alpha=0.1).audit(LOGITS, LABELS, strata=strata)
 
 
-@pytest.mark.slow
+@release
 def test_coverage_within_a_small_hard_stratum_in_simulation():
     logits, labels = (x.reshape(1000, 240, *x.shape[1:]) for x in synthetic(rows=240_000))
     hard = np.arange(240) % 4 == 0
@@ -212,6 +221,7 @@ def test_coverage_within_a_small_hard_stratum_in_simulation():
 
 
 @pytest.mark.parametrize("score", SCORES[:2])
+@slow
 @pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min])
 def test_a_large_negative_number_masks_an_option_as_minus_infinity_does(score, mask):
     labels, is_masked = np.arange(120) % 3, np.arange(4)[None] == 3

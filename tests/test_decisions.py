@@ -48,6 +48,7 @@ def test_its_own_class_names_replace_positions():
     assert "for melanoma" in str(triage) and "for melanoma" in str(triage.audit(LOGITS, LABELS))
 
 
+@pytest.mark.slow
 @each_fit
 def test_a_promise_per_patient_has_no_verdict_without_patients(fit):
     decision, (logits, labels) = fit(LOGITS, LABELS, groups=np.arange(120)), synthetic(1)
@@ -67,6 +68,7 @@ def test_labels_that_are_the_predictions_give_no_promise_and_no_verdict(fit):
     assert audit.verdict == "not shown" and "own predictions" in str(audit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [0, -1.5])
 def test_one_cut_off_that_gives_every_binary_label_is_noticed(cut):
     log_odds = np.random.default_rng(0).normal(-1, 2, 600).round(1)
@@ -90,6 +92,12 @@ def test_true_labels_pass_even_where_the_model_makes_no_mistake(scale, rows):
     assert np.mean(stopped) <= 0.005
 
 
+def test_positives_that_all_share_the_highest_score_are_no_step():
+    log_odds = np.append(np.linspace(-2, 1, 300), np.full(300, 1.0))
+    assert labels_are_predictions(binary(log_odds), np.arange(600) >= 300) is None
+
+
+@pytest.mark.slow
 def test_a_patients_many_rows_are_one_piece_of_evidence_against_the_labels():
     patients = np.arange(120) // 20
     log_odds = np.array([-2, -0.5, -0.1, 0.1, 0.5, 2])[patients]

@@ -48,6 +48,7 @@ def simulate(world, patients=1200, rows_each=1, grouped=False, levels=None, repe
     return np.mean(found.certified & (true_risk > 0.1)), float(found.coverage.mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [None, 20], ids=["distinct", "tied"])
 @pytest.mark.parametrize("world", WORLDS)
 def test_guarantee_holds_in_simulation(world, levels):
@@ -66,7 +67,7 @@ def test_guarantee_needs_groups_when_rows_repeat():
     assert simulate("just too risky everywhere", 600, 2, grouped=True, levels=20)[0] <= 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_repeated_patient_costs_little():
     assert simulate("calibrated", grouped=True, repeated=1)[1] > simulate("calibrated")[1] - 0.03
 
@@ -81,8 +82,8 @@ def test_a_run_at_the_limit_crosses_the_boundary_as_rarely_as_promised(rate, row
     assert 0.035 < 1 - chances.sum() <= 0.05
 
 
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
-@pytest.mark.slow
 def test_images_with_a_few_wrong_pixels_each_are_certified():
     labels = np.tile(np.arange(120) < 2, (200, 1))
     images = np.indices(labels.shape)[0]
@@ -122,7 +123,7 @@ def test_a_stored_certificate_of_the_first_release_decides_as_it_did():
     assert "Certified" in str(model.certificate) and model.triage is None and model.sets is None
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_threshold_coverage_and_accepts_agree_on_real_logits(real):
     logits, labels = real("cifar10_resnet20")
     found = certify(logits, labels, max_risk=0.03)
@@ -133,13 +134,14 @@ def test_threshold_coverage_and_accepts_agree_on_real_logits(real):
     assert "shifted site" in str(found)
 
 
+@pytest.mark.slow
 def test_tied_rows_are_accepted_or_referred_together():
     logits = cj.from_binary_probs([0.99] * 300 + [0.7] * 300)
     found = certify(logits, [1] * 500 + [0] * 100, max_risk=0.05)
     assert found.coverage == approx(0.5) and 0.7 < found.threshold < 0.99
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:The limit on errors is for all classes")
 def test_says_how_much_data_it_would_take():
     logits, labels = np.float32([[3, 0]] * 200), np.arange(200) < 6
@@ -150,7 +152,7 @@ def test_says_how_much_data_it_would_take():
     assert "unlikely to help" in str(certify(logits, np.arange(200) < 60, max_risk=0.05))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_groups_are_the_unit_eagerly_and_under_jit():
     logits, labels, patients = np.float32([[3, 0]] * 200), np.zeros(200, int), np.arange(200) // 5 * 7
     named = certify(logits, labels, max_risk=0.05, groups=[f"p{i}" for i in patients])
@@ -158,6 +160,7 @@ def test_groups_are_the_unit_eagerly_and_under_jit():
     assert named.units == traced.units == 40 and not named.certified and "40 groups" in str(named)
 
 
+@pytest.mark.slow
 def test_bad_input_certifies_nothing():
     logits, labels = np.float32([[3, 0]] * 199 + [[np.nan, 0]]), np.zeros(200, int)
     found = jax.jit(functools.partial(certify, max_risk=0.05))(logits, labels)

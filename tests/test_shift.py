@@ -72,7 +72,7 @@ def test_without_shares_or_labels_nothing_changes_and_the_advice_works(reference
         assert nll(reference.adapt(site[:50], labels=labels[:50])(site), labels) < nll(site, labels)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_stated_shares_follow_bayes_rule():
     calibrated = cj.from_binary_probs([0.2, 0.8] * 50)
     halves = cj.shift.fit_reference(calibrated, [0, 1] * 40 + [1, 0] * 10)
@@ -87,6 +87,7 @@ def test_stated_shares_become_the_mean_prediction(reference, shares):
     assert_allclose(probs(adapted(SHIFTED)).mean(axis=0), shares, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_shares_are_estimated_only_without_a_shift(reference):
     assert_allclose(probs(reference.adapt(SKEWED, shares="estimate")(SKEWED)).mean(axis=0), SKEW, atol=0.04)
     with pytest.warns(cj.CalibrationWarning, match="cannot be estimated"):
@@ -104,7 +105,7 @@ def test_a_few_labels_give_scipys_most_probable_update(reference):
     assert_allclose([np.log(adapted.sharpness), *adapted.bias], expected, atol=3e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_adaptation_has_a_gradient_like_any_calibrator(reference):
     adapted = reference.adapt(SHIFTED, shares=EVEN / 4)
     gradient = jax.grad(lambda each: cj.metrics.nll(each(SHIFTED), LABELS))(adapted)
@@ -143,6 +144,7 @@ def test_nothing_gives_nan(case):
         assert not reference.test(SKEWED).shifted
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(reference):
     for options, message in (
         ({"shares": [5, 95, 0, 0]}, "sum to 1"),
@@ -157,8 +159,8 @@ def test_mistakes_are_named(reference):
         reference.test(SHIFTED[:, :3])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("classes", [2, pytest.param(100, marks=pytest.mark.release)])
+@pytest.mark.release
+@pytest.mark.parametrize("classes", [2, 10, 100])
 def test_clean_batches_seldom_fire_the_test(classes):
     assert new_site.false_alarms(classes, rows=500, validation_sets=20) <= 0.05
 
@@ -196,6 +198,7 @@ def test_a_patients_rows_count_once_in_the_class_that_holds_them():
     assert reference_of(log_probs, labels, np.zeros(200, int)).limit == np.inf
 
 
+@pytest.mark.slow
 def test_a_reference_of_format_2_is_as_safe_and_still_fires():
     rng, home = np.random.default_rng(2), np.array([30, 30, 30, 1])
 
@@ -208,7 +211,7 @@ def test_a_reference_of_format_2_is_as_safe_and_still_fires():
     assert all(fires(each, corrupted(rng, calibrated_rows(rng, ROWS, home)[0])) for each in references)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_stored_reference_of_format_2_tests_and_adapts():
     reference = cj.load(ROOT / "tests" / "samples" / "fitted_v2" / "pipeline.npz").reference
     site = log_softmax(0.1 * np.random.default_rng(7).normal(size=(ROWS, 4)) + ONE_CLASS[:1], axis=1)
@@ -227,7 +230,8 @@ def test_a_class_of_under_five_cases_or_patients_is_not_stored(rows, patients):
     groups = np.arange(ROWS)
     groups[rare] = rare[np.arange(rows) % patients]
     error = np.abs(
-        class_means(reference_of(VALIDATION, labels, groups))[3] - features_of(VALIDATION[rare]).mean(axis=0)
+        class_means(reference_of(VALIDATION, labels, groups))[3]
+        - np.asarray(jax.jit(features_of)(VALIDATION))[rare].mean(axis=0)
     )
     assert error.max() < 1e-3 if patients == 5 else error.max() > 0.1
 
@@ -248,6 +252,7 @@ def test_a_single_case_is_not_stored():
     assert np.abs(np.log(reference.typical.shares) - VALIDATION[0]).max() > 0.05
 
 
+@pytest.mark.slow
 def test_an_older_reference_loses_the_mean_of_a_class_of_one(reference):
     typical = dataclasses.replace(reference.typical, variances=np.float32(EVEN), rows=np.float32(ROWS))
     older = dataclasses.replace(reference, typical=typical)
@@ -257,7 +262,7 @@ def test_an_older_reference_loses_the_mean_of_a_class_of_one(reference):
     before, after = class_means(older), class_means(cleared := older._without_cases())
     assert_allclose(after[:3], before[:3], atol=1e-4)
     assert np.abs(after[3] - before[3]).max() > 0.1 and cleared._without_cases() is cleared
-    assert not fires(cleared, SKEWED) and fires(cleared, SHIFTED)
+    assert not fires(cleared, SKEWED) and fires(cleared, corrupted(np.random.default_rng(0), VALIDATION))
 
 
 def test_stated_shares_correct_the_temperature_of_a_model_that_favours_a_class():
@@ -284,7 +289,7 @@ def test_stated_shares_do_not_force_a_small_batchs_noise_on_an_accurate_model():
     assert np.mean(np.array(harm) > 0.01) <= 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_one_class_of_a_real_network_is_no_shift(real):
     logits, labels = real("cifar10_resnet20")
     log_probs, fired = log_softmax(logits / 1.67, axis=1), []

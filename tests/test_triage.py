@@ -11,6 +11,7 @@ from calib_jax.referral import certify_triage
 from support import probs, synthetic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positive", [2, (0, 3)])
 def test_cuts_are_the_order_statistics_that_the_binomial_allows(positive):
     logits, labels = synthetic(rows=3000)
@@ -42,13 +43,14 @@ def simulate(step=0.0, copies=1, grouped=False, min_specificity=None):
     return np.mean((norm.cdf(low, 2) > 0.1) | (norm.sf(high) > 1 - (min_specificity or 0)))
 
 
+@pytest.mark.slow
 def test_the_promise_holds_in_simulation_and_is_tight():
     assert 0.02 < simulate() <= 0.05
     # At this step, a cut one level higher misses 10.1% of the positives.
     assert simulate(step=(2 + norm.ppf(0.101)) / 1.5) <= 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_promise_holds_for_both_sides_and_with_groups():
     assert simulate(min_specificity=0.95) <= 0.05
     assert simulate(copies=4) > 0.15 and simulate(copies=4, grouped=True) <= 0.05
@@ -64,6 +66,7 @@ def test_it_says_how_many_positives_it_needs(positives, certified):
     assert ("per case" if certified else f"takes 59 positive rows and there are {positives}") in str(triage)
 
 
+@pytest.mark.slow
 def test_classes_far_apart_are_split_between_them_even_at_zero_probabilities():
     labels = np.arange(120) % 2
     for gap in (3, 40, np.inf):

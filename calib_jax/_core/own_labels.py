@@ -52,8 +52,8 @@ def _luck_of_no_mistake(*sides: np.ndarray) -> float:
     such slope counts, and never less than the 1 that the model itself claims.
     """
     # Rounding can put both labels on the cut-off, and such rows say nothing.
-    sides = tuple(filter(len, (gaps[(gaps > 0) & (gaps < _NO_CONTEST)] for gaps in sides)))
-    if not sides:
+    sides = tuple(gaps[(gaps > 0) & (gaps < _NO_CONTEST)] for gaps in sides)
+    if not all(map(len, sides)):
         return 1.0
     gaps = np.concatenate(sides)
     within = sum(side.var() * len(side) for side in sides) / len(gaps)

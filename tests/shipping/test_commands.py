@@ -49,8 +49,7 @@ def looked_up(table, scores):
     ("kind", "method"),
     [
         *((kind, "temperature") for kind in ("probs", "logits", "percent")),
-        pytest.param("probs", "isotonic", marks=slow),
-        *(pytest.param("probs", x, marks=release) for x in ("bayesian", "venn-abers")),
+        *(pytest.param("probs", x, marks=release) for x in ("bayesian", "isotonic", "venn-abers")),
     ],
 )
 def test_a_table_keeps_its_stated_error_and_the_decisions(command, read, kind, method):

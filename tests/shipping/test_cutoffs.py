@@ -33,8 +33,7 @@ def claims(model, logits):
     ("kind", "method"),
     [
         *((kind, "temperature") for kind in ("probs", "logits", "percent")),
-        pytest.param("probs", "isotonic", marks=pytest.mark.slow),
-        *(pytest.param("probs", x, marks=pytest.mark.release) for x in ("bayesian", "venn-abers")),
+        *(pytest.param("probs", x, marks=pytest.mark.release) for x in ("bayesian", "isotonic", "venn-abers")),
     ],
 )
 def test_the_stated_digits_are_safe_and_lose_no_tied_case(read, kind, method):

@@ -97,11 +97,8 @@ def test_a_map_without_cutoffs_still_exports(read):
     same(Exported(model, dtype=np.float64)(scores[:, None]), answers(model, predictions.logits))
 
 
-@slow
-@pytest.mark.parametrize(
-    "method",
-    ["multiclass-isotonic", *(pytest.param(x, marks=release) for x in ("bayesian", "vector", "temperature+isotonic"))],
-)
+@release
+@pytest.mark.parametrize("method", ["bayesian", "vector", "multiclass-isotonic", "temperature+isotonic"])
 def test_the_rows_that_set_the_thresholds_are_decided_alike(tmp_path, method):
     logits, labels = synthetic(rows=600)
     scores = probs(logits).round(2)
@@ -126,7 +123,7 @@ def test_a_confidence_comes_with_its_class(tmp_path):
     assert is_referred(graph([[0.9], [0.1], [1.5]], predicted=np.array([4, 0, 0])))
 
 
-@slow
+@release
 def test_an_updated_ensemble(tmp_path):
     logits, labels = members(count=3)
     np.savez(tmp_path / "a.npz", logits=logits, labels=labels)
@@ -179,7 +176,7 @@ def test_saturated_sets_keep_their_top_class():
     assert_array_equal(Exported(sets).first(logits), np.eye(4, dtype=bool)[LABELS])
 
 
-@slow
+@release
 def test_a_certificate_by_uncertainty_takes_it_as_an_input():
     doubt = np.float32(1 - probs(LOGITS).max(axis=1)).round(2)
     certificate = CERTIFY(LOGITS, LABELS, uncertainty=doubt)

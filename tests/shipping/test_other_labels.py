@@ -57,6 +57,7 @@ def test_sets_of_findings():
     assert "at most 20%" in describe(sets)["promises"][0]
 
 
+@pytest.mark.slow
 def test_a_model_with_strata_and_impossible_options():
     model = cj.load(SAMPLES / "model_with_strata.npz")
     assert_allclose(np.exp(model(LOGITS)), EXPECTED["probs"], atol=1e-5)
