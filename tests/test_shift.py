@@ -229,10 +229,8 @@ def test_a_class_of_under_five_cases_or_patients_is_not_stored(rows, patients):
     labels = np.where(np.isin(np.arange(ROWS), rare), 3, LABELS % 3)
     groups = np.arange(ROWS)
     groups[rare] = rare[np.arange(rows) % patients]
-    error = np.abs(
-        class_means(reference_of(VALIDATION, labels, groups))[3]
-        - np.asarray(jax.jit(features_of)(VALIDATION))[rare].mean(axis=0)
-    )
+    true_mean = np.asarray(jax.jit(features_of)(VALIDATION))[rare].mean(axis=0)
+    error = np.abs(class_means(reference_of(VALIDATION, labels, groups))[3] - true_mean)
     assert error.max() < 1e-3 if patients == 5 else error.max() > 0.1
 
 

@@ -225,7 +225,8 @@ class Sets(Decision):
             return None
         missed = self._checked_misses(log_probs, labels, **self._with_strata(strata))[1].any(axis=1)
         counts, misses = np.bincount(labels), np.bincount(labels, missed)
-        return self._uncovered({names[c]: (1 - misses[c] / counts[c], counts[c]) for c in np.flatnonzero(counts)})
+        present = np.flatnonzero(counts).tolist()
+        return self._uncovered({names[c]: (1 - misses[c] / counts[c], counts[c]) for c in present})
 
     def _uncovered(self, classes: Mapping[str, tuple[float, int]]) -> str | None:
         """About the class that they clearly fail most, given each one's coverage and rows."""

@@ -117,7 +117,7 @@ class Certificate(Decision):
         if uncertainty is not None:
             uncertainty = as_row_scores("uncertainty", uncertainty, logits.shape[:-1])
         if self.exact_threshold is not None and _is_wide(uncertainty):
-            uncertainty = np.where(uncertainty < self.exact_threshold, -np.inf, np.inf)
+            uncertainty = np.where(np.asarray(uncertainty) < self.exact_threshold, -np.inf, np.inf)
         return on_logits(_accepts, logits, PerRow(uncertainty), self.log_odds)
 
     def decide(self, logits: ArrayLike, *, uncertainty: ArrayLike | None = None) -> Array:
@@ -290,9 +290,18 @@ def certify(
     uncertainty = None if uncertainty is None else _where_used(uncertainty, weights, np.shape(labels))
     # Inside jit even constants give a traced result, which cannot be put back on the scale.
     levels = _levels_lost_in_float32(uncertainty) if is_concrete(jax.device_put(0.0), logits, labels, weights) else None
-    goal = {"max_risk": float(max_risk), "confidence": float(confidence), "most_groups": _rounded_group_count(codes)}
-    ranked = uncertainty if levels is None else np.searchsorted(levels, uncertainty).astype(np.float32)
-    found = on_labelled(_certify, logits, labels, weights, PerRow(codes), PerRow(ranked), **goal)
+    ranked = uncertainty if levels is None else np.searchsorted(levels, np.asarray(uncertainty)).astype(np.float32)
+    found = on_labelled(
+        _certify,
+        logits,
+        labels,
+        weights,
+        PerRow(codes),
+        PerRow(ranked),
+        max_risk=float(max_risk),
+        confidence=float(confidence),
+        most_groups=_rounded_group_count(codes),
+    )
     check_true_labels(logits, labels, weights, codes)
     found._warn()
     return found if levels is None else _from_ranks(found, levels)

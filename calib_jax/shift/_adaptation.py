@@ -72,7 +72,7 @@ class Adaptation(Calibrator):
 
 def _read_shifted(adaptation: Adaptation) -> Any:
     value = vars(adaptation)["shifted"]
-    return value > 0 if isinstance(value, jax.Array | np.ndarray | np.generic) else value
+    return value > 0 if isinstance(value, jax.Array | np.ndarray | np.floating) else value
 
 
 def _hold_shifted(adaptation: Adaptation, value: Any) -> None:

@@ -89,7 +89,7 @@ class ClassMeans:
         whitening = whitening.astype(np.float16).astype(whitening.dtype)
         means = product(means, whitening)
         group_sizes = jnp.where(is_common, group_sizes, counts / _trust_in_guesses(means, self.counts, is_common))
-        return ClassMeans(means, self.counts, jnp.asarray(whitening), group_sizes)
+        return ClassMeans(means, self.counts, jnp.asarray(whitening), jnp.asarray(group_sizes))
 
     @property
     def shares(self) -> Array:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import numpy as np
+import pytest
 from graphs import Exported
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
