@@ -260,7 +260,7 @@ def test_an_older_reference_loses_the_mean_of_a_class_of_one(reference):
     before, after = class_means(older), class_means(cleared := older._without_cases())
     assert_allclose(after[:3], before[:3], atol=1e-4)
     assert np.abs(after[3] - before[3]).max() > 0.1 and cleared._without_cases() is cleared
-    assert not fires(cleared, SKEWED) and fires(cleared, corrupted(np.random.default_rng(0), VALIDATION))
+    assert not fires(cleared, SKEWED) and fires(cleared, corrupted(np.random.default_rng(0), VALIDATION[LABELS < 3]))
 
 
 def test_stated_shares_correct_the_temperature_of_a_model_that_favours_a_class():

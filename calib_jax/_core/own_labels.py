@@ -70,9 +70,8 @@ def doubt_about_labels(logits: Any, labels: Any, weights: Any, codes: Any) -> st
 
     def rows(count: int | None) -> tuple[np.ndarray, np.ndarray]:
         scores = summarised(lambda x: x.reshape(-1, x.shape[-1])[:count], logits).astype(float)
-        truth, used, group = (
-            x if x is None else summarised(lambda x: x.ravel()[:count], x) for x in (labels, weights, codes)
-        )
+        truth = summarised(lambda x: x.ravel()[:count], labels)
+        used, group = (x if x is None else summarised(lambda x: x.ravel()[:count], x) for x in (weights, codes))
         kept = np.arange(len(scores)) if used is None else np.flatnonzero(used > 0)
         if count is None and group is not None:
             kept = kept[np.unique(group[kept], return_index=True)[1]]

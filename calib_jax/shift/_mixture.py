@@ -82,14 +82,15 @@ class ClassMeans:
         rare_counts = np.where(~is_common & (counts > _ROWS_OF_A_GUESS), counts, 0)
         if not rare_counts.any():
             return self
-        means = np.linalg.solve(whitening.T.astype(float), np.asarray(self.means, float).T).T.astype(counts.dtype)
+        stored = np.linalg.solve(whitening.T.astype(float), np.asarray(self.means, float).T).T.astype(counts.dtype)
         rare_together = np.sum(rare_counts / group_sizes) >= FEWEST_CASES
-        means = _with_guesses(means, np.where(is_common, counts, rare_counts), is_common, rare_together)
         # The floor under the variances was a thousandth of those of all rows, which these digits do not show.
-        whitening = whitening.astype(np.float16).astype(whitening.dtype)
-        means = product(means, whitening)
-        group_sizes = jnp.where(is_common, group_sizes, counts / _trust_in_guesses(means, self.counts, is_common))
-        return ClassMeans(means, self.counts, jnp.asarray(whitening), jnp.asarray(group_sizes))
+        coarse = jnp.asarray(whitening.astype(np.float16).astype(whitening.dtype))
+        means = product(
+            _with_guesses(stored, np.where(is_common, counts, rare_counts), is_common, rare_together), coarse
+        )
+        trust = _trust_in_guesses(means, self.counts, is_common)
+        return ClassMeans(means, self.counts, coarse, jnp.where(is_common, group_sizes, counts / trust))
 
     @property
     def shares(self) -> Array:
