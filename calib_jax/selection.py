@@ -10,11 +10,10 @@ import numpy as np
 
 from calib_jax import calibrators, ensembles
 from calib_jax._core.checks import CalibrationWarning, as_labels, as_logits, as_numbers, as_weights, raise_for_values
-from calib_jax._core.groups import assign_folds, group_codes, standard_error
 from calib_jax._core.guard import MEMBERS_AND_ROWS, ROWS
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.types import ArrayLike
-from calib_jax._core.weights import effective_size, weights_as_evidence
+from calib_jax._core.weights import assign_folds, effective_size, group_codes, standard_error, weights_as_evidence
 from calib_jax.base import Fit
 
 __all__ = ["Selection", "select_calibrator"]

@@ -17,9 +17,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
 
 from calib_jax._core.checks import warn
-from calib_jax._core.groups import assign_folds, group_codes, rows_for_a_decision
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.weights import effective_size, is_mask, weights_as_evidence
+from calib_jax._core.weights import (
+    assign_folds,
+    effective_size,
+    group_codes,
+    is_mask,
+    rows_for_a_decision,
+    weights_as_evidence,
+)
 from calib_jax.base import Fit
 from calib_jax.calibrators import fit_bayesian
 from calib_jax.predictions._job.cases import Cases

@@ -18,10 +18,10 @@ from calib_jax._core.checks import (
     warn,
 )
 from calib_jax._core.frozen import frozen
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS
 from calib_jax._core.own_labels import doubt_about_labels
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.weights import group_codes
 from calib_jax._core.words import numbered
 
 PER_GROUP = "The promise is per patient, or per whatever else the groups are, such as lesions."

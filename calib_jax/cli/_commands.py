@@ -120,9 +120,7 @@ def monitor(flags: argparse.Namespace) -> int:
 
 def _report(flags: argparse.Namespace, result: Evaluation, title: str) -> None:
     if flags.html:
-        from calib_jax.report import _findings, write_html  # only now, because they load Matplotlib
-
-        (_findings.write_page if flags.multi_label else write_html)(flags.html, result, title=title)
+        cj.report.write_html(flags.html, result, title=title)
         print(f"Wrote {flags.html}", file=sys.stderr)
     print(json.dumps(result.summary, indent=2, allow_nan=False) if flags.json else f"\n{result}")
 

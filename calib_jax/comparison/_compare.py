@@ -23,10 +23,10 @@ from calib_jax._core.checks import (
     warn,
 )
 from calib_jax._core.compiling import snapshot
-from calib_jax._core.groups import FEWEST_UNITS, assign_folds, group_codes
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.status import Status, status_of
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.weights import FEWEST_UNITS, assign_folds, group_codes
 from calib_jax.comparison._result import Comparison, Row, Scores, paired_change
 from calib_jax.metrics import METRICS
 

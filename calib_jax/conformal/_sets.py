@@ -13,7 +13,6 @@ from calib_jax._core.audit import conformal_slack
 from calib_jax._core.checks import as_logits, at_hand, check_count, check_fitted_on, check_range, is_concrete
 from calib_jax._core.decision import PER_GROUP, Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, on_unlabelled, spoilt_unless
 from calib_jax._core.numerics import (
     HUGE,
@@ -28,7 +27,7 @@ from calib_jax._core.numerics import (
 )
 from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import THINNING, check_mask, is_mask
+from calib_jax._core.weights import THINNING, check_mask, group_codes, is_mask
 from calib_jax._core.words import SAME_SITE, class_called, either, percent, setting, threshold
 from calib_jax.base import Decision, Promise
 from calib_jax.conformal._scores import NAMES, Score, quantiles, with_rounding

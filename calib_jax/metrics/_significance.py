@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from calib_jax._core.checks import as_logits
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, on_labelled
 from calib_jax._core.numerics import HUGE, as_counts, bin_sums, ratio
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.weights import group_codes
 from calib_jax.metrics._events import Events, check_positive_class, sum_by_level
 
 _OVERSHOOT = 0.5826  # of a step's standard deviation, by which a walk's extreme falls short (Siegmund, 1979)

@@ -21,12 +21,11 @@ from calib_jax._core.checks import (
 )
 from calib_jax._core.compiling import compiled
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, spoilt_unless
 from calib_jax._core.numerics import confidence, log_odds_of
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import check_mask, is_mask
+from calib_jax._core.weights import check_mask, group_codes, is_mask
 from calib_jax._core.words import percent
 from calib_jax.base import Decision
 from calib_jax.metrics._scoring import row_correct

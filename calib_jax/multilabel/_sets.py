@@ -12,13 +12,12 @@ from calib_jax._core.audit import Audit, Promise, Units, conformal_slack
 from calib_jax._core.backend import summarised
 from calib_jax._core.checks import at_hand, check_range, is_concrete
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import spoilt_unless
 from calib_jax._core.numerics import HUGE, finite, ratio, rounding, tie_width
 from calib_jax._core.own_labels import labels_are_predictions
 from calib_jax._core.sharding import repeat
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import check_mask, is_mask
+from calib_jax._core.weights import check_mask, group_codes, is_mask
 from calib_jax._core.words import SAME_SITE, percent
 from calib_jax.base import Decision
 from calib_jax.multilabel._guard import Entries, as_odds, checked_entries, on_entries, on_odds, refuse_probabilities

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from calib_jax._core.checks import CalibrationWarning
-from calib_jax._core.groups import standard_error
 from calib_jax._core.guard import on_logits
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import weights_as_evidence
+from calib_jax._core.weights import standard_error, weights_as_evidence
 from calib_jax.base import Pool
 from calib_jax.calibrators import fit_temperature
 from calib_jax.ensembles import _pools

@@ -16,14 +16,13 @@ from calib_jax.base import Augment, Fit, Pool
 from calib_jax.calibrators import fit_bayesian
 from calib_jax.ensembles._pools import by_value, mean_pool
 from calib_jax.pipeline._blending import choose_view_weights, first, pooled
-from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up
+from calib_jax.pipeline._inputs import Inputs, are_our_images, cached_logits, check_lined_up, check_rows_alone
 from calib_jax.pipeline._pipeline import Pipeline, network_of
-from calib_jax.pipeline._probes import check_rows_alone
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.job import Decide, as_deciders, fit_job
 from calib_jax.predictions._read.cells import as_class_names, label_positions
 from calib_jax.selection import select_calibrator
-from calib_jax.tta._views import as_views
+from calib_jax.tta import as_views
 
 _DRAWS_OF_A_POLICY = 4
 

@@ -18,8 +18,15 @@ from calib_jax._core.waiting import PendingChecks
 from calib_jax.augment import FixedView
 from calib_jax.base import Augment, Decision, Pool
 from calib_jax.pipeline._blending import blended, first, pooled
-from calib_jax.pipeline._inputs import Inputs, cached_logits, check_lined_up, match_of
-from calib_jax.pipeline._probes import check_rows_alone, fingerprint, is_another_network
+from calib_jax.pipeline._inputs import (
+    Inputs,
+    cached_logits,
+    check_lined_up,
+    check_rows_alone,
+    fingerprint,
+    is_another_network,
+    match_of,
+)
 from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
 from calib_jax.predictions._job.cases import Cases, FittedOn
 from calib_jax.predictions._job.job import Decide, as_deciders, with_new_decisions

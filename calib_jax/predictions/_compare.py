@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from scipy.special import log_softmax, ndtri
 
-from calib_jax._core.groups import FEWEST_UNITS
 from calib_jax._core.tables import find_name, find_names, listed
+from calib_jax._core.weights import FEWEST_UNITS
 from calib_jax._core.words import any_of, in_columns, option, percent
 from calib_jax.predictions._evaluate.entry import checked_thresholds, pooled_logits
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample, plain

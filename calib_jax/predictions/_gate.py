@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from calib_jax._core.groups import group_codes, standard_error
 from calib_jax._core.tables import as_names, find_name, name_key
+from calib_jax._core.weights import group_codes, standard_error
 from calib_jax._core.words import either, option, setting
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases

@@ -23,13 +23,12 @@ from calib_jax._core.checks import (
 )
 from calib_jax._core.decision import PER_GROUP, Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import HUGE, finite, rounding, top_log_odds
 from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.solvers.binomial import least_trials
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import THINNING, check_mask, is_mask
+from calib_jax._core.weights import THINNING, check_mask, group_codes, is_mask
 from calib_jax._core.words import SAME_SITE, class_called, either, percent, threshold
 from calib_jax.base import Decision, Promise
 from calib_jax.metrics._scoring import row_correct

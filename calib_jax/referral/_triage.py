@@ -19,14 +19,13 @@ from calib_jax._core.checks import (
 )
 from calib_jax._core.decision import PER_GROUP, Figures, Judged, Limits
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_logits, spoilt_unless
 from calib_jax._core.numerics import log_odds_of, tie_width
 from calib_jax._core.own_labels import check_true_labels
 from calib_jax._core.sharding import repeat
 from calib_jax._core.solvers.binomial import least_trials, log_tail
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import THINNING, check_mask, is_mask
+from calib_jax._core.weights import THINNING, check_mask, group_codes, is_mask
 from calib_jax._core.words import SAME_SITE, any_of, percent, threshold
 from calib_jax.base import Decision, Promise
 

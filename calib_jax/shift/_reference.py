@@ -10,11 +10,11 @@ import numpy as np
 from calib_jax._core.checks import all_within, as_logits, is_concrete, warn
 from calib_jax._core.compiling import compiled
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import ROWS, PerRow, on_labelled, on_unlabelled, spoilt_unless
 from calib_jax._core.numerics import HUGE, as_counts, materialised
 from calib_jax._core.status import Status, status_if
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.weights import group_codes
 from calib_jax.shift._adaptation import Adaptation, most_probable_update
 from calib_jax.shift._mixture import FEWEST_CASES, LIMIT, ClassMeans, centred_logits, features_of
 from calib_jax.shift._shares import (

@@ -10,12 +10,11 @@ import numpy as np
 from calib_jax._core.checks import as_float, as_labels, check_count, describe_row, is_concrete
 from calib_jax._core.features import as_fitted_rows, as_new_rows, cleaned, gram, product, summed_in_blocks
 from calib_jax._core.frozen import register, static
-from calib_jax._core.groups import group_codes
 from calib_jax._core.guard import spoilt_unless
 from calib_jax._core.numerics import ratio, rounding
 from calib_jax._core.sharding import with_automatic_axes
 from calib_jax._core.types import Array, ArrayLike
-from calib_jax._core.weights import is_mask
+from calib_jax._core.weights import group_codes, is_mask
 
 Method = Literal["mahalanobis", "relative", "neighbours"]
 _PAIRS_AT_ONCE = 2**23

@@ -14,12 +14,18 @@ from calib_jax._core.batches import one_behind
 from calib_jax._core.checks import as_logits, check_count, check_range, warn
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.frozen import is_builtin
-from calib_jax._core.groups import FEWEST_UNITS, group_codes, percentile_ends, resampled_weights
 from calib_jax._core.guard import ROWS, on_logits
 from calib_jax._core.numerics import bin_index, confidence
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.types import ArrayLike
-from calib_jax._core.weights import effective_size, sampling_weights
+from calib_jax._core.weights import (
+    FEWEST_UNITS,
+    effective_size,
+    group_codes,
+    percentile_ends,
+    resampled_weights,
+    sampling_weights,
+)
 from calib_jax.metrics import (
     accuracy,
     auroc,

@@ -10,8 +10,7 @@ from scipy import sparse
 
 import calib_jax as cj
 from calib_jax.pipeline import _blending
-from calib_jax.pipeline._inputs import Inputs
-from calib_jax.pipeline._probes import check_rows_alone, fingerprint, is_another_network
+from calib_jax.pipeline._inputs import Inputs, check_rows_alone, fingerprint, is_another_network
 from support import import_nnx, probs, synthetic
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)

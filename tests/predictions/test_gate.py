@@ -14,7 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 
 import calib_jax as cj
-from calib_jax._core.groups import rows_for_a_decision
+from calib_jax._core.weights import rows_for_a_decision
 from calib_jax.predictions import fit, from_arrays, update, write_calibrated
 from calib_jax.predictions._apply import applied
 from calib_jax.predictions._gate import cases_of

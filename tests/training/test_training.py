@@ -65,7 +65,7 @@ def test_checkpoint_format_1_opens(tmp_path):
 @pytest.mark.slow
 def test_frozen_layers_keep_weights_and_statistics(trained):
     initial = jax.tree.map(lambda x: x[0], trained)
-    recipe = dataclasses.replace(tiny.RECIPE, frozen=("conv", "norm"), optimizer="adamw")
+    recipe = dataclasses.replace(tiny.RECIPE, frozen=("conv", "norm"), optimizer="adamw", learning_rate=0.1)
     tuned = jax.tree.map(lambda x: x[0], tiny.train(tiny.IMAGES // 2, recipe, num_members=1, initial=initial))
     same = jax.tree.map(np.array_equal, tuned, initial)
     assert same["params"].pop("head") == {"kernel": False, "bias": False} and jax.tree.all(same)

@@ -9,8 +9,8 @@ from scipy.special import ndtri
 
 from calib_jax._core.audit import VERDICTS, Audit, Units
 from calib_jax._core.decision import Decision, Judged
-from calib_jax._core.groups import FEWEST_UNITS, standard_error
 from calib_jax._core.progress import progress_bar
+from calib_jax._core.weights import FEWEST_UNITS, standard_error
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, Estimate, Sample
 from calib_jax.predictions._evaluate.result import as_json
 from calib_jax.predictions._evaluate.risks import Risks, measure_risks, odds_of

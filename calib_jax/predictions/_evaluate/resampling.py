@@ -9,9 +9,8 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from calib_jax._core.audit import Rate, rate_among
-from calib_jax._core.groups import FEWEST_UNITS, percentile_ends, resampled_weights
 from calib_jax._core.progress import progress_bar
-from calib_jax._core.weights import effective_size
+from calib_jax._core.weights import FEWEST_UNITS, effective_size, percentile_ends, resampled_weights
 
 CONFIDENCE = 0.95
 _MANY_ROWS = 100_000

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit, logit
 
-from calib_jax._core.groups import FEWEST_UNITS, percentile_ends
 from calib_jax._core.guard import on_logits
 from calib_jax._core.numerics import log_odds_of
+from calib_jax._core.weights import FEWEST_UNITS, percentile_ends
 from calib_jax.metrics._risks import CERTAIN
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample, plain
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from calib_jax._core.groups import percentile_ends
 from calib_jax._core.guard import on_labelled
 from calib_jax._core.numerics import bin_index, confidence
 from calib_jax._core.types import Array, ArrayLike
+from calib_jax._core.weights import percentile_ends
 from calib_jax.metrics._scoring import row_brier, row_correct, row_nll
 from calib_jax.predictions._evaluate.resampling import CONFIDENCE, MANY_UNITS, Estimate, Sample
 from calib_jax.predictions._job.calibrated import wrong_and_right

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from calib_jax._core.audit import VERDICTS
-from calib_jax._core.groups import FEWEST_UNITS
+from calib_jax._core.weights import FEWEST_UNITS
 from calib_jax._core.words import any_of, in_columns, isolated, percent
 from calib_jax.metrics import METRICS
 from calib_jax.predictions._evaluate.figures import Figures

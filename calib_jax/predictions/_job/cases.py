@@ -10,10 +10,9 @@ import numpy as np
 
 from calib_jax._core.checks import as_labels, as_numbers, raise_for_values
 from calib_jax._core.frozen import settings
-from calib_jax._core.groups import group_codes
 from calib_jax._core.tensors import without_tensor
 from calib_jax._core.types import ArrayLike
-from calib_jax._core.weights import sampling_weights
+from calib_jax._core.weights import group_codes, sampling_weights
 from calib_jax._core.words import class_called, isolated, numbered
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import log_softmax
 
 from calib_jax._core.checks import CalibrationWarning, warn
-from calib_jax._core.groups import rows_for_a_decision
 from calib_jax._core.numerics import rounding
+from calib_jax._core.weights import rows_for_a_decision
 from calib_jax._core.words import any_of, numbered
 from calib_jax.base import Decision
 from calib_jax.predictions._job.calibrated import Calibrated

@@ -7,9 +7,8 @@ import numpy as np
 from scipy.special import chdtri
 
 from calib_jax._core.checks import warn
-from calib_jax._core.groups import assign_folds
 from calib_jax._core.types import ArrayLike
-from calib_jax._core.weights import effective_size, weights_as_evidence
+from calib_jax._core.weights import assign_folds, effective_size, weights_as_evidence
 from calib_jax._core.words import either
 from calib_jax.predictions._job.calibrated import Calibrated, in_blocks
 from calib_jax.predictions._job.cases import Cases

@@ -1,4 +1,4 @@
-"""A model's logits on views of images. A segmenter's are warped back onto the original."""
+"""Test-time augmentation (Hekler, Brinker and Buettner, 2023): a model's logits on views of images."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,8 @@ from calib_jax._core.tensors import without_tensor
 from calib_jax.augment import HeklerPolicy
 from calib_jax.augment._views import carry
 from calib_jax.base import Augment
+
+__all__ = ["view_logits"]
 
 
 def warped_back(
