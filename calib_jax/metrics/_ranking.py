@@ -164,8 +164,9 @@ def _auroc(logits: Array, labels: Array, weights: Array) -> Array:
     if len(odds) == 2:
         return _area(odds[1], hits[1], weights)
     entries = _ENTRIES_A_SORTED_ROW * len(labels)
-    return jnp.nanmean(map_items(lambda column: _area(*column, weights), (odds, hits), entries=entries))
+    return jnp.nanmean(map_items(lambda column: _area(column[0], column[1], weights), (odds, hits), entries=entries))
 
 
 def _failure_auroc(logits: Array, labels: Array, weights: Array) -> Array:
-    return _area(*Events.of(logits, labels, None), weights)
+    odds, is_right = Events.of(logits, labels, None)
+    return _area(odds, is_right, weights)

@@ -77,7 +77,7 @@ class Totals:
         Returns:
             The totals of both sets of rows.
         """
-        if jax.tree.structure(other) != jax.tree.structure(self):
+        if any(vars(other)[name] != vars(self)[name] for name in ("num_classes", "num_bins", "positive_class")):
             raise ValueError(
                 f"other must have {self.num_classes} classes and {self.num_bins} bins, and the positive_class "
                 f"{self.positive_class}, as these totals do."
@@ -176,7 +176,7 @@ def _nnx_metric() -> type:
             for x in self.sums:
                 x[...] = jnp.zeros_like(x[...])
 
-        def update(self, *, logits: Any, labels: Any, weights: Any = None, mask: Any = None, **_: Any) -> None:
+        def update(self, *, logits: Any, labels: Any, weights: Any = None, mask: Any = None, **_: Any) -> None:  # type: ignore[override]
             if mask is not None:
                 weights = mask if weights is None else jnp.where(mask, weights, 0)
             updated = self.totals.update(logits, labels, weights=weights)

@@ -248,7 +248,7 @@ def _answers(inputs: Inputs, layout: dict[str, Any]) -> np.ndarray | None:
     count = count_rows(batch) if is_concrete(batch) else _ROWS
 
     def made_up(name: str, part: Any) -> Any:
-        kind, shape = _described(part)
+        kind, shape = _kind_and_shape(part)
         known, shape = layout.setdefault(name, (kind, shape)) if is_new else layout[name]
         if known != kind:
             raise TypeError("The inputs are of another kind.")
@@ -263,7 +263,7 @@ def _answers(inputs: Inputs, layout: dict[str, Any]) -> np.ndarray | None:
     return None
 
 
-def _described(part: Any) -> tuple[str, tuple[int, ...]]:
+def _kind_and_shape(part: Any) -> tuple[str, tuple[int, ...]]:
     if hasattr(part, "columns"):
         return "frame", ()
     if isinstance(part, list) or hasattr(part, "iloc") or str(part.dtype).startswith(("object", "<U")):
