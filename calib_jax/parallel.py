@@ -16,6 +16,7 @@ from calib_jax._core.calling import as_arrays, as_function, in_evaluation, is_li
 from calib_jax._core.checks import is_concrete
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.sharding import BATCH, MEMBERS, Strategy, count_at_once, place, resolve_mesh, round_up
+from calib_jax._core.tensors import is_from
 
 __all__ = ["ensemble_predictor", "make_mesh"]
 
@@ -112,7 +113,23 @@ def _as_member_function(apply: Any, params: Any) -> tuple[Callable[[Any, Any], A
     model = apply.__self__ if inspect.ismethod(apply) and apply.__name__ == "apply" else apply
     if is_linen(model):
         return lambda variables, inputs: as_function(model, variables)(inputs), params
-    return apply, in_evaluation(params)
+    return functools.partial(_in_one_state, apply), in_evaluation(params)
+
+
+def _in_one_state(apply: Callable[[Any, Any], Any], params: Any, inputs: Any) -> Any:
+    """The mode of a split NNX module lies in its graph, out of reach. Training mode shows in the state it changes."""
+    states = [x for x in jax.tree.leaves(params, is_leaf=_is_state) if _is_state(x)]
+    before, output = jax.tree.leaves(states), apply(params, inputs)
+    if any(old is not new for old, new in zip(before, jax.tree.leaves(states), strict=False)):
+        raise ValueError(
+            "apply changes its NNX state, as BatchNorm and dropout do in training mode, so a row would depend on its "
+            "batch. Call eval() before nnx.split, or pass the stacked module itself: ensemble_predictor(module)."
+        )
+    return output
+
+
+def _is_state(node: Any) -> bool:
+    return is_from(node, "flax.nnx", "State")
 
 
 def _pad(x: Any, multiple: int) -> Any:

@@ -194,3 +194,11 @@ def test_the_reliability_plot_takes_a_positive_class():
     rate, risk = calibration_curve(LABELS == 2, probs(LOGITS)[:, 2], n_bins=5)
     assert_allclose(ax.lines[-1].get_data(), [risk, rate], atol=1e-5)
     assert ax.get_xlabel() == "Predicted risk"
+
+
+def test_probabilities_need_not_sum_to_1_and_own_logits_are_needed_in_each_test_set():
+    with pytest.warns(cj.CalibrationWarning, match="gave probabilities"):
+        result = compare({"none": fit_identity, "halved": lambda *_: lambda new: probs(new) / 2})
+    assert result.rows[1].change == pytest.approx(0, abs=1e-5)
+    with pytest.raises(TypeError, match="need them here too"):
+        cj.compare({"none": fit_identity}, {"none": LOGITS}, LABELS, tests={"other": (LOGITS, LABELS)})

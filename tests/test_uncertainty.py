@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -64,6 +65,15 @@ def test_a_class_of_two_rows_gets_no_interval_and_a_share_gets_clopper_and_pears
     for misses in (0, 2):
         expected = stats.binomtest(400 - misses, 400).proportion_ci()
         assert_allclose(bootstrap(cj.metrics.accuracy, logits, labels * misses // 2)[1:], expected, atol=2e-3)
+
+
+def test_a_wrapped_metric_gets_no_narrower_interval_than_the_metric():
+    logits, labels = LOGITS[:, :2], np.int32(np.arange(400) < 8)
+    with pytest.warns(cj.CalibrationWarning, match="rests on the 8 rows or groups of class 1"):
+        assert np.isnan(bootstrap(lambda *x, weights: cj.metrics.auroc(*x, weights=weights), logits, labels).low)
+    with pytest.warns(cj.CalibrationWarning, match="inflates"):
+        assert np.isnan(bootstrap(jax.jit(functools.partial(cj.metrics.mce, num_bins=5)), LOGITS, LABELS).low)
+    assert np.isfinite(bootstrap(gain, logits, logits / 2, labels)).all()
 
 
 def coverage(statistic, draw, truth):

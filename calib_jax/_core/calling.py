@@ -55,13 +55,35 @@ def as_arrays(batch: Any) -> Any:
     """For JAX: with arrays in place of tensors and DataFrames, and dicts in place of other mappings."""
     if isinstance(batch, Mapping):
         return {name: as_arrays(part) for name, part in batch.items()}
-    return jax.tree.map(lambda x: x.to_numpy() if hasattr(x, "to_numpy") else without_tensor(x), batch)
+    return jax.tree.map(_as_array, batch)
+
+
+def _without_frame(part: Any) -> Any:
+    if hasattr(part, "to_numpy") and (part := part.to_numpy()).dtype == object:  # as with a column of booleans
+        with contextlib.suppress(TypeError, ValueError):
+            part = part.astype(float)
+    return part
+
+
+def _as_array(part: Any) -> Any:
+    part = without_tensor(_without_frame(part))
+    if isinstance(part, np.ndarray) and part.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(part.dtype)
+        if narrow != part.dtype and (is_lost := part.astype(narrow) != part).any():
+            raise ValueError(
+                f"The inputs hold the integer {part[is_lost][0]}, which JAX's {narrow} would turn into another. "
+                "Convert measurements to floats, and number ids from 0."
+            )
+    return part
+
+
+def held_logits(output: Any) -> Any:
+    return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
 
 
 def logits_in(output: Any) -> Any:
     """What a model returned, as an array: that may be a tensor, or hold one as `logits`."""
-    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-    return without_tensor(output)
+    return without_tensor(held_logits(output))
 
 
 def as_function(model: Any, variables: Any = None) -> Predict:
@@ -74,6 +96,8 @@ def as_function(model: Any, variables: Any = None) -> Predict:
         return lambda batch: call_nnx(in_evaluation(model), batch)  # a layer may change its state in any mode
     if is_torch(model):
         return functools.partial(_call_torch, model)
+    if inspect.ismethod(model) and is_nnx(model.__self__):
+        return lambda batch: model.__func__(in_evaluation(model.__self__), scaled(batch))
     if not callable(model):
         raise TypeError(f"The model must be a module or a function of a batch, got {type(model).__name__}.")
     return lambda batch: model(scaled(batch))
@@ -118,7 +142,7 @@ def _hint_if_stacked(arrays: Any) -> Iterator[None]:
 
 def linen_call(model: Any, batch: Any, training: bool) -> tuple[Any, tuple, dict[str, Any]]:
     """The module and its arguments for a mode, which it takes as an argument or as a field."""
-    arguments, keywords = _flax_arguments(model, batch, training)
+    arguments, keywords = flax_arguments(model, batch, training)
     fields = {field.name for field in dataclasses.fields(model)} - keywords.keys()
     modes = {name: value == training for name, value in _MODES.items() if name in fields}
     return model.clone(**modes), arguments, keywords
@@ -130,7 +154,7 @@ def call_nnx(module: Any, batch: Any, training: bool = False, **options: Any) ->
 
     if needs_rngs(module):
         options.setdefault("rngs", nnx.Rngs(0))
-    arguments, keywords = _flax_arguments(module, batch, training, **options)
+    arguments, keywords = flax_arguments(module, batch, training, **options)
     with _hint_if_stacked(module):
         return module(*arguments, **keywords)
 
@@ -154,7 +178,7 @@ def in_evaluation(tree: Any) -> Any:
     return jax.tree.map(lambda x: copied(x) if is_nnx(x) else x, tree, is_leaf=is_nnx)
 
 
-def _flax_arguments(module: Any, batch: Any, training: bool, **options: Any) -> tuple[tuple, dict[str, Any]]:
+def flax_arguments(module: Any, batch: Any, training: bool, **options: Any) -> tuple[tuple, dict[str, Any]]:
     batch, names = scaled(as_arrays(batch)), inspect.signature(module.__call__).parameters
     options |= {name: value == training for name, value in _MODES.items() if name in names}
     kinds = {parameter.kind for parameter in names.values()}
@@ -188,7 +212,7 @@ def _call_torch(module: Any, batch: Any) -> Any:
         if on_accelerator(x) and is_on_one_device(x) and weights and shares_device_with(weights[0]):
             x = torch.from_dlpack(x)
         elif hasattr(x, "to_numpy") or isinstance(x, np.ndarray | jax.Array):
-            x = torch.tensor(np.ascontiguousarray(x))
+            x = torch.tensor(np.ascontiguousarray(_without_frame(x)))
         # A copy, because a module may change its input in place.
         return x.to(device, precision if x.is_floating_point() else None, copy=True) if is_tensor(x) else x
 

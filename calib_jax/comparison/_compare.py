@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.checks import (
+    SUM_TOLERANCE,
     CalibrationWarning,
+    all_within,
     as_labels,
     as_logits,
     check_count,
@@ -52,7 +54,7 @@ def _predictions(
             output = _output(fitted, test)
             if output.shape != test.shape[-2:]:
                 raise ValueError(f"{name!r} must give log-probabilities {list(test.shape[-2:])}, got {output.shape}.")
-            if (output >= 0).all() and np.allclose(output.sum(axis=1), 1, atol=1e-3):
+            if output.any() and all_within(output, 0, 1 + SUM_TOLERANCE):  # which need not sum to 1
                 output, gave_probabilities = _log(output), True
             with named(f"the output of {name!r}, draw {number} of {draws.shape[1]} rows"):
                 raise_for_values(output)
@@ -163,6 +165,7 @@ def compare(
     baseline, functions = checked_baseline(fits, baseline), metric_functions(metrics)
     check_count("draws", draws, least=2)
     check_range("confidence", confidence, 0.5, 1 - 1e-9)
+    has_own_networks = isinstance(logits, Mapping)
     logits, labels = checked_rows(logits, labels, fits)
     codes = group_codes(groups, len(labels))
     if np.ndim(sizes) != 1 or not len(sizes):
@@ -172,6 +175,8 @@ def compare(
     sets: dict[str | None, _Test] = {None: rest}
     for name, parts in named_sets("tests", tests).items() if tests is not None else ():
         with named(f"tests[{name!r}]"):
+            if has_own_networks and not isinstance(parts[0], Mapping):
+                raise TypeError("The methods have logits of their own, so they need them here too, in a dict by name.")
             sets[str(name)] = _further_test(parts, rest, groups, seed + draws)
     scores = _all_scores(fits, sets, {size: x for size, (x, _) in splits.items()}, functions, progress)
     rows = []

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from calib_jax._core.batches import joined
-from calib_jax._core.calling import as_arrays, check_module, is_torch, logits_in, watched
+from calib_jax._core.calling import Call, as_arrays, check_module, held_logits, is_torch, watched
 from calib_jax._core.compiling import snapshot
 from calib_jax._core.progress import progress_bar
 from calib_jax._core.rows import Batches, count_rows
 from calib_jax._core.tensors import is_from, without_tensor
 
-_DENSE = (("flax.linen", "Dense"), ("flax.nnx", "Linear"), ("torch.nn", "Linear"))
+_DENSE = [("flax.linen", "Dense"), ("flax.nnx", "Linear"), ("torch.nn", "Linear")]
+_DENSE += [("flax.linen", "DenseGeneral"), ("flax.nnx", "LinearGeneral")]
 
 
 def features(
@@ -74,9 +75,7 @@ def _input_of(name: str | None, model: Any, variables: Any, batch: Any) -> Any:
 
     output, calls = watched(model, variables, batch, is_wanted)
     if name is None:
-        # Another head may run after the one that gives the logits.
-        shape = getattr(logits_in(output), "shape", None)
-        calls = [x for x in calls if x.output is output] or [x for x in calls if tuple(x.output.shape) == shape]
+        calls = _heads_among(calls, held_logits(output))
     if not calls:
         problem = "no dense layer that gives logits [B, C]" if name is None else f"no layer {name!r} that runs"
         layers = dict.fromkeys(x.name for x in watched(model, variables, batch, lambda path, _: bool(path))[1])
@@ -89,3 +88,12 @@ def _input_of(name: str | None, model: Any, variables: Any, batch: Any) -> Any:
             "ensemble take one member, with jax.tree.map(lambda x: x[0], ...)."
         )
     return found.input.reshape(count, -1)
+
+
+def _heads_among(calls: list[Call], logits: Any) -> list[Call]:
+    """Another head may run after the one that gives the logits, and those may be scaled or normalised after it."""
+    heads = [x for x in calls if x.output is logits]
+    heads = heads or [x for x in calls if x.output.shape == getattr(logits, "shape", None)]
+    if len(names := dict.fromkeys(x.name for x in heads)) > 1:
+        raise ValueError(f"The logits could come from any of {', '.join(names)}. Name the last layer with layer=.")
+    return heads

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from calib_jax._core import calling
 from calib_jax._core.checks import check_count
+from calib_jax._core.sharding import is_key
 from calib_jax._core.types import Array
 
 _NO_DROPOUT = (
@@ -46,6 +47,7 @@ def dropout_predictor(key: Array, model: Any, variables: Any = None, num_samples
         Gal and Ghahramani, Dropout as a Bayesian approximation, 2016.
     """
     check_count("num_samples", num_samples)
+    key = key if is_key(key) else jax.random.wrap_key_data(key)  # NNX's streams take no key of `PRNGKey`
     if calling.is_linen(model):
         model, variables = calling.unbound(model, variables)
         thinned = functools.partial(_thinned_linen, model)

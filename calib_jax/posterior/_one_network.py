@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from calib_jax._core.calling import flax_arguments, logits_in
 from calib_jax._core.checks import as_logits, check_count
 from calib_jax._core.guard import on_logits
 from calib_jax._core.types import Array, ArrayLike
@@ -40,8 +41,8 @@ class BatchEnsemble(nn.Module):
     calling it gives their mean probabilities as log-probabilities [B, C], and its method `members` gives them apart.
 
     Attributes:
-        network: called as `network(inputs, train=...)`, with `BatchEnsembleDense` and `BatchEnsembleConv` among its
-            layers. Its other layers are shared.
+        network: with `BatchEnsembleDense` and `BatchEnsembleConv` among its layers; the others are shared. It is told
+            its mode by an argument such as `train`, if it has one, and gets uint8 images as floats in [0, 1].
         num_members: K.
 
     Examples:
@@ -83,9 +84,10 @@ class BatchEnsemble(nn.Module):
     def _shared_out(self, inputs: Any, *, train: bool) -> Array:
         check_count("num_members", self.num_members)
         current = _Pass(self.num_members, len(jax.tree.leaves(inputs)[0]))
+        arguments, keywords = flax_arguments(self.network, inputs, train)
         token = _CURRENT.set(current)
         try:
-            logits = self.network(inputs, train=train)
+            logits = logits_in(self.network(*arguments, **keywords))
         finally:
             _CURRENT.reset(token)
         if not current.layers:

@@ -31,6 +31,7 @@ from calib_jax.training._loop import OnEpoch, train
 from calib_jax.training._member import augment_batch
 from calib_jax.training._networks import as_network
 from calib_jax.training._recipe import Recipe, batch_loss
+from calib_jax.uncertainty import fit_distance
 
 _TEMPERATURE = 0.2  # of SimCLR's loss
 
@@ -61,8 +62,8 @@ def train_ensemble(
     Args:
         key: a JAX random key.
         model: a Linen module, such as one from `models.create`. Or a function from `nnx.Rngs` to an NNX module, or an
-            NNX module whose weights every member starts from. It is told its mode by an argument such as `train`
-            or `deterministic`, if it has one, and returns logits [B, C].
+            NNX or bound Linen module whose weights every member starts from. It is told its mode by an argument such
+            as `train` or `deterministic`, if it has one, and returns logits [B, C].
         images: the rows. Images are [N, H, W, channels], uint8 or floats in [0, 1], or a data set's streamed
             `images`, and the network gets them as floats. With `Recipe(augment=None)`, or an augmentation of yours,
             they may be any array or DataFrame, or a dict or tuple of those, which it gets as they are.
@@ -205,18 +206,7 @@ def nearest_distance(embeddings: ArrayLike, reference: ArrayLike) -> jax.Array:
     embeddings, reference = as_numbers("embeddings", embeddings), as_numbers("reference", reference)
     check_shape("embeddings", embeddings, (None, None), "[N, D]")
     check_shape("reference", reference, (None, embeddings.shape[1]), f"[M, {embeddings.shape[1]}]")
-    return _nearest(embeddings, reference)
-
-
-@jax.jit
-def _nearest(embeddings: jax.Array, reference: jax.Array) -> jax.Array:
-    reference = _on_sphere(reference)
-    cosine = jax.lax.map(
-        lambda row: jnp.matmul(reference, row, precision="highest").max(),
-        _on_sphere(embeddings),
-        batch_size=512,
-    )
-    return jnp.sqrt(jnp.maximum(2 - 2 * cosine, 0))
+    return fit_distance(reference, None, method="neighbours", k=1)(embeddings)
 
 
 def _on_sphere(x: jax.Array) -> jax.Array:

@@ -82,7 +82,8 @@ def fields(prefix: str, owner: Any) -> tuple[dict[str, Any], set[str]]:
 def as_network(model: Any, initial: Any) -> tuple[Network, Any]:
     """A user's model, and the variables that every member starts from, if any."""
     if isinstance(model, nn.Module):
-        return Linen(model), initial
+        model, held = (model, None) if model.scope is None else model.unbind()
+        return Linen(model), held if initial is None else initial
     if not callable(model) or (isinstance(model, type) and issubclass(model, nn.Module)):
         raise TypeError(f"model must be a module, such as models.create gives, got {model!r}.")
     if initial is not None:

@@ -1,6 +1,7 @@
 """How much of a metric is sampling noise."""
 
 import functools
+import inspect
 import itertools
 import math
 import warnings
@@ -41,7 +42,7 @@ from calib_jax.metrics import (
 )
 
 _SCORES_AT_ONCE = 8_000_000
-_MANY_UNITS, _FEWEST_WEIGHTED_UNITS = 300, 20
+_MANY_UNITS, _FEWEST_WEIGHTED_UNITS, _FEWEST_OF_A_CLASS = 300, 20, 30
 # A resample doubles the noise's variance, so it shows sqrt(2) - 1 of the inflation: a factor of 2.4 on average, and
 # more in the very samples whose noise is largest. A bias under this share of the resamples' spread is left alone.
 _BIAS_FACTOR, _LEAST_BIAS = 4, 0.15
@@ -99,15 +100,17 @@ def bootstrap(
     check_range("confidence", confidence, 0, 1)
     if not arrays:
         raise TypeError("bootstrap needs the statistic's arguments, as in bootstrap(metrics.nll, logits, labels).")
-    if isinstance(statistic, functools.partial) and statistic.keywords.get("weights") is not None:
-        raise TypeError("The resamples would replace the statistic's own weights. Pass them as bootstrap(weights=...).")
     arrays = tuple(np.asarray(x) if isinstance(x, list) else x for x in arrays)
-    function, labels = getattr(statistic, "func", statistic), _labels_among(arrays)
+    function, labels = _unwrapped(statistic), _labels_among(arrays)
     if labels is not None and labels.ndim > 1 and not is_builtin(function):
         labels = None  # a statistic of the user's gets one weight an image
     rows = _Rows.of((len(arrays[-1]),) if labels is None else labels.shape, labels, groups, weights)
-    estimate = jax.tree.map(np.asarray, statistic(*arrays, weights=rows.spread(1).astype(np.float32)))
-    if reason := _why_no_interval(function, rows):
+
+    def measured(copies: Any) -> Any:
+        return jax.tree.map(np.asarray, statistic(*arrays, weights=rows.spread(copies).astype(np.float32)))
+
+    estimate = measured(1)
+    if reason := _why_no_interval(function, rows, measured):
         warn(f"{reason} So there is no interval, and its ends are NaN.")
         unknown = jax.tree.map(lambda x: np.full(x.shape, np.nan), estimate)
         return Interval(estimate, unknown, unknown)
@@ -172,7 +175,17 @@ class _Rows(NamedTuple):
         return {label: x[x > 0] for label, x in totals.items()}
 
 
-def _why_no_interval(function: Callable[..., Any], rows: _Rows) -> str | None:
+def _unwrapped(statistic: Callable[..., Any]) -> Callable[..., Any]:
+    """The function within any `partial` and `jax.jit`."""
+    statistic = inspect.unwrap(statistic, stop=inspect.isfunction)
+    if not isinstance(statistic, functools.partial):
+        return statistic
+    if statistic.keywords.get("weights") is not None:
+        raise TypeError("The resamples would replace the statistic's own weights. Pass them as bootstrap(weights=...).")
+    return _unwrapped(statistic.func)
+
+
+def _why_no_interval(function: Callable[..., Any], rows: _Rows, measured: Callable[[Any], Any]) -> str | None:
     if (units := len(rows.unit_weights)) < FEWEST_UNITS:
         return f"An interval takes at least {FEWEST_UNITS} rows or groups, got {units}."
     if rows.is_weighted and (effective := effective_size(rows.unit_weights)) < _FEWEST_WEIGHTED_UNITS:
@@ -185,7 +198,18 @@ def _why_no_interval(function: Callable[..., Any], rows: _Rows) -> str | None:
         rarest, count = min(((label, len(x)) for label, x in rows.by_class().items()), key=lambda pair: pair[1])
         if count < FEWEST_UNITS:
             return f"Class {rarest} has under {FEWEST_UNITS} rows or groups, and resamples cannot show how so few vary."
+        if count < _FEWEST_OF_A_CLASS and not is_builtin(function) and _ignores_its_share(rarest, rows, measured):
+            return (
+                f"The statistic rests on the {count} rows or groups of class {rarest}, too few for plain resamples. "
+                "Pass metrics.auroc or metrics.balanced_accuracy itself, whose interval allows for that."
+            )
     return None
+
+
+def _ignores_its_share(label: int, rows: _Rows, measured: Callable[[Any], Any]) -> bool:
+    """As AUROC and sensitivity do, for which a rare class then counts as much as a common one."""
+    doubled = measured(1 + (rows.labels == label))
+    return jax.tree.all(jax.tree.map(functools.partial(np.allclose, rtol=1e-5, atol=1e-6), measured(1), doubled))
 
 
 def _with_a_hit_or_a_miss(function: Callable[..., Any], estimate: np.ndarray, rows: _Rows) -> np.ndarray:

@@ -46,10 +46,12 @@ def pool_named(name: str, members: int) -> Callable:
 def log_probs_from(function: Callable, logits: Any, *, members: bool = False) -> np.ndarray:
     """What a calibrator gives, or with `members` a pool. One of the user's may give probabilities."""
     output, shape = np.asarray(function(logits)), np.shape(logits)[members:]
+    most = (len(logits) if members else 1) + 1e-3  # a maximum or a sum of probabilities does not add up to 1
+    if output.any() and ((output >= 0) & (output <= most)).all():
+        with np.errstate(divide="ignore", invalid="ignore"):
+            output = np.log(output / output.sum(axis=-1, keepdims=True))
     if output.shape != shape or not np.isfinite(output.max(axis=-1)).all():
         raise ValueError(f"{function!r} must give log-probabilities {list(shape)} without NaN, got {output.shape}.")
-    if (output >= 0).all() and np.allclose(output.sum(axis=-1), 1, atol=1e-3):
-        return np.asarray(cj.from_probs(output))
     return output
 
 

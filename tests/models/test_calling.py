@@ -52,8 +52,8 @@ def through_a_pipeline(model, inputs):
 
 @pytest.mark.parametrize(
     "model",
-    [in_nnx, lambda: Linen().bind(VARIABLES), lambda: lambda x: pooled(x) @ KERNEL],
-    ids=["nnx", "linen", "function"],
+    [in_nnx, lambda: in_nnx().__call__, lambda: Linen().bind(VARIABLES), lambda: lambda x: pooled(x) @ KERNEL],
+    ids=["nnx", "method", "linen", "function"],
 )
 def test_views_and_pipelines_evaluate_a_model_on_scaled_images(model):
     model = model()
@@ -83,6 +83,19 @@ def test_ensembles_do_so_too_and_a_module_is_left_as_found():
         assert_array_equal(dropout.rngs.count[...], 0)
     with pytest.raises(TypeError, match=r"model\.bind\(variables\)"):
         through_a_pipeline(Linen(), BYTES)
+
+
+def test_a_split_module_in_training_mode_is_refused():
+    nnx, module = import_nnx(), in_nnx()
+
+    def logits():
+        graph, state = nnx.split(module)
+        return cj.parallel.ensemble_predictor(lambda state, x: nnx.merge(graph, state)(x), stacked(state))(BYTES)
+
+    with pytest.raises(ValueError, match=r"Call eval\(\) before nnx.split"):
+        logits()
+    module.eval()
+    assert_allclose(logits()[0], EXPECTED, atol=1e-5)
 
 
 def test_an_ensemble_takes_a_pytree_of_rows_on_a_mesh():
@@ -139,6 +152,22 @@ def test_features_name_what_to_pass():
         features(nn.Dense(4, False), {"params": {"kernel": KERNEL[None]}}, ROWS)
     with pytest.raises(Exception, match="ensemble_predictor"):
         through_a_pipeline(stacked(in_nnx()), BYTES)
+
+
+def test_features_are_never_those_of_another_head():
+    class TwoHeads(nn.Module):
+        is_scaled: bool = False
+
+        @nn.compact
+        def __call__(self, x):
+            logits = nn.DenseGeneral(3, name="head")(x[:, :2])
+            return {"logits": logits / 2 if self.is_scaled else logits, "aux": nn.Dense(3, name="aux")(x)}
+
+    variables = jax.tree.map(lambda x: np.ones(x.shape, np.float32), jax.eval_shape(TwoHeads().init, KEY, ROWS))
+    assert_array_equal(cj.models.features(TwoHeads(), variables, ROWS[:5]), ROWS[:5, :2])
+    with pytest.raises(ValueError, match=r"any of head, aux\. Name the last layer with layer="):
+        cj.models.features(TwoHeads(True), variables, ROWS[:5])
+    assert_array_equal(cj.models.features(TwoHeads(True), variables, ROWS[:5], layer="head"), ROWS[:5, :2])
 
 
 def test_a_pool_may_return_probabilities():

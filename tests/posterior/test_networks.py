@@ -45,6 +45,12 @@ def in_nnx(rate=0.25):
     return Network(nnx.Rngs(0)), None
 
 
+def test_a_key_of_the_older_kind_gives_the_same_masks():
+    model, _ = in_nnx()
+    old, new = (dropout_predictor(key, model, num_samples=2)(ROWS) for key in (jax.random.PRNGKey(0), KEY))
+    assert_array_equal(old, new)
+
+
 @pytest.mark.parametrize("build", [in_linen, pytest.param(in_nnx, marks=pytest.mark.slow)])
 def test_a_sample_is_one_thinned_network_with_batchnorm_at_rest(build):
     model, variables = build()
@@ -109,6 +115,14 @@ def test_each_member_is_a_network_with_rank_one_changes_to_its_kernels():
     assert_allclose(members, expected, rtol=1e-4)
     assert_allclose(np.exp(pooled), softmax(expected, axis=-1).mean(axis=0), atol=1e-4)
     assert_allclose(in_training, expected[np.arange(6) % 4, np.arange(6)], rtol=1e-4)
+
+
+def test_the_members_get_images_on_the_scale_of_training_and_need_no_mode():
+    model = BatchEnsemble(nn.Sequential([lambda x: x.mean(axis=(1, 2)), BatchEnsembleDense(3)]))
+    images = np.arange(48, dtype=np.uint8).reshape(6, 2, 2, 2)
+    variables = jax.tree.map(lambda x: np.ones(x.shape, np.float32), jax.eval_shape(model.init, KEY, images))
+    members = jax.jit(lambda images: model.apply(variables, images, method="members"))(images)
+    assert_allclose(members[0, :, 0], 4 * (images / 255).mean(axis=(1, 2)).sum(axis=1) + 1, rtol=1e-5)
 
 
 def test_a_batch_ensemble_needs_both_its_layers_and_its_wrapper():

@@ -14,13 +14,14 @@ from calib_jax.augment import CropAndFlip
 from calib_jax.data import ImageSet
 from calib_jax.training import Recipe, train_ensemble
 from experiments.common import cache
+from experiments.common.results import log_probs_from
 from experiments.ensembles import presets as ensemble_presets
 from experiments.ensembles import stages
-from experiments.ensembles.methods import validation_draws
+from experiments.ensembles.methods import Ensemble, validation_draws
 from experiments.shift import presets as shift_presets
 from experiments.shift import sets
 from experiments.shift.sites import presets as site_presets
-from support import ROOT, import_nnx, nll, probs, succeeds, with_a_new_field
+from support import ROOT, import_nnx, members, nll, probs, succeeds, with_a_new_field
 
 
 def run_smoke(study, shared, out, *flags):
@@ -45,11 +46,13 @@ def run_with_own_parts(study, tmp_path, flags):
 
 
 @pytest.mark.slow
-def test_a_users_nnx_network_pool_and_metric_enter_the_ensemble_study(tmp_path):
+def test_a_users_nnx_network_pool_calibrator_and_metric_enter_the_ensemble_study(tmp_path):
     task = (
         "--tasks.0.split.dataset digits --tasks.0.network.architecture linear --tasks.0.embedding.architecture linear"
     )
-    table = run_with_own_parts("ensembles", tmp_path, task)("table1").query("method == 'A' and pool == 'cautious'")
+    read = run_with_own_parts("ensembles", tmp_path, f"{task} --calibrators scaled-bins")
+    assert read("calibrators").method.tolist() == ["scaled-bins"] and np.isfinite(read("calibrators").nll).all()
+    table = read("table1").query("method == 'A' and pool == 'cautious'")
     arrays = cache.read_cache(next(tmp_path.glob("logits/digits-mixup1-*")))
     pooled, labels = np.log(probs(arrays["test"])).min(axis=0), arrays["test_labels"]
     assert np.ptp(arrays["test"], axis=0).min() > 0  # each member has a start of its own
@@ -95,6 +98,16 @@ def test_the_study_of_sites_compares_every_remedy_with_leaving_alone(shared, tmp
     assert nll.shape == (3, 6) and (tmp_path / "results" / "summary.png").exists()
     assert_allclose(changes, 100 * (nll.div(nll.TS, axis=0) - 1), atol=0.1)
     assert changes["feature matching"]["Vienna"] == 0  # which is home
+
+
+def test_a_users_pool_and_calibrator_may_give_probabilities_that_do_not_sum_to_1():
+    logits, labels = members()
+    arrays = {"pool": logits, "pool_labels": labels, "test": logits, "test_labels": labels}
+    highest = log_probs_from(lambda x: probs(x).max(axis=0), logits, members=True)
+    assert_allclose(highest, np.log(probs(np.log(probs(logits).max(axis=0)))), atol=1e-5)
+    ensemble = Ensemble(arrays, np.arange(100).reshape(2, 50), 15, ("nll",))
+    scores = ensemble.scores_with(lambda logits, labels, *, weights: lambda new: probs(new / 2) / 3)
+    assert_allclose(scores["nll"], nll(np.log(probs(logits).mean(axis=0)) / 2, labels), rtol=1e-5)
 
 
 def test_the_cache_follows_settings_seed_and_data(tmp_path):

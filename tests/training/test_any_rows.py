@@ -73,6 +73,7 @@ def test_tokens_and_a_table_go_to_the_model_by_name():
         ({"recipe": Recipe()}, r"Recipe\(augment=None\)"),
         ({"rows": {"x": TABLE, "y": TABLE[:5]}}, "unequal lengths"),
         ({"rows": pd.DataFrame(TABLE).assign(note="a")}, "must hold real numbers"),
+        ({"rows": np.full((40, 4), 2**40)}, "integer 1099511627776.*Convert measurements to floats"),
         ({"labels": np.full((40, 2), 0.5)}, r"\[40, 3\] for the model's classes"),
         ({"labels": np.full((40, 3), 0.5)}, "row 0 sums to 1.5"),
         ({"labels": np.full((40, 3), -np.log(3))}, r"np\.exp"),
@@ -85,6 +86,14 @@ def test_tokens_and_a_table_go_to_the_model_by_name():
 def test_mistakes_are_named_before_any_training(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         train(**options)
+
+
+def test_a_bound_module_keeps_its_weights_and_a_table_may_mix_booleans_with_numbers():
+    model, variables = nn.Dense(3, use_bias=False), {"params": {"kernel": TEACHER}}
+    table = pd.DataFrame(TABLE[:, :3]).assign(flag=TABLE[:, 3] > 0)
+    trained = train(model.bind(variables), table, recipe=changed(epochs=1, learning_rate=0.0))
+    logits = cj.parallel.ensemble_predictor(model, trained)(table)
+    assert_allclose(logits[0], table.to_numpy(float) @ TEACHER, atol=1e-5)
 
 
 class Stateful(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from calib_jax._core.calling import as_function
+from calib_jax._core.calling import as_function, held_logits
 from calib_jax._core.rows import count_rows
 from calib_jax._core.tensors import is_tensor, without_tensor
 from calib_jax.shift._features.networks import Matched, Running, moments_of
@@ -90,6 +90,5 @@ class MatchedModule(Matched, torch.nn.Module):
 
 
 def _logits(module: torch.nn.Module, batch: Any) -> torch.Tensor:
-    output: Any = as_function(module)(batch)
-    output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+    output = held_logits(as_function(module)(batch))
     return output.float() if output.element_size() < 4 else output
