@@ -29,7 +29,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import calib_jax as cj
 from calib_jax.sklearn import CalibratedClassifier
@@ -39,12 +39,14 @@ X, Y = make_classification(120, 6, n_informative=4, n_classes=4, n_clusters_per_
 OTHER_ROWS = {"n_samples": 60, "n_features": 6, "n_informative": 4, "n_classes": 4, "random_state": 1}
 NAMES = np.array(["ant", "bee", "cat", "dog"])
 Tempered = functools.partial(CalibratedClassifier, fit=cj.calibrators.fit_temperature)
+# Not `parametrize_with_checks`, whose names hold the fit's address and so differ between workers.
+CHECKS = list(estimator_checks_generator(Tempered(LogisticRegression())))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::calib_jax.CalibrationWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.filterwarnings("ignore:The least populated class", "ignore::sklearn.exceptions.SkipTestWarning")
-@parametrize_with_checks([Tempered(LogisticRegression())])
+@pytest.mark.parametrize(("estimator", "check"), CHECKS, ids=[check.func.__name__ for _, check in CHECKS])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
