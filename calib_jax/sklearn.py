@@ -120,7 +120,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         is_frozen = isinstance(self.estimator, FrozenEstimator)
         classes = np.asarray(self.estimator.classes_) if is_frozen else np.unique(y[used])
         labels = np.where(used, _positions(y, classes), 0)
-        _check_classes(y, labels, classes)
+        _check_classes(y, labels, classes, used)
         seed = check_random_state(self.random_state).randint(2**31)
         held_out = self._rows_for_the_decision(codes, labels, used, is_frozen, seed)
 
@@ -251,9 +251,9 @@ def _positions(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.array([known.get(label, -1) for label in np.asarray(labels).tolist()], np.int32)
 
 
-def _check_classes(y: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> None:
-    if len(classes) < 2:
-        raise ValueError(f"y must hold two classes or more, but it has {len(classes)} class(es) in the rows used.")
+def _check_classes(y: np.ndarray, labels: np.ndarray, classes: np.ndarray, used: np.ndarray) -> None:
+    if (count := len(np.unique(y[used]))) < 2:
+        raise ValueError(f"y must hold two classes or more, but it has {count} class(es) in the rows used.")
     if (labels < 0).any():
         row = labels.argmin()
         raise ValueError(f"y holds {y.tolist()[row]!r} in row {row}, but the estimator knows {classes.tolist()}.")

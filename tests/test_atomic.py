@@ -54,6 +54,8 @@ def test_an_output_replaces_its_own_kind_and_no_other(tmp_path):
     np.savez(tmp_path / "scores.npz", class_names=["a", "b"], probs=np.eye(2))
     (tmp_path / "scores.csv").write_text("id,p_mel,prediction,label\n1,0.2,nv,nv\n")
     (tmp_path / "top.csv").write_bytes(b"id,prediction,confidence,label\r\n1,nv,0.8,nv\r\n")
+    for i, header in enumerate(["label,prediction,confidence", "p_a,label,prediction", "p_a,prediction,confidence,y"]):
+        (tmp_path / f"from_excel_{i}.csv").write_bytes(f"{header}\r\n".encode())
     for name, write in writers.items():
         (tmp_path / name).touch()  # as mktemp leaves it
         write(tmp_path / name)

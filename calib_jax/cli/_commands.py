@@ -171,15 +171,12 @@ def update(flags: argparse.Namespace) -> None:
         predictions = _usable_with(prevalence, old, predictions, predictions.labels)
     model = cj.predictions.update(old, predictions, **_keywords(flags, "prevalence", "group", "seed", "weight_column"))
     cj.save(flags.output, model)
-    if old.adaptation is not None:
-        print("This replaces the model's earlier update.")
-    print(model.adaptation)
-    for c in (old.positive or range(len(old.class_names)))[:10] if old.mean_probs is not None else ():
-        was, now = (np.asarray(each.mean_probs)[c] for each in (old, model))
-        here = f"is {now:.1%} here" if predictions else "is not known here without the site's predictions"
-        print(f"The mean probability of {old.class_names[c]} {here}, and was {was:.1%} at the old site.")
-    is_weighted = bool(predictions and (flags.weight_column or carried_weight_column(old, predictions)))
-    if prevalence is not None or (predictions and predictions.labels is not None):
+    if prevalence is None and predictions is not None and predictions.labels is None:
+        stays = "Nothing changes, and the earlier update stays. To replace it, give --prevalence or 50 labelled cases."
+        print(stays if model.adaptation and not model.adaptation._changes_nothing else model.adaptation)
+    else:
+        _print_update(old, model, predictions)
+        is_weighted = bool(predictions and (flags.weight_column or carried_weight_column(old, predictions)))
         print(_what_an_update_assumes(predictions, prevalence is not None, is_weighted))
     print(
         (
@@ -190,6 +187,16 @@ def update(flags: argparse.Namespace) -> None:
         + " For a guarantee, run calib-jax fit on labelled cases of this site."
     )
     print(f"Wrote {flags.output}")
+
+
+def _print_update(old: Model, model: Model, predictions: Predictions | None) -> None:
+    if old.adaptation is not None and not old.adaptation._changes_nothing:
+        print("This replaces the model's earlier update.")
+    print(model.adaptation)
+    for c in (old.positive or range(len(old.class_names)))[:10] if old.mean_probs is not None else ():
+        was, now = (np.asarray(each.mean_probs)[c] for each in (old, model))
+        here = f"is {now:.1%} here" if predictions else "is not known here without the site's predictions"
+        print(f"The mean probability of {old.class_names[c]} {here}, and was {was:.1%} at the old site.")
 
 
 def _usable_with(prevalence: Any, old: Model, predictions: Predictions, labels: np.ndarray) -> Predictions | None:

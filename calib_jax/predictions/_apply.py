@@ -1,6 +1,7 @@
 """Writing calibrated predictions."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,21 +13,20 @@ from calib_jax._core.formats import write_table
 from calib_jax._core.npz import packed_text
 from calib_jax._core.tables import TEXT, name_key
 from calib_jax._core.words import setting
-from calib_jax.predictions._gate import carried_weight_column, codes_for_drift, strata_for
+from calib_jax.predictions._gate import carried_weight_column, codes_for_drift, strata_for, warn_of_grouping
 from calib_jax.predictions._job.site import Drift, drift_in_words, drift_of, warn_of_drift
 from calib_jax.predictions._model import Model
 from calib_jax.predictions._types import Predictions, check_read_for, remedy_for_drift, weights_in, with_floor_of
 
 _NPZ_NAMES = ("probs", "class_names", "file", "allow_pickle")  # the last two are arguments of np.savez
-# Our header ends with the columns that we add, where a user's may go on to the labels.
-_ADDED = rb"""(,|\t)"?(decision|referral|set)[^\n]*\r\n"""
-CALIBRATED = Kind(
-    "a table of calibrated predictions",
-    rb"[^\n]*?\bp_[^\n]{0,300}?[,\t]prediction([,\t]confidence(?![^\n]*label)[^\n]*)?(\r\n|%b)" % _ADDED
-    + rb"|[^\n]*?\bprediction[,\t]confidence(\r\n|%b)|" % _ADDED
+# Our header ends with the columns that we add. A user's own table may have some of them, such as "prediction".
+_SURELY_OURS = (
+    rb"[^\n]*?\b(p_[^,\t\n]*|input_prediction[^\n]*?)[,\t]prediction[,\t]confidence\r\n|"
+    rb'[^\n]*?\bprediction([,\t]confidence[,\t](decision|set)\b|[,\t]"?decision_)(?![^\n]*[,\t]label)[^\n]*\r\n|'
     + npz_starting_with("class_names")
-    + rb".*?prediction(_utf8)?\.npy",
+    + rb".*?prediction(_utf8)?\.npy"
 )
+CALIBRATED = Kind("a table of calibrated predictions", _SURELY_OURS + rb"|[^\n]*prediction")  # as far as it may be one
 
 
 class Applied(NamedTuple):
@@ -78,6 +78,7 @@ def write_calibrated(
     check_suffix(path)
     classes, probs, added, drift = applied(predictions, model, despite_drift=despite_drift)
     columns = predictions.columns
+    warn_of_grouping(model, predictions)
     if drift.stops and model.decisions:
         warn(f"{drift_in_words(model, drift.signs)} {after_drift(despite_drift)}")
     else:
@@ -162,7 +163,7 @@ def write_columns(
         while name_key(name) in taken or name in carried:
             name = f"input_{name}"
         carried[name] = cells
-    check_output(path, kind=CALIBRATED)
+    check_output(path, kind=_ending_with([*(list(by_class)[-1:] or carried), *added]))
     with atomic_write(path) as file:
         if suffix == ".npz":
             arrays = {"class_names": np.array(classes)}  # first, and then `added`: an output is known by them
@@ -171,6 +172,12 @@ def write_columns(
             np.savez(file, allow_pickle=False, **arrays, **({} if probs is None else {"probs": probs}))
         else:
             write_table(file, carried | by_class | added, "\t" if suffix == ".tsv" else ",")
+
+
+def _ending_with(columns: list[str]) -> Kind:
+    """Any table that is surely ours, or whose header ends as the one that is to be written does."""
+    ending = r"""["']*[,\t]["']*""".join(re.escape(name.replace('"', '""')) for name in columns)
+    return CALIBRATED._replace(start=_SURELY_OURS + rb"|[^\n]*?" + ending.encode() + rb'"?\r\n')
 
 
 def _with_unscored(

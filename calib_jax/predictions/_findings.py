@@ -24,7 +24,7 @@ from calib_jax.multilabel._guard import Entries
 from calib_jax.multilabel._scaling import OneFinding, SharedScaling, findings_called, fit_named
 from calib_jax.predictions._apply import Written, after_drift, applied, write_columns
 from calib_jax.predictions._fit import check_requests, fit
-from calib_jax.predictions._gate import cases_of
+from calib_jax.predictions._gate import cases_of, warn_of_grouping
 from calib_jax.predictions._job.cases import Cases, FittedOn
 from calib_jax.predictions._job.site import Drift
 from calib_jax.predictions._model import Model
@@ -293,6 +293,7 @@ def write_findings(path: PathLike, findings: Findings, model: FindingsModel, *, 
         return found.drift
 
     drifts = tables.each("Calibrating the findings", apply_one)
+    warn_of_grouping(model.for_risks(0), tables.whole())
     stops = any(drift.stops for drift in drifts)
     if signs := gathered(model.names, ([f"{x[0].upper()}{x[1:]}." for x in drift.signs] for drift in drifts)):
         outcome = after_drift(despite_drift) if stops and model.triages else "The risks may be miscalibrated."

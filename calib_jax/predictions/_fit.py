@@ -97,7 +97,11 @@ def fit(
     deciders += as_deciders(decision)
     if deciders and cases.units < 4:
         grouped = f", which has {cases.units} by {cases.group_column!r}" if cases.group_column else " has"
-        raise ValueError(f"A decision with a guarantee takes far more rows or groups than this file{grouped}.")
+        way_on = f" If that column names no patients, rename it, or name theirs with {option('group')}."
+        raise ValueError(
+            f"A decision with a guarantee takes far more rows or groups than this file{grouped}."
+            + way_on * bool(cases.notes)
+        )
     selections = []
 
     def calibrate(cases: Cases) -> Model:

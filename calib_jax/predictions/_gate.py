@@ -1,19 +1,20 @@
 """The gate's door for tables: from columns to cases, with the patients and weights that the columns show."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from calib_jax._core.tables import as_names, find_name, name_key
+from calib_jax._core.checks import warn
+from calib_jax._core.tables import as_names, find_name
 from calib_jax._core.weights import group_codes, standard_error
 from calib_jax._core.words import either, option, setting
 from calib_jax.predictions._job.calibrated import Calibrated
 from calib_jax.predictions._job.cases import Cases
 from calib_jax.predictions._job.gate import LEVEL
+from calib_jax.predictions._read.names import ANY_WEIGHT, SAMPLING_WEIGHT, id_key
 from calib_jax.predictions._types import (
     Predictions,
     column_text,
@@ -25,12 +26,6 @@ from calib_jax.predictions._types import (
     weights_in,
 )
 
-_WEIGHT = r"(weights?|wts?|wgts?|wght|w)"
-_SAMPLING_WEIGHT = re.compile(
-    rf"(.*_)?((sampl(e|ing)|samp|survey|design|selection|inclusion|label(l?ing)?|verification|prob(ability)?|ips?|p)"
-    rf"_?{_WEIGHT}|s?ip[tcs]?w|inv(erse)?_?(prob(ability)?|propensity))(_.*)?"
-)
-_ANY_WEIGHT = re.compile(rf"(.*_)?{_WEIGHT}")
 # A plain "weight" is a design's if it has few values that follow the label or the score closely, as people's do not.
 _MOST_DESIGN_WEIGHTS, _ROWS_A_WEIGHT, _CLOSELY = 12, 10, 0.65
 
@@ -81,13 +76,26 @@ def sampling_of(
     groups, notes = groups_of(predictions, group), []
     if group is None and (repeats := repeats_in(predictions)):
         group, groups = repeats[0], _groups_with_blanks(predictions, repeats[0])
-        notes.append(
-            f"The {len(groups):,} rows have only {repeats[1]:,} values of {group!r}, so they are grouped by it: rows "
-            f"that share a value count as one piece of evidence. To group by another column, pass {option('group')}."
-        )
+        notes.append(f"{_grouped_by(*repeats, len(groups))} To group by another column, pass {option('group')}.")
     if weight_column is None:
         _check_no_weights_are_ignored(predictions, groups)
     return Sampling(group, groups, weight_column, _weights(predictions, weight_column), tuple(notes))
+
+
+def _grouped_by(column: str, count: int, rows: int) -> str:
+    return (
+        f"The {rows:,} rows have only {count:,} value{'s' * (count > 1)} of {column!r}, so they are grouped by it: "
+        "rows that share a value count as one piece of evidence."
+    )
+
+
+def warn_of_grouping(model: Calibrated, predictions: Predictions) -> None:
+    """For rows that are only to be decided, where a column of few ids would blunt the check of drift unseen."""
+    if _carried_over(model, predictions)[0] is None and (repeats := repeats_in(predictions)):
+        warn(
+            f"{_grouped_by(*repeats, predictions.logits.shape[-2])} With few groups, a change in the scores since the "
+            "fit goes unseen. If the rows are unrelated, rename that column."
+        )
 
 
 def codes_for_drift(model: Calibrated, predictions: Predictions) -> np.ndarray | None:
@@ -130,9 +138,8 @@ def _weights(predictions: Predictions, column: str | None) -> np.ndarray | None:
 def _check_no_weights_are_ignored(predictions: Predictions, groups: np.ndarray | None) -> None:
     """Stop at a column of sampling weights that would move the classes' shares or the scores."""
     for column in predictions.columns:
-        key = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column))
-        is_named_so = bool(_SAMPLING_WEIGHT.fullmatch(key))
-        if not is_named_so and not _ANY_WEIGHT.fullmatch(key):
+        is_named_so = bool(SAMPLING_WEIGHT.fullmatch(id_key(column)))
+        if not is_named_so and not ANY_WEIGHT.fullmatch(id_key(column)):
             continue
         try:
             weights = numbers_in(predictions, column)

@@ -150,6 +150,9 @@ def replay_of(
     labels, has_patients = _labels_of(log, label_delay), knows_the_patients(model, predictions, cases)
     doubts = _faults(log.take(labels.known), model, predictions) if labels.known.any() else []
     blind = labels.doubts + _unchecked_drift(model, log, labels)
+    dropped = sum(predictions.left_out.values())
+    if dropped > MOST_UNLABELLED * (dropped + len(cases.labels)):
+        doubts.append(f"{dropped:,} rows were left out in reading, so a fault there goes unseen. Complete them.")
     if not has_patients and any(each._is_per_patient and each._is_certified for each in model._promising):
         doubts.append(f"A promise is not watched. {patients_are_needed()}")
 

@@ -234,6 +234,22 @@ def test_sampling_weights_that_nobody_names_stop(column, model):
             door()
 
 
+@pytest.mark.parametrize("column", ["sampling_weight", "SurveyWeights", "ipw", "weight_sampling", "weights"])
+def test_a_files_sampling_weights_are_not_taken_for_scores(column, saved):
+    odds, labels = drawn(1)
+    weights = {column: np.where(labels, 1.5, 12.5), "label": np.where(labels, "W", "N")}
+    for scores in ({"p_W": expit(odds)}, {"p_N": expit(-odds), "p_W": expit(odds)}):
+        found = cj.predictions.read(saved(pd.DataFrame(scores | weights)))
+        assert found.score_columns == tuple(scores)
+        with pytest.raises(ValueError, match=f"weight_column='{column}'"):
+            fit(found, method="none")
+
+
+def test_apply_says_that_it_groups_by_a_repeated_id(model, tmp_path):
+    with pytest.warns(cj.CalibrationWarning, match="5 values of 'scan_id', so they are grouped"):
+        write_calibrated(tmp_path / "out.csv", table(drawn(1)[0], scan_id=np.arange(ROWS) % 5), model)
+
+
 def test_a_body_weight_is_no_sampling_weight():
     (odds, labels), rng = drawn(0), np.random.default_rng(1)
     kilos = np.round(rng.normal(70 + 15 * labels, 10))

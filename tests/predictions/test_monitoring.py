@@ -142,3 +142,10 @@ def test_the_page_opens_with_the_outcome(labels_of, tmp_path):
     cj.report.write_html(tmp_path / "a.html", result)
     colour = "no" if result.summary["alarm"] else "unknown"
     assert f'"verdict {colour}">\n<h2>{result.summary["headline"]}' in (tmp_path / "a.html").read_text()
+
+
+@pytest.mark.parametrize(("dropped", "expected"), [(200, "quiet"), (2000, "unchecked")])
+def test_a_log_that_was_largely_left_out_is_not_checked(dropped, expected):
+    log = table(*cohort(1), day=np.datetime64("2024-01-01") + np.arange(ROWS) // 10)
+    log.left_out["without a score"] = dropped
+    assert outcome(cj.predictions.monitor(log, model(), date="day")) == expected

@@ -81,7 +81,10 @@ def test_the_command_updates_and_withdraws_the_certificate(model, saved, tmp_pat
     output = pd.read_csv("out.csv")
     assert output.p_mel.mean() == approx(0.1, abs=0.01) and "decision" not in output
     assert main(["update", "old.npz", "new.csv", "--no-labels", "-o", "new.npz"]) == 0
-    assert "Nothing changes" in capsys.readouterr().out
+    assert "Nothing changes" in (printed := capsys.readouterr().out) and "mean probability" not in printed
+    assert main(["update", "old.npz", "--prevalence", "mel=0.1", "-o", "new.npz"]) == 0
+    assert main(["update", "new.npz", "new.csv", "--no-labels", "-o", "again.npz"]) == 0
+    assert "earlier update stays" in (printed := capsys.readouterr().out) and "replaces" not in printed
     assert main(["update", "old.npz", "-o", "none.npz"]) == 1 and not (tmp_path / "none.npz").exists()
 
 

@@ -128,6 +128,8 @@ def test_a_frozen_estimator_is_not_trained_and_may_know_more_classes():
     expected = best_temperature(lambda t: nll(trained.decision_function(X[rows]) / t, Y[rows]))
     assert_allclose(classifier.calibrator_.temperature, expected, rtol=1e-4)
     assert classifier.classes_.tolist() == NAMES.tolist()
+    with pytest.raises(ValueError, match="two classes or more"):
+        Tempered(FrozenEstimator(trained)).fit(X[Y == 1], NAMES[Y][Y == 1])
 
 
 @pytest.mark.parametrize("weights", [np.arange(120) % 3, 0.1 + np.arange(120) % 7 / 3, 10 + np.arange(120) % 5])

@@ -179,7 +179,8 @@ def adapted(fitted: Fitted, site: Cases, *, is_labelled: bool, shares: Any, seed
             as_stated_shares(shares, reference.num_classes), site.logits, site.labels, counts, reference
         )
     if adaptation._changes_nothing:  # so the site must not become the baseline, or its drift would go unseen
-        return dataclasses.replace(fitted._with_decisions([]), adaptation=fitted.adaptation or adaptation)  # type: ignore[type-var]
+        kept = adaptation if fitted.adaptation is None or fitted.adaptation._changes_nothing else fitted.adaptation
+        return dataclasses.replace(fitted._with_decisions([]), adaptation=kept)  # type: ignore[type-var]
     return with_baseline(dataclasses.replace(bare, adaptation=adaptation), site, seed)  # type: ignore[type-var]
 
 

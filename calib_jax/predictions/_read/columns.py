@@ -124,7 +124,7 @@ class ColumnFinder:
             if self.find_label(self.header[i]) is not None:
                 return True
             key = name_key(self.header[i])
-            if called.METADATA.fullmatch(key) or self._is_reserved(i) or not is_numeric(self.cells[i]):
+            if called.is_metadata(self.header[i]) or self._is_reserved(i) or not is_numeric(self.cells[i]):
                 return False
             # "lesion" or "no" can be a class as well as an id: fractions tell them apart.
             if (called.INDEX.fullmatch(key) or called.ID.fullmatch(key)) and self._whole(i):

@@ -224,8 +224,8 @@ def _prefix(column: str) -> str:
 
 def _in_play(columns: Columns, hints: Hints) -> list[str]:
     """The columns that nothing marks as other than a finding's."""
-    ignored, other = set(map(name_key, hints.ignore)), (names.METADATA, names.ID, names.INDEX, _NO_FINDING)
-    keys = {name: name_key(name) for name in columns}
+    ignored, other = set(map(name_key, hints.ignore)), (names.ID, names.INDEX, _NO_FINDING)
+    keys = {name: name_key(name) for name in columns if not names.is_metadata(name)}
     return [name for name, key in keys.items() if key not in ignored and not any(x.fullmatch(key) for x in other)]
 
 

@@ -27,7 +27,14 @@ MEMBER = re.compile(
     r"(ensemble_|cv_|mc_|random_)?(model|member|network|net|estimator|run|seed|fold|checkpoint|repeat|draw)"
     rf"({_NUMBER})?|ensemble"
 )
-METADATA = re.compile(r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weight|group|site")
+_METADATA = re.compile(r"|index|unnamed:_\d+|(.*_)?id|fold|split|seed|epoch|age|weights?|group|site")
+_WEIGHT = r"(weights?|wts?|wgts?|wght|w)"
+_DESIGN = r"(sampl(e|ing)|samp|survey|design|selection|inclusion|label(l?ing)?|verification|prob(ability)?|ips?|p)"
+ANY_WEIGHT = re.compile(rf"(.*_)?{_WEIGHT}")
+SAMPLING_WEIGHT = re.compile(
+    rf"(.*_)?({_DESIGN}_?{_WEIGHT}|{_WEIGHT}_?(sampling|survey|design)|s?ip[tcs]?w|"
+    r"inv(erse)?_?(prob(ability)?|propensity))(_.*)?"
+)
 PREDICTION = re.compile(r"pred(icted|iction)?(_class|_label)?|y_pred")
 PREDICTED_CLASS = re.compile(
     r"(y_?)?(pred(s|icted|ictions?)?|hat|top_?1?)(_?(class|label))?|(class|label)_pred(icted)?"
@@ -65,6 +72,12 @@ _NUMBERED = re.compile(rf"(\D*?)[ _.-]*{_NOT_AFTER_A_SIGN}(-?\d+)")
 def id_key(column: str) -> str:
     """The key of a column that may be an id: "patient_id" for "PatientIDs" and for "Patient (ID)"."""
     return name_key(re.sub(r"(?<=[a-z])(?=[A-Z])|[()\[\]]", " ", column)).removesuffix("s")
+
+
+def is_metadata(column: str) -> bool:
+    """Whether a column of numbers is no score by its name. "p_W" is that of the class W, and no weight."""
+    is_a_weight = SAMPLING_WEIGHT.fullmatch(id_key(column)) and not split_name(column)[0]
+    return bool(is_a_weight or _METADATA.fullmatch(name_key(column)))
 
 
 def words_of(column: str) -> str:
