@@ -288,7 +288,7 @@ class Sets(Decision):
         sentence = (
             f"The conformal sets hold the true class in {overall['coverage']:.1%} of these cases, and least often for "
             f"{class_called(worst)} ({covered[worst][0]:.1%}). They have {overall['mean_size']:.2f} classes on "
-            f"average. The promise is {percent(1 - self.alpha)} per {overall['per']}, "
+            f"average. The promise is {percent(1 - self.alpha)} per {'group' if self._is_per_patient else 'case'}, "
             f"{'for each class' if self.by_class else 'over all classes together'}"
             f"{', within each stratum' * bool(self.strata)}."
         )

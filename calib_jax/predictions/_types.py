@@ -119,7 +119,9 @@ def column_text(predictions: Predictions, name: str) -> np.ndarray:
 
 def names_in(predictions: Predictions, name: str) -> np.ndarray:
     """A column of sites or subgroups, with one spelling for each, and "" where a row has none."""
-    texts, text, counts = np.unique(as_names(column_text(predictions, name)), return_inverse=True, return_counts=True)
+    cells = column_text(predictions, name)
+    names = np.where(cells == "none", cells, as_names(cells))  # no patient's name, but a subgroup's, as of treatments
+    texts, text, counts = np.unique(names, return_inverse=True, return_counts=True)
     keys = [
         " ".join(unicodedata.normalize("NFKC", x).translate(_TYPOGRAPHY).casefold().split()) for x in texts.tolist()
     ]

@@ -179,3 +179,12 @@ def test_a_report_replaces_no_file_of_another_kind(saved):
     with pytest.raises(FileExistsError, match="not an HTML page"):
         cj.report.write_html(table, cj.predictions.compare(*[predictions(*synthetic())] * 2))
     assert table.read_text() == "id,label\n"
+
+
+def test_a_blank_is_no_site_and_none_is_a_subgroup():
+    site, drug = (np.resize(names, 120) for names in (["1", "1.0", "2", "3", "", "NULL"], ["none", "a", ""]))
+    rows = cj.predictions.from_arrays(*synthetic(), columns={"site": site, "drug": drug})
+    summary = cj.predictions.evaluate(rows, site="site", subgroup="drug").summary
+    assert [(x["name"], x["rows"]) for x in summary["sites"]["sites"]] == [("1", 40), ("2", 20), ("3", 20)]
+    assert summary["sites"]["pooled"]["nll"]["sites"] == 3 and "40 cases name no site" in summary["sites"]["note"]
+    assert {x["name"] for x in summary["subgroups"]["drug"]} == {"none", "a", ""}

@@ -128,7 +128,7 @@ def figures_of(logits: dict[str, np.ndarray], cases: Cases, question: Question) 
     sites, side = [], list(logits)[-1]
     if question.site is not None:
         pairs = zip(parts[question.site], subgroups[question.site], strict=True)
-        sites = [_site(each, side, scores[side].take(rows), sample.take(rows)) for each, (_, rows) in pairs]
+        sites = [_site(x, side, scores[side].take(rows), sample.take(rows)) for x, (_, rows) in pairs if x.name]
     return Figures(
         question=question,
         whole=whole,

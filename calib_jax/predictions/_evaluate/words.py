@@ -75,7 +75,7 @@ def site_table(figures: Figures) -> Table:
     table = [
         [isolated(column), "Cases", *(MEASURES[name].label for name in figures.ranges)],
         *(
-            [isolated(site.name) or "(blank)", f"{site.rows:,}", *(f"{x:.2f}" for x in site.estimates.values())]
+            [isolated(site.name), f"{site.rows:,}", *(f"{x:.2f}" for x in site.estimates.values())]
             for site in figures.sites
         ),
         ["Average site", "", *averages],
@@ -83,7 +83,8 @@ def site_table(figures: Figures) -> Table:
     ]
     if not figures.whole.audits:
         return table
-    verdicts = (min((x.verdict for _, x in site.audits), key=VERDICTS.index) for site in figures.subgroups[column])
+    audits = (site.audits for site in figures.subgroups[column] if site.name)
+    verdicts = (min((x.verdict for _, x in each), key=VERDICTS.index) for each in audits)
     return [
         [*row, cell]
         for row, cell in zip(table, ["Promise", *(VERDICT_WORDS[x] for x in verdicts), "", ""], strict=True)
@@ -92,9 +93,12 @@ def site_table(figures: Figures) -> Table:
 
 def about_the_sites(figures: Figures) -> str:
     sites, usable = len(figures.sites), min(x.sites for x in figures.ranges.values())
-    text = ""
+    blank = figures.whole.rows - sum(site.rows for site in figures.sites)
+    text = f"{blank:,} cases name no site, and count for none. " * bool(blank)
     if usable < sites:
-        text = f"Of the {sites} sites, {sites - usable} lack the cases for some figure, and are left out of its range. "
+        text += (
+            f"Of the {sites} sites, {sites - usable} lack the cases for some figure, and are left out of its range. "
+        )
     if usable < FEWEST_SITES:
         return f"{text}There are too few sites to say what to expect at a new one: that takes {FEWEST_SITES} at least."
     text += "The range is where the true figure of a new site like these should lie, 19 times in 20."
