@@ -169,7 +169,7 @@ def place(predictions: Predictions, column: str, row: int) -> str:
 
 def matching_rows(first: Predictions, other: Predictions, id_column: str | None) -> np.ndarray | None:
     """For each row of `first`, its position in `other`, which must hold the same cases; or None if there are no ids."""
-    ours, theirs = (Rows(each._origin, each.columns, each.logits.shape[-2]) for each in (first, other))
+    ours, theirs = (Rows(each._origin, each.columns, each.logits.shape[-2], each.rows) for each in (first, other))
     return same_cases(ours, theirs, id_column)
 
 

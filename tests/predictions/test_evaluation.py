@@ -142,10 +142,15 @@ def test_the_groups_may_have_another_name_if_that_is_given(per_lesion):
 @allows("drifted")
 def test_cases_in_doubt_cannot_meet_a_promise_or_pick_a_model(per_lesion):
     test = clinic(1, lesion_id=LESIONS)
-    test.labels[(test.logits[:, 1] < -1) & (LESIONS % 10 > 0)] = -1
+    labelled_by_score = dataclasses.replace(test, labels=np.where(test.logits[:, 1] < -1, -1, test.labels))
+    with pytest.raises(ValueError, match="score differently"):
+        cj.predictions.evaluate(labelled_by_score, per_lesion)
+    test.labels[:] = np.where(LESIONS % 10 > 0, test.logits.argmax(axis=1), -1)
     evaluation = cj.predictions.evaluate(test, per_lesion)
     summary = evaluation.summary
-    assert (summary["audit"]["verdict"], summary["verdict"]["answer"]) == ("not shown", "unknown")
+    assert summary["audit"]["verdict"] == "not shown" and "own predictions" in summary["doubts"][0]
+    fitted_on = cj.predictions.evaluate(clinic(0, lesion_id=LESIONS), per_lesion).summary
+    assert (fitted_on["audit"]["verdict"], fitted_on["verdict"]["answer"]) == ("not shown", "unknown")
     assert summary["left_out"] == {"without a label": np.sum(test.labels < 0)} and "Met:" not in str(evaluation)
     worse = dataclasses.replace(test, logits=-test.logits, columns={})
     assert "cannot show which" in cj.predictions.compare(test, worse).summary["headline"]

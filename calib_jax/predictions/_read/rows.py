@@ -24,6 +24,11 @@ class Rows(NamedTuple):
     path: Path
     columns: Columns
     total: int
+    places: np.ndarray | None = None  # among the file's data rows, if some of those were left out
+
+    def cell(self, ids: list[str], row: int, column: str) -> str:
+        place = row if self.places is None else self.places[row]
+        return f"{self.path}, data row {place + 1}, column {column!r} holds {ids[row][:40]!r}"
 
 
 class Ids(NamedTuple):
@@ -148,17 +153,17 @@ def same_cases(first: Rows, other: Rows, id_column: str | None, ignore: Sequence
     if ids is None or ids.ours == ids.theirs:
         return None if ids is None else np.arange(first.total)
     for own, file in ((ids.ours, first), (ids.theirs, other)):
-        if len(set(own) - {""}) < len(own):
+        if (odd := _positions(own, own) != np.arange(len(own))).any():
             raise ValueError(
-                f"{file.path}, column {ids.name!r} repeats ids or lacks some, so the files' rows cannot be matched. "
-                f"Name a column that is unique to a case with {option('id_column')}."
+                f"{file.cell(own, int(odd.argmax()), ids.name)}: it repeats ids or lacks some, so the files' rows "
+                f"cannot be matched. Name a column that is unique to a case with {option('id_column')}."
             )
-    odd = sorted(set(ids.ours) ^ set(ids.theirs))
-    if odd:
-        raise ValueError(
-            f"The ids {listed(odd, 5)} of column {ids.name!r} are in only one of {first.path} and {other.path}. "
-            "Both must hold the same cases."
-        )
+    for own, theirs, file, rival in ((ids.ours, ids.theirs, first, other), (ids.theirs, ids.ours, other, first)):
+        if (odd := _positions(own, theirs) < 0).any():
+            raise ValueError(
+                f"{file.cell(own, int(odd.argmax()), ids.name)}, but {rival.path} has no such case. Some ids are in "
+                "only one of the files, and both must hold the same cases."
+            )
     return _positions(ids.ours, ids.theirs)
 
 
