@@ -15,6 +15,7 @@ from support import lowered_for, members, synthetic
 
 RNG = np.random.default_rng(0)
 KEY = jax.random.key(0)
+pytestmark = pytest.mark.slow
 
 
 def by_both(function, *arguments):
@@ -49,7 +50,6 @@ def test_a_resnet_is_exported_as_its_platform_wants_it():
         assert (program.count("stablehlo.convolution"), program.count("stablehlo.reduce_window")) == expected
 
 
-@pytest.mark.slow
 def test_a_vit_takes_any_batch_size_and_float16():
     model, images = ViT(depth=1, width=8, heads=2), np.float32(RNG.normal(size=(3, 16, 32, 3)))
     shapes = jax.eval_shape(lambda: model.init(KEY, images, False))

@@ -5,13 +5,13 @@ from numpy.testing import assert_allclose
 
 import calib_jax as cj
 from calib_jax import metrics
-from support import synthetic
+from support import in_tiers, synthetic
 
 LOGITS, LABELS = synthetic()
 TIED = LOGITS[np.arange(120) % 9]
 
 
-@pytest.mark.parametrize("name", metrics.METRICS)
+@pytest.mark.parametrize("name", in_tiers(metrics.METRICS, quick=["accuracy", "nll", "brier", "ece", "auroc"]))
 def test_order_weights_and_padding(name):
     metric, rng = getattr(metrics, name), np.random.default_rng(0)
     counts = np.bincount(rng.integers(120, size=120), minlength=120)
@@ -22,7 +22,9 @@ def test_order_weights_and_padding(name):
         assert_allclose(metric(padded, labels, weights=counts.astype(np.float32)), repeated, atol=2e-6)
 
 
-@pytest.mark.parametrize("name", ["nll", "brier", "entropy", "ece", "deviation_from_calibration"])
+@pytest.mark.parametrize(
+    "name", in_tiers(["nll", "brier", "entropy", "ece", "deviation_from_calibration"], quick=["nll"])
+)
 def test_gradients_match_finite_differences_despite_zero_probabilities(name):
     with jax.enable_x64():
         logits = np.concatenate([LOGITS.astype(float), np.full((120, 1), -np.inf)], axis=1)
@@ -34,6 +36,7 @@ def test_gradients_match_finite_differences_despite_zero_probabilities(name):
         assert_allclose(slope, (above - below) / 2e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_streamed_totals_equal_one_shot(tmp_path):
     empty, weights = metrics.Totals.empty(4), np.arange(120) % 3
     parts = [empty.update(LOGITS[i::3], LABELS[i::3], weights=weights[i::3]) for i in range(3)]

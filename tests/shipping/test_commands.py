@@ -52,6 +52,7 @@ def looked_up(table, scores):
         *(pytest.param("probs", x, marks=release) for x in ("bayesian", "isotonic", "venn-abers")),
     ],
 )
+@pytest.mark.slow
 def test_a_table_keeps_its_stated_error_and_the_decisions(command, read, kind, method):
     tied, labels = cohort(kind)
     model = fitted(read(tied, labels, scores=kind), method)

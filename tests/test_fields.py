@@ -12,6 +12,7 @@ from support import FITS, ROOT, members, synthetic
 
 SAMPLES = ROOT / "tests" / "samples"
 MEMBERS, LABELS = members()
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,6 @@ def test_tuples_unpack_in_order():
     assert cj.uncertainty.bootstrap(cj.metrics.nll, *arguments)._fields == ("estimate", "low", "high")
 
 
-@pytest.mark.slow
 def test_fields_of_predictions_and_keys_of_the_summary(tmp_path):
     logits, labels = synthetic(rows=120, classes=2)
     pd.DataFrame(logits, columns=["a", "b"]).assign(label=labels, site="A").to_csv(tmp_path / "a.csv", index=False)
