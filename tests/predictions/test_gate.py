@@ -134,6 +134,16 @@ def test_labels_missing_by_score_stop_unless_the_weights_undo_it(model, tmp_path
     assert not write_calibrated(tmp_path / "out.csv", table(drawn(5)[0]), calibrated).drifted
 
 
+@pytest.mark.slow
+def test_a_later_decision_needs_patients_if_the_fit_had_them():
+    (odds, labels), (new_odds, new_labels) = drawn(0), drawn(1)
+    pairs, decide = np.arange(ROWS) // 2, partial(cj.referral.certify_triage, positive=1, min_sensitivity=0.95)
+    pipeline = cj.fit_pipeline(None, logits_of(odds), labels, groups=pairs, fit=cj.calibrators.fit_temperature)
+    with pytest.raises(ValueError, match="Pass groups="):
+        pipeline.with_decision(decide, None, logits_of(new_odds), new_labels)
+    assert pipeline.with_decision(decide, None, logits_of(new_odds), new_labels, groups=pairs).decision.grouped
+
+
 def test_fitted_rows_are_known_after_saving_in_any_order_in_part_and_among_others(tmp_path):
     (odds, labels), (new_odds, new_labels) = drawn(0), drawn(1)
     cj.save(tmp_path / "a.npz", pipeline_of(logits_of(odds), labels))

@@ -90,6 +90,11 @@ def with_new_decisions(fitted: Fitted, deciders: Sequence[Decide], cases: Cases,
     fitted = fitted._recording("certified", None)  # the old decisions go, so their rows may serve again
     if not deciders:
         return fitted._with_decisions([])
+    if (record := fitted.fitted_on) and cases.groups is None and (record.groups or record.rows) < record.rows:
+        raise ValueError(
+            "This was fitted on patients with several cases each, so a promise needs the new cases' patients too. "
+            "Pass groups=, or groups=np.arange(N) if each of the N cases is another patient's."
+        )
     check_for_a_promise(cases, fitted.fitted_on, calibrated)
     fitted = fitted._recording("certified", dataclasses.replace(cases, logits=calibrated))
     cases, rows = dataclasses.replace(cases, logits=output), with_equal_chances(cases, seed)
