@@ -93,12 +93,24 @@ def test_a_generator_whose_draws_depend_on_their_count_gets_no_extra_rows():
 
 
 @pytest.mark.slow
-@allows("some pay for it")
-@pytest.mark.parametrize("name", ["temperature", "beta", "isotonic", "certificate by group"])
+@pytest.mark.parametrize("name", ["temperature", "beta", "isotonic"])
 def test_an_accelerator_takes_loops_in_batches_and_reads_back_no_rows(name):
-    fit = getattr(cj.calibrators, f"fit_{name}", None)
-    work, arrays = functools.partial(_calibrated, fit) if fit else WORK[name], jax.device_put((LOGITS, LABELS))
+    work = functools.partial(_calibrated, getattr(cj.calibrators, f"fit_{name}"))
+    arrays = jax.device_put((LOGITS, LABELS))
     with as_on_an_accelerator() as reads:
         found = work(*arrays)
     assert max(reads) < len(LABELS) or name == "isotonic"  # whose tables are checked on the host, once
     assert_same(found, work(*arrays))
+
+
+@pytest.mark.slow
+@allows("some pay for it")
+def test_a_certificate_reads_back_only_the_first_rows_to_check_the_labels():
+    logits, labels = synthetic(rows=2048)
+    options = {"max_risk": 0.6, "groups": np.arange(2048) // 2, "uncertainty": -logits.max(axis=1)}
+    arrays = jax.device_put((logits, labels))
+    with as_on_an_accelerator() as reads:
+        found = cj.referral.certify(*arrays, **options)
+    assert max(reads) <= logits[:256].size
+    expected = cj.referral.certify(*arrays, **options)
+    assert_same((found.risk_bound, found.coverage), (expected.risk_bound, expected.coverage))

@@ -80,7 +80,7 @@ def compare(
         An `Evaluation` to print, whose `.summary` is what `calib-jax compare --json` prints.
 
     Examples:
-        >>> old, new = (cj.predictions.from_arrays([[z, 0.0]] * 400, [0, 0, 0, 1] * 100) for z in (4.0, 1.0))
+        >>> old, new = (cj.predictions.from_arrays([[z, -z]] * 400, [0, 0, 0, 1] * 100) for z in (2.0, 0.5))
         >>> cj.predictions.compare(old, new).summary["headline"]
         'The new model is better in NLL, Brier, ...'
     """

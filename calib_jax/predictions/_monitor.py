@@ -117,10 +117,10 @@ def monitor(
         whether one was raised, and "checked" whether the log could have shown a fault.
 
     Examples:
-        >>> old = cj.predictions.from_arrays([[1.0, 0.0]] * 40, [0, 0, 0, 1] * 10)
+        >>> old = cj.predictions.from_arrays([[0.5, -0.5]] * 40, [0, 0, 0, 1] * 10)
         >>> model, _ = cj.predictions.fit(old, method="none")
         >>> days = np.datetime64("2026-01-01") + np.arange(100)
-        >>> log = cj.predictions.from_arrays([[1.0, 0.0]] * 100, [1] * 100, columns={"day": days})
+        >>> log = cj.predictions.from_arrays([[0.5, -0.5]] * 100, [1] * 100, columns={"day": days})
         >>> cj.predictions.monitor(log, model, date="day").summary["alarm"]
         True
     """
