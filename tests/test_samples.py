@@ -44,6 +44,15 @@ def test_a_monitor_resumes():
 
 
 @pytest.mark.slow
+def test_a_monitor_of_version_4_resumes_after_missing_labels():
+    resumed = cj.load(SAMPLES / "fitted_v4" / "monitor.npz").update(EXPECTED["log_probs"], EXPECTED["labels"])
+    assert resumed.seen == 360 and resumed.checked
+    assert_allclose(
+        resumed.evidence, [0.00637893, 0.00632499, 0.00634362, 0.00493077, 0.00500691, 0.00531786, 0.0050369], rtol=1e-3
+    )
+
+
+@pytest.mark.slow
 def test_version_4_keeps_its_results_and_knows_its_rows_and_its_network():
     names, expected = ("model", "pipeline", "laplace", "distance"), np.load(SAMPLES / "fitted_v4" / "expected.npz")
     model, pipeline, laplace, distance = (cj.load(SAMPLES / "fitted_v4" / f"{name}.npz") for name in names)
