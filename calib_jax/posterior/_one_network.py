@@ -2,7 +2,8 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
@@ -11,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from calib_jax._core.calling import flax_arguments, logits_in
-from calib_jax._core.checks import as_logits, check_count
+from calib_jax._core.checks import as_logits, check_count, check_range
 from calib_jax._core.guard import on_logits
 from calib_jax._core.types import Array, ArrayLike
 from calib_jax.ensembles import mean_pool
+from calib_jax.models._catalogue import Classifier
+from calib_jax.models._layers import Conv
 
 if TYPE_CHECKING:
     from calib_jax.training import Recipe
-
-_FIRST_SPREAD = 0.5  # of the members' factors, round 1
 
 
 @dataclasses.dataclass
@@ -28,6 +29,7 @@ class _Pass:
 
     members: int
     rows: int
+    spread: float
     layers: int = 0
 
 
@@ -41,9 +43,12 @@ class BatchEnsemble(nn.Module):
     calling it gives their mean probabilities as log-probabilities [B, C], and its method `members` gives them apart.
 
     Attributes:
-        network: with `BatchEnsembleDense` and `BatchEnsembleConv` among its layers; the others are shared. It is told
-            its mode by an argument such as `train`, if it has one, and gets uint8 images as floats in [0, 1].
+        network: one from `models.create`, whose convolutions and head then differ by member. Or yours, with
+            `BatchEnsembleDense` and `BatchEnsembleConv` among its layers; the others are shared. It is told its mode
+            by an argument such as `train`, if it has one, and gets uint8 images as floats in [0, 1].
         num_members: K.
+        spread: the first standard deviation of the members' factors, round 1. More makes them differ more, and learn
+            more slowly. The default is 0.5, and 0.1 for our networks, in which every layer has factors.
 
     Examples:
         >>> import flax.linen as nn
@@ -61,6 +66,7 @@ class BatchEnsemble(nn.Module):
 
     network: nn.Module
     num_members: int = 4
+    spread: float | None = None
 
     def __call__(self, inputs: Any, train: bool = False) -> Array:
         if not train:
@@ -83,11 +89,15 @@ class BatchEnsemble(nn.Module):
 
     def _shared_out(self, inputs: Any, *, train: bool) -> Array:
         check_count("num_members", self.num_members)
-        current = _Pass(self.num_members, len(jax.tree.leaves(inputs)[0]))
+        is_ours = isinstance(self.network, Classifier)
+        spread = self.spread if self.spread is not None else 0.1 if is_ours else 0.5
+        check_range("spread", spread, 0)
+        current = _Pass(self.num_members, len(jax.tree.leaves(inputs)[0]), spread)
         arguments, keywords = flax_arguments(self.network, inputs, train)
         token = _CURRENT.set(current)
         try:
-            logits = logits_in(self.network(*arguments, **keywords))
+            with nn.intercept_methods(_in_our_network) if is_ours else nullcontext():
+                logits = logits_in(self.network(*arguments, **keywords))
         finally:
             _CURRENT.reset(token)
         if not current.layers:
@@ -106,7 +116,7 @@ class BatchEnsembleDense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return _by_member(self, nn.Dense(self.features, use_bias=False, name="shared"), x)
+        return _by_member(self, nn.Dense(self.features, use_bias=False, name="shared"), x, self.use_bias)
 
 
 class BatchEnsembleConv(nn.Module):
@@ -121,10 +131,17 @@ class BatchEnsembleConv(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shared = nn.Conv(self.features, self.kernel_size, self.strides, self.padding, use_bias=False, name="shared")
-        return _by_member(self, shared, x)
+        return _by_member(self, shared, x, self.use_bias)
 
 
-def _by_member(layer: BatchEnsembleDense | BatchEnsembleConv, shared: nn.Module, x: Array) -> Array:
+def _in_our_network(call: Callable, arguments: tuple, keywords: dict, context: Any) -> Any:
+    layer = context.module
+    if context.method_name == "__call__" and (isinstance(layer, Conv) or layer.name == "head"):
+        return _by_member(layer, call, *arguments, has_bias=False)
+    return call(*arguments, **keywords)
+
+
+def _by_member(layer: Any, shared: Callable, x: Array, has_bias: bool) -> Array:
     if (current := _CURRENT.get()) is None:
         raise ValueError(f"{type(layer).__name__} needs its members: use posterior.BatchEnsemble(network).")
     if x.ndim < 2 or len(x) != current.rows:
@@ -132,12 +149,16 @@ def _by_member(layer: BatchEnsembleDense | BatchEnsembleConv, shared: nn.Module,
     current.layers += 1
 
     def own(name: str, width: int, spread: float) -> Array:
-        values = layer.param(name, nn.initializers.normal(spread), (current.members, width))
+        values = layer.param(name, nn.initializers.normal(spread), (current.members, width)).astype(
+            jnp.result_type(x, 1.0)
+        )
         return values[np.arange(len(x)) % current.members].reshape(len(x), *(1,) * (x.ndim - 2), width)
 
     # A factor is stored less 1, so that weight decay draws the members to the shared kernel, and not to 0.
-    y = shared(x * (1 + own("before", x.shape[-1], _FIRST_SPREAD))) * (1 + own("after", layer.features, _FIRST_SPREAD))
-    return y + own("bias", layer.features, 0.0) if layer.use_bias else y
+    y = shared(x * (1 + own("before", x.shape[-1], current.spread))) * (
+        1 + own("after", layer.features, current.spread)
+    )
+    return y + own("bias", layer.features, 0.0) if has_bias else y
 
 
 def distil(key: Array, model: Any, rows: Any, teacher: ArrayLike, recipe: "Recipe", **options: Any) -> Any:

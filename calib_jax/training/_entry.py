@@ -132,6 +132,8 @@ def as_training_rows(images: Any, recipe: Recipe) -> Any:
 
     rows = map_parts(as_numeric, as_arrays(images))
     check_count("the number of rows", count_rows(rows), least=2)
+    if recipe.alternate_flips and not has_four_axes(rows):
+        raise ValueError("alternate_flips is for images, [N, H, W, channels].")
     if recipe.augment is not None and (has_four_axes(rows) or is_all_ours(recipe.augment)):
         try:
             check_images(rows)

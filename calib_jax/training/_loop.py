@@ -31,7 +31,7 @@ from calib_jax._core.sharding import (
     to_host,
 )
 from calib_jax.training._checkpoints import Checkpoints
-from calib_jax.training._member import Data, Group, Loss, Member, State, stack
+from calib_jax.training._member import Data, Group, Loss, Member, State, batch_of, stack
 from calib_jax.training._networks import Network, fields
 from calib_jax.training._recipe import Recipe
 
@@ -219,14 +219,22 @@ class _Run:
         return self.group.member.steps // self.group.member.recipe.epochs
 
     def _order(self, seed: list[int], epoch: int) -> np.ndarray:
-        return np.random.default_rng([*seed, epoch]).permutation(len(self.data[1]))
+        count, recipe = len(self.data[1]), self.group.member.recipe
+        order = np.random.default_rng([*seed, epoch]).permutation(count)
+        if not recipe.alternate_flips or epoch == recipe.epochs:  # that one gives BatchNorm's statistics
+            return order
+        starts = np.random.default_rng([*seed, 0, 1]).integers(2, size=count)
+        return order + count * ((starts[order] + epoch) % 2)
 
     def _batches(self, epoch: int, steps: int) -> Iterator[Data]:
-        size, orders = self.group.member.recipe.batch_size, [self._order(seed, epoch) for seed in self.seeds]
+        recipe = self.group.member.recipe
+        size, orders = recipe.batch_size, [self._order(seed, epoch) for seed in self.seeds]
         batches = ([order[start : start + size] for order in orders] for start in range(0, steps * size, size))
         if self.on_device is not None:
             return (self.group.take(self.on_device, self.group.join(rows)) for rows in batches)
-        return read_ahead(lambda rows: self.group.join([take(self.data, own) for own in rows]), batches)
+        return read_ahead(
+            lambda rows: self.group.join([batch_of(self.data, x, recipe, np.where) for x in rows]), batches
+        )
 
     def _step_by_step(self, state: State, epochs: range) -> tuple[State, int]:
         """Through `epochs`, or until a checkpoint is due. Gives the state, and the number of epochs done."""

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from calib_jax import posterior
 from calib_jax._core.calling import has_four_axes, logits_in, scaled
 from calib_jax._core.images import as_float_images
-from calib_jax._core.rows import count_rows
+from calib_jax._core.rows import count_rows, take
 from calib_jax._core.sharding import BATCH, MEMBERS, is_key, place, to_host
 from calib_jax.augment import HeklerPolicy
 from calib_jax.models._catalogue import Classifier
@@ -65,6 +65,8 @@ class Member:
                 params = jax.tree.map(lambda x: x * self.recipe.init_scale if x.ndim == 4 else x, variables["params"])
                 variables = {**variables, "params": params}
         paths = flatten_dict(variables["params"], sep="/")
+        if self.recipe.optimizer == "quick" and not any(path.endswith("whitening/bias") for path in paths):
+            raise ValueError('The rates of quick_recipe suit "quick_cnn" alone. For this network, use Recipe().')
         for prefix in self.recipe.frozen:
             if not any(_covers(prefix, path) for path in paths):
                 layers = sorted({"/".join(path.split("/")[:2]) for path in paths})
@@ -125,6 +127,14 @@ class Member:
 
 
 Data = tuple[Any, Any]  # rows and labels
+
+
+def batch_of(data: Data, rows: Any, recipe: Recipe, where: Callable) -> Data:
+    """With alternating flips, the row N + i is the mirror image of the row i."""
+    if not recipe.alternate_flips:
+        return take(data, rows)
+    images, labels = take(data, rows % len(data[1]))
+    return where((rows >= len(data[1]))[..., None, None, None], images[..., ::-1, :], images), labels
 
 
 def stack(trees: list[Any]) -> Any:
@@ -204,7 +214,7 @@ class Group:
 
     @functools.partial(jax.jit, static_argnums=0)
     def take(self, data: Data, rows: jax.Array) -> Data:
-        return jax.tree.map(lambda x: x[rows], data)
+        return batch_of(data, rows, self.member.recipe, jnp.where)
 
     @functools.partial(jax.jit, static_argnums=0)
     def statistics_after(self, state: State, rows: Any) -> Any:

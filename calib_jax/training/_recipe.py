@@ -13,6 +13,7 @@ from calib_jax import posterior
 from calib_jax._core.checks import check_count, check_range
 from calib_jax.augment import CropAndFlip
 from calib_jax.base import Augment
+from calib_jax.training._quick import PEAK_RATE, quick_optimizer
 
 OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
 _SWAG_RANK = 20
@@ -30,12 +31,14 @@ class Recipe:
         epochs: passes over the data.
         learning_rate: the peak of a one-cycle schedule, which rises linearly from 0 for the `warmup`
             share of the steps and falls linearly to 0. Only "sgd" has a default.
-        optimizer: "sgd" is Nesterov with momentum 0.9; "adamw" suits fine-tuning. Or any of optax's, with its own
-            weight decay: `optax.lion` is called with the schedule, and needs a `learning_rate`, while
-            `optax.lion(1e-4)` is used as it is.
+        optimizer: "sgd" is Nesterov with momentum 0.9, "adamw" suits fine-tuning, and "quick" is `quick_recipe`'s. Or
+            any of optax's, with its own weight decay: `optax.lion` is called with the schedule, and needs a
+            `learning_rate`, while `optax.lion(1e-4)` is used as it is.
         mixup: the alpha of mixup; 0 is none.
         augment: `augment(key, row) -> row`, applied before mixup. The default is for images. With None, the network
             trains on the rows as they are.
+        alternate_flips: mirror each image in every other epoch, from a random start, before `augment`. A short run
+            then sees both sides of every image.
         frozen: layers that keep their weights and BatchNorm statistics, by path: ("backbone",) trains the
             head alone, and "backbone/layer1" covers "backbone/layer1.0" and "backbone/layer1.1".
         loss: `loss(logits, targets)` in place of cross-entropy, for each row or for the batch. Both are [B, C],
@@ -60,9 +63,10 @@ class Recipe:
     learning_rate: float = _DefaultRate(0.1)
     warmup: float = 0.25
     weight_decay: float = 2e-3
-    optimizer: Literal["sgd", "adamw"] | OwnOptimizer = "sgd"
+    optimizer: Literal["sgd", "adamw", "quick"] | OwnOptimizer = "sgd"
     mixup: float = 0.0
     augment: Augment | None = dataclasses.field(default_factory=CropAndFlip)
+    alternate_flips: bool = False
     frozen: tuple[str, ...] = ()
     loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     label_smoothing: float = 0.0
@@ -106,10 +110,10 @@ class Recipe:
             unused = ["learning_rate", "warmup", "weight_decay"]
         elif callable(self.optimizer):
             unused = ["weight_decay"]
-        elif self.optimizer in ("sgd", "adamw"):
+        elif self.optimizer in ("sgd", "adamw", "quick"):
             unused = []
         else:
-            raise ValueError(f"optimizer must be 'sgd' or 'adamw', or one of optax's, got {self.optimizer!r}.")
+            raise ValueError(f"optimizer must be 'sgd', 'adamw' or 'quick', or one of optax's, got {self.optimizer!r}.")
         if self.optimizer != "sgd" and "learning_rate" not in unused and isinstance(self.learning_rate, _DefaultRate):
             raise ValueError(
                 'Any optimizer but "sgd" needs its rate: add learning_rate=1e-3, say, as the peak of the schedule, or '
@@ -120,6 +124,33 @@ class Recipe:
                 raise ValueError(
                     f"{name} does not reach an optimizer of your own. Set it there, and leave it out here."
                 )
+
+
+def quick_recipe(epochs: int = 8, **changes: Any) -> Recipe:
+    """The recipe for `models.create("quick_cnn", ...)`, whose rates suit no other network.
+
+    Convolutions train by Muon, and the rest by SGD, at rates that fall linearly to 0. Batches have 400 images, which
+    are shifted by up to 2 pixels and flipped in every other epoch. Its label smoothing of 0.2 makes the network
+    under-confident, as mixup does. To study calibration, or mixup, pass `label_smoothing=0`.
+
+    Args:
+        epochs: passes over the data.
+        changes: any other attributes of `Recipe`.
+
+    Returns:
+        A `Recipe`.
+
+    Examples:
+        >>> cj.training.quick_recipe(epochs=12, mixup=1.0, label_smoothing=0.0).batch_size
+        400
+
+    References:
+        Jordan, 94% on CIFAR-10 in 3.29 seconds on a single GPU, 2024, and the Muon version of its code, airbench.
+    """
+    settings: dict[str, Any] = {"batch_size": 400, "label_smoothing": 0.2}
+    settings |= {"optimizer": "quick", "learning_rate": PEAK_RATE, "warmup": 0.0, "weight_decay": 0.004}
+    settings |= {"augment": CropAndFlip(pad=2, flip_prob=0.0), "alternate_flips": True}
+    return Recipe(epochs=epochs, **settings | changes)
 
 
 def one_cycle(recipe: Recipe, steps: int) -> optax.Schedule:
@@ -147,6 +178,8 @@ def _with_rate(recipe: Recipe, schedule: optax.Schedule) -> optax.GradientTransf
     optimizer = recipe.optimizer
     if optimizer == "adamw":
         return optax.adamw(schedule, weight_decay=recipe.weight_decay)
+    if optimizer == "quick":
+        return quick_optimizer(schedule, recipe.weight_decay)
     if optimizer == "sgd":
         descent = optax.sgd(schedule, momentum=0.9, nesterov=True)
         return optax.chain(optax.add_decayed_weights(recipe.weight_decay), descent)
