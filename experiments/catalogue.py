@@ -55,5 +55,7 @@ views = Catalogue(
     "set of views",
     {name: getattr(cj.augment, name)() for name in ("flips", "shifts", "flips_and_shifts", "symmetries")},
 )
+# The views of "flips_and_shifts", in an order of which any first few are a good set.
+views.add("mirrors_first", tuple(views["flips_and_shifts"][index] for index in (2, 0, 3, 1)))
 # the files that --extend has run
 extensions: list[Path] = []

@@ -1,4 +1,4 @@
-"""What both studies' figures share."""
+"""What the studies' figures share."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -26,7 +26,7 @@ def build_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--preset", help="such as paper, cpu or smoke; required")
     parser.add_argument("--data", type=Path, help="the folder of data sets; required")
     parser.add_argument("--out", type=_local, help="for checkpoints, logits and results; resumes; required")
-    parser.add_argument("--seed", "--seeds", dest="seeds", type=int, nargs="+", default=[0], metavar="SEED")
+    parser.add_argument("--seed", "--seeds", dest="seeds", type=int, nargs="+", default=[], metavar="SEED")
     parser.add_argument("--stage", choices=STAGES, help="stop after this stage, computing only what it lacks")
     parser.add_argument("--only", type=int, nargs="+", metavar="TASK", help="run these tasks alone, counted from 0")
     parser.add_argument("--extend", type=Path, nargs="+", default=[], metavar="FILE", help="Python files of your own")
@@ -61,7 +61,7 @@ def preset_from(
         parser.error(f"--preset must be one of {', '.join(presets)}")
     if flags.data is None or flags.out is None:
         parser.error("--data and --out are required")
-    if len(set(flags.seeds)) < len(flags.seeds) or min(flags.seeds) < 0:
+    if len(set(flags.seeds)) < len(flags.seeds) or min(flags.seeds, default=0) < 0:
         parser.error("--seeds must differ from each other, and be 0 or more")
     try:
         preset = _overridden(presets[flags.preset], overrides)
@@ -124,4 +124,4 @@ def _policy(info: tyro.constructors.StructTypeInfo) -> tyro.constructors.StructC
 
 
 def _optimizer(name: str) -> Any:
-    return name if name in ("sgd", "adamw") else getattr(optax, name, name)
+    return name if name in ("sgd", "adamw", "quick") else getattr(optax, name, name)

@@ -14,6 +14,8 @@ from experiments import catalogue
 from experiments.common import sources
 from experiments.common.cache import Run
 
+_OPTIONS = ("resize", "dtype", "torchvision_init", "width", "dropout")  # of `models.create`
+
 
 @dataclasses.dataclass(frozen=True)
 class Network:
@@ -26,21 +28,24 @@ class Network:
     weights: str | None = None  # a hub repository or a file, in place of the architecture's default
     dtype: Literal["float32", "bfloat16"] = "float32"
     torchvision_init: bool = False  # for a ResNet, the first weights that torchvision gives it
+    width: tuple[int, int, int] = (32, 96, 96)  # of quick_cnn
+    dropout: float = 0.0  # of quick_cnn
+    batch_ensemble: int = 0  # members within the one network
 
     def __post_init__(self) -> None:
         if self.architecture in cj.models.NAMES:
+            self.model(2)  # which refuses the options of another architecture
             return
         catalogue.networks.check(self.architecture)
-        if self.pretrained or self.resize or self.dtype != "float32" or self.torchvision_init:
-            raise ValueError(
-                f"pretrained, resize, dtype and torchvision_init do not reach {self.architecture}, which is your own."
-            )
+        for name in ("pretrained", "batch_ensemble", *_OPTIONS):
+            if getattr(self, name) != getattr(Network, name):
+                raise ValueError(f"{name} does not reach {self.architecture}, which is your own.")
 
     def model(self, num_classes: int) -> Any:
         """As `train_ensemble` takes it: a Linen module, or for NNX a function of `nnx.Rngs`."""
         if self.architecture in cj.models.NAMES:
-            options: Any = {"resize": self.resize, "dtype": self.dtype, "torchvision_init": self.torchvision_init}
-            return cj.models.create(self.architecture, num_classes, **options)
+            model = cj.models.create(self.architecture, num_classes, **{name: getattr(self, name) for name in _OPTIONS})
+            return cj.posterior.BatchEnsemble(model, self.batch_ensemble) if self.batch_ensemble else model
         build = catalogue.networks[self.architecture]
         if _takes_rngs(build):
             return lambda rngs: build(num_classes, rngs=rngs)
@@ -66,8 +71,10 @@ def _takes_rngs(build: Any) -> bool:
     return "rngs" in inspect.signature(build.__init__ if inspect.isclass(build) else build).parameters
 
 
-def trained(run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet) -> tuple[Any, Any]:
-    """Train or resume `network`. `source` identifies `dataset`.
+def trained(
+    run: Run, name: str, source: Any, network: Network, dataset: cj.data.ImageSet, lessons: tuple | None = None
+) -> tuple[Any, Any]:
+    """Train or resume `network`. `source` identifies `dataset`, or the images and soft labels in `lessons` instead.
 
     It returns a Linen module with its members' stacked variables, or a stacked NNX module with None.
     """
@@ -75,11 +82,12 @@ def trained(run: Run, name: str, source: Any, network: Network, dataset: cj.data
     model, mesh = network.model(len(dataset.class_names)), cj.parallel.make_mesh(network.members)
     # A member does not depend on the others, so a larger ensemble reuses a smaller one's checkpoints.
     one_member = dataclasses.replace(network, members=1, members_at_once=None)
+    images, labels = lessons or (dataset.images, dataset.labels)
     variables = cj.training.train_ensemble(
         run.key(name),
         model,
-        dataset.images,
-        dataset.labels,
+        images,
+        labels,
         network.recipe,
         num_members=network.members,
         initial=cj.models.load_pretrained(model, network.weights) if network.pretrained else None,

@@ -1,4 +1,4 @@
-"""What both analyses use: metrics over leading axes, and tables on disk."""
+"""What the analyses use: metrics over leading axes, and tables on disk."""
 
 import csv
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 import calib_jax as cj
 from experiments import catalogue
@@ -24,6 +25,8 @@ Tables = dict[str, list[Row]]
 # The columns that say what a row is about. The others hold measurements.
 _KEYS = {"dataset", "network", "set", "severity", "method", "pool", "members", "mixup", "tta", "setup", "rows"}
 _KEYS |= {"quantile", "threshold", "percent", "question", "baseline", "variant", "metric", "shares", "draw"}
+_KEYS |= {"stage", "views", "passes", "training_runs"}
+_SPREADS = ("_sd", "_low", "_high")
 
 
 def metric(name: str, num_bins: int) -> Callable:
@@ -33,7 +36,7 @@ def metric(name: str, num_bins: int) -> Callable:
 
 def check_metrics(names: Sequence[str]) -> None:
     catalogue.metrics.check(*names)
-    if taken := [name for name in names if name in _KEYS | {"low", "high", "seeds"} or name.endswith("_sd")]:
+    if taken := [name for name in names if name in _KEYS | {"low", "high", "seeds"} or name.endswith(_SPREADS)]:
         raise ValueError(f"The tables use the column {taken[0]!r} already. Give that metric another name.")
 
 
@@ -90,7 +93,7 @@ def grouped(rows: Sequence[Row], keys: Sequence[str]) -> Iterator[tuple[Row, Sco
 
 
 def over_seeds(by_seed: Sequence[Tables]) -> Tables:
-    """Each measurement's mean, and under NAME_seed_sd its standard deviation between seeds."""
+    """Each measurement's mean, its standard deviation between seeds as NAME_seed_sd, and Student's 95% interval."""
 
     def merged(rows: list[Row]) -> Iterator[Row]:
         for row, values in grouped(rows, [name for name in rows[0] if name in _KEYS]):
@@ -98,7 +101,9 @@ def over_seeds(by_seed: Sequence[Tables]) -> Tables:
                 if name not in ("low", "high"):  # the mean of intervals is no interval
                     row |= {"seeds": len(x), name: x.mean()}
                     if not name.endswith("_sd"):
-                        row[f"{name}_seed_sd"] = x.std(ddof=1) if len(x) > 1 else np.nan
+                        row[f"{name}_seed_sd"] = deviation = x.std(ddof=1) if len(x) > 1 else np.nan
+                        reach = stats.t.ppf(0.975, len(x) - 1) * deviation / np.sqrt(len(x))
+                        row |= {f"{name}_low": x.mean() - reach, f"{name}_high": x.mean() + reach}
             yield row
 
     together = {name: [row for tables in by_seed for row in tables[name]] for name in by_seed[0]}

@@ -31,6 +31,8 @@ class Study(NamedTuple):
     tables: Callable[[Run, Any, Any], Tables]  # from the run, the preset and the logits
     figures: Callable[[Run, Any, Any, Tables], dict[str, Figure]]
     across_seeds: Callable[[Any, list[Any]], Tables] | None = None  # from the preset and every seed's logits
+    seeds: Mapping[str, list[int]] = {}  # by preset, where --seeds is not given; otherwise 0
+    announce: Callable[[Sequence[Run], Any], None] | None = None  # before the first stage
 
 
 def main(study: Study, argv: Sequence[str] | None = None) -> None:
@@ -38,6 +40,7 @@ def main(study: Study, argv: Sequence[str] | None = None) -> None:
     parser = build_parser(study.description)
     flags, overrides = parser.parse_known_args(argv)
     preset = preset_from(parser, flags, overrides, study.presets)
+    flags.seeds = flags.seeds or study.seeds.get(flags.preset, [0])
     if not flags.data.is_dir():
         parser.error(f"--data must be a folder of data sets, got {flags.data}")
     if flags.distributed or flags.coordinator:
@@ -66,6 +69,8 @@ def _run(study: Study, preset: Any, flags: argparse.Namespace) -> None:
         raise PermissionError(f"{results} is read-only. Choose another --out.")
     record = {"preset": flags.preset, "seed": flags.seeds[0], "seeds": flags.seeds, "settings": plain(preset)}
     record |= {"versions": versions(), "hardware": hardware()}
+    if study.announce:
+        study.announce(runs, preset)
     for stage in STAGES if flags.stage is None else [flags.stage]:
         print(f"Stage: {stage}", flush=True)
         with _timed(flags.out / "history.jsonl", {"stage": stage} | record):

@@ -129,9 +129,11 @@ def perturbed_set(run: Run, data: Corrupted | Skin, deviation: float) -> cj.data
     )
 
 
-def corrupted_set(run: Run, data: Corrupted, name: str, severity: int) -> cj.data.ImageSet:
-    """The released set if --data holds it, and otherwise our corruption of the first test images."""
-    first = slice(data.corrupted_size)
+def corrupted_set(
+    run: Run, data: Corrupted, name: str, severity: int, rows: np.ndarray | None = None
+) -> cj.data.ImageSet:
+    """The released set if --data holds it, and otherwise our corruption of the test images: `rows`, or the first."""
+    first = slice(data.corrupted_size) if rows is None else rows
     if (released := run.data / _released_name(data)).is_dir():
         return cj.data.load_corrupted(released, name, severity).take(first)
     clean = sides(run, data).test.take(first)
