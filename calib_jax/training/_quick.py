@@ -9,6 +9,9 @@ import optax
 
 PEAK_RATE = 0.24  # Muon's. The other rates keep their proportion to it.
 _BIAS_RATE, _HEAD_RATE = 2000 * 0.053, 2000 * 0.67  # Jordan sums the loss over 2,000 images
+# Caps on a step's root mean square, before momentum. They are ours: without them the first steps overshoot, and with
+# two classes, small batches or a narrow network they drive the biases so low that it never learns.
+_BIAS_STEP, _HEAD_STEP = 0.03, 0.1
 _FACTOR_RATE = 1.0  # of a BatchEnsemble's members
 
 
@@ -19,7 +22,8 @@ def quick_optimizer(schedule: optax.Schedule, weight_decay: float) -> optax.Grad
         if path[0].key.endswith(("/before", "/after")):  # decay would make the members alike
             return _FACTOR_RATE * gradient / PEAK_RATE
         # Jordan divides the logits by the last width. Our head holds the quotient, so its rate falls by the square.
-        rate = _HEAD_RATE / len(x) ** 2 if x.ndim == 2 else _BIAS_RATE
+        rate, longest = (_HEAD_RATE / len(x) ** 2, _HEAD_STEP / len(x)) if x.ndim == 2 else (_BIAS_RATE, _BIAS_STEP)
+        rate = jnp.minimum(rate, longest / jnp.sqrt(jnp.mean(gradient**2)))
         return (rate * gradient + weight_decay * x) / PEAK_RATE
 
     muon = optax.chain(

@@ -129,9 +129,9 @@ class Recipe:
 def quick_recipe(epochs: int = 8, **changes: Any) -> Recipe:
     """The recipe for `models.create("quick_cnn", ...)`, whose rates suit no other network.
 
-    Convolutions train by Muon, and the rest by SGD, at rates that fall linearly to 0. Batches have 400 images, which
-    are shifted by up to 2 pixels and flipped in every other epoch. Its label smoothing of 0.2 makes the network
-    under-confident, as mixup does. To study calibration, or mixup, pass `label_smoothing=0`.
+    Convolutions train by Muon, and the rest by SGD with a cap on each step, at rates that fall linearly to 0. Batches
+    have 400 images, which are shifted by up to 2 pixels and flipped in every other epoch. Its label smoothing of 0.2
+    makes the network under-confident, as mixup does. To study calibration, or mixup, pass `label_smoothing=0`.
 
     Args:
         epochs: passes over the data.

@@ -62,19 +62,33 @@ def test_a_resnet_can_start_as_torchvisions_does():
     assert_allclose([np.abs(x).max() for x in head.values()], 512**-0.5, rtol=0.01)
 
 
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2), (5, 2)])
-def test_patches_equal_a_convolution(size, stride):
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "even"),
+    [
+        ((2, 3, 4, 3), 3, 1, False),  # as patches
+        ((2, 5, 6, 3), 1, 2, False),
+        ((7, 19, 20, 3), 3, 1, True),  # a gradient in three pieces, of which the last is padded
+        ((6, 33, 30, 3), 5, 2, False),
+    ],
+)
+def test_a_convolution_and_both_its_derivatives_are_xlas(shape, size, stride, even):
     rng = np.random.default_rng(0)
-    x, kernel = np.float32(rng.normal(size=(2, 5, 6, 3))), np.float32(rng.normal(0, 0.2, (size, size, 3, 4)))
-    ours = jax.jit(Conv(4, size, stride).apply)({"params": {"kernel": kernel}}, x)
-    expected = jax.lax.conv_general_dilated(
-        x,
-        kernel,
-        (stride,) * 2,
-        [(size // 2,) * 2] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    )
-    assert_allclose(ours, expected, atol=1e-5)
+    inputs = np.float32(rng.normal(size=shape)), np.float32(rng.normal(0, 0.2, (size, size, 3, 4)))
+
+    def ours(x, kernel):
+        return Conv(4, size, stride, even=even).apply({"params": {"kernel": kernel}}, x)
+
+    def xlas(x, kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, [(size // 2,) * 2] * 2, dimension_numbers=layout)
+        return y[:, :18] if even else y
+
+    def derivatives(function, *inputs):
+        output, backward = jax.vjp(function, *inputs)
+        return output, backward(output), jax.jvp(function, inputs, tuple(map(jnp.cos, inputs)))[1]
+
+    found, expected = (jax.jit(functools.partial(derivatives, function))(*inputs) for function in (ours, xlas))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), found, expected)
 
 
 @pytest.mark.release
