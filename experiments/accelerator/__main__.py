@@ -14,11 +14,13 @@ from experiments.accelerator.agreement import agreement
 from experiments.accelerator.estimates import estimates
 from experiments.accelerator.jobs import rows_of
 from experiments.accelerator.mixup import with_and_without_mixup
+from experiments.accelerator.quick import quick_training
 from experiments.accelerator.report import Report, failures, headline
 from experiments.common import datasets
 from experiments.common.cache import Run
 
-_PARTS = ("peers", "networks", "fits", "agreement", "mixup")
+_PARTS = ("peers", "networks", "fits", "agreement", "quick", "mixup")
+_WITH_DATA = {"quick", "mixup"}
 _SHARE_FOR_STARTING = 0.9  # of the time allowed; the rest lets the rows under way finish
 
 
@@ -26,18 +28,20 @@ def _flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=accelerator.__doc__)
     parser.add_argument("--out", type=Path, default=Path("accelerator-report"), help="default: %(default)s")
     parser.add_argument("--reduced", action="store_true", help="a few functions and tiny batches; suits a CPU")
-    parser.add_argument("--minutes", type=float, default=8, help="for all but the mixup run; default: %(default)s")
-    parser.add_argument("--data", type=Path, help="a folder of data sets that holds CIFAR-10, for the mixup run")
+    parser.add_argument("--minutes", type=float, default=8, help="for the parts without --data; default: %(default)s")
+    parser.add_argument(
+        "--data", type=Path, help="a folder of data sets that holds CIFAR-10, for the parts quick and mixup"
+    )
     parser.add_argument("--only", choices=_PARTS, nargs="+", help="run these parts alone")
     flags = parser.parse_args()
     if jax.default_backend() == "cpu" and not flags.reduced:
         parser.error(
             'JAX finds no accelerator. Install it for yours, as in pip install "jax[cuda13]", or pass --reduced.'
         )
-    flags.only = flags.only or [part for part in _PARTS if part != "mixup" or flags.data]
-    if "mixup" in flags.only:
+    flags.only = flags.only or [part for part in _PARTS if part not in _WITH_DATA or flags.data]
+    if _WITH_DATA & set(flags.only):
         if flags.data is None:
-            parser.error("The mixup run needs --data.")
+            parser.error("The parts quick and mixup need --data.")
         try:  # now, and not after the other parts have run
             datasets.train_and_test(flags.data, "cifar10", None, seed=0)
         except (OSError, ValueError) as error:
@@ -63,6 +67,8 @@ def main() -> int:
     if "agreement" in flags.only:
         # Nearly all of its time is compiling, which threads can share.
         report.add("agreement", rows_of(agreement(size.entries), deadline, threads=min(os.cpu_count() or 1, 16)))
+    if "quick" in flags.only:
+        report.add("quick", quick_training(flags.data, size.quick, size.quick_images))
     if "mixup" in flags.only:
         report.add("mixup", with_and_without_mixup(Run(flags.data, flags.out / "mixup", seed=0), size.mixup))
     report.finish()

@@ -38,6 +38,11 @@ SECTIONS = {
         "The largest difference in any probability, metric or decision, with matrix products at the device's default "
         "precision and at bfloat16.",
     ),
+    "quick": (
+        "A network in few epochs",
+        "One warm call of `train_ensemble` for `quick_cnn`, and its test accuracy alone and over five views. The goal "
+        "is 94% with views in under 10 seconds, on a GPU and all 50,000 images. A reduced run tells nothing.",
+    ),
     "mixup": (
         "CIFAR-10 with and without mixup",
         "The ensemble study's task, scored on its test images. `_sd` is the standard deviation over validation draws, "

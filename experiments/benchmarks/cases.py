@@ -25,6 +25,9 @@ class Case:
         rng, shape = np.random.default_rng(0), (scale * self.shape[0], *self.shape[1:])
         if self.work in ("views", "members", "inference", "training"):
             return (rng.random(shape, np.float32),)
+        if self.work == "quick":  # noise, over a faint pattern for each class
+            labels = rng.integers(10, size=shape[0], dtype=np.int32)
+            return 0.8 * rng.random(shape, np.float32) + 0.2 * rng.random((10, *shape[1:]), np.float32)[labels], labels
         # Over-confident logits with about three in four right; method C's members add noise of their own.
         rows = (shape[0], shape[2]) if self.work == "joint" else shape[:-1]
         labels = rng.integers(shape[-1], size=rows, dtype=np.int32)
@@ -83,4 +86,6 @@ CASES = {
     "members": Case("4 members x 5 views, 256 images", "members", (256, 32, 32, 3), ("plain",), 1e-4),
     "inference": Case("ResNet-18 inference, 64 at 64 px", "inference", (64, 64, 64, 3), ("torch",), 1e-3, False),
     "training": Case("ResNet-18 training, 4 x 64 at 64 px", "training", (256, 64, 64, 3), ("torch",), 2e-3, False),
+    # The draws differ, so the answer is only whether both sides learn the made-up classes equally well.
+    "quick": Case("quick_cnn training, 2 epochs of 10k", "quick", (10_000, 32, 32, 3), ("torch",), 0.05, False),
 }

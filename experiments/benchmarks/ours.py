@@ -114,3 +114,14 @@ def training_ours(images: np.ndarray) -> Contender:
         return cj.training.train_ensemble(key, model, images, labels, recipe, initial=initial, progress=False)
 
     return Contender(run, lambda variables: variables["batch_stats"]["backbone"]["bn1"]["mean"][0])
+
+
+def quick_ours(images: np.ndarray, labels: np.ndarray) -> Contender:
+    model, recipe = cj.models.create("quick_cnn", 10), cj.training.quick_recipe(epochs=2)
+
+    def accuracy(variables: Any) -> Any:
+        return cj.metrics.accuracy(cj.parallel.ensemble_predictor(model, variables)(images[:1000])[0], labels[:1000])
+
+    return Contender(
+        lambda x, y: cj.training.train_ensemble(jax.random.key(0), model, x, y, recipe, progress=False), accuracy
+    )

@@ -8,7 +8,11 @@ import torch
 from scipy.special import softmax
 from torch.nn import functional
 
+from experiments.benchmarks import quick_in_pytorch
 from experiments.benchmarks.cases import Contender, mean_nll, set_summary
+
+# As XLA does. timm's ResNet-18 gives denormal numbers, on which a CPU crawls. Threads inherit this when they start.
+torch.set_flush_denormal(True)
 
 
 def to_device(array: np.ndarray) -> torch.Tensor:
@@ -230,3 +234,13 @@ def training_torch(_: np.ndarray) -> Contender:
         return model.bn1.running_mean
 
     return Contender(run, np.asarray)
+
+
+def quick_torch(images: np.ndarray, labels: np.ndarray) -> Contender:
+    def accuracy(network: torch.nn.Module) -> Any:
+        with torch.no_grad():
+            logits = network(torch.from_numpy(images[:1000]).permute(0, 3, 1, 2))
+        return np.mean(logits.argmax(1).numpy() == labels[:1000])
+
+    torch.manual_seed(0)
+    return Contender(functools.partial(quick_in_pytorch.train, epochs=2), accuracy)

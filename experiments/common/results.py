@@ -98,7 +98,7 @@ def over_seeds(by_seed: Sequence[Tables]) -> Tables:
     def merged(rows: list[Row]) -> Iterator[Row]:
         for row, values in grouped(rows, [name for name in rows[0] if name in _KEYS]):
             for name, x in values.items():
-                if name not in ("low", "high"):  # the mean of intervals is no interval
+                if name.rpartition("_")[2] not in ("low", "high"):  # the mean of intervals is no interval
                     row |= {"seeds": len(x), name: x.mean()}
                     if not name.endswith("_sd"):
                         row[f"{name}_seed_sd"] = deviation = x.std(ddof=1) if len(x) > 1 else np.nan

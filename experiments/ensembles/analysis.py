@@ -53,6 +53,7 @@ def all_tables(run: Run, preset: Preset, logits: list[TaskLogits]) -> Tables:
         pending["figure2"] = tables.by_distance(lead.by_mixup, logits[0].distance)
     if 0 in lead.by_mixup:
         pending["figure6"] = tables.mixup_ratios(lead.by_mixup)
+        pending["mixup"] = tables.mixup_gains(lead.by_mixup)
     return run.tables(
         [preset, fits], lambda: {name: list(rows) for name, rows in tqdm(pending.items(), "Analysing", leave=False)}
     )

@@ -121,13 +121,6 @@ def _cpu() -> Preset:
     )
 
 
-def _mixup() -> Preset:
-    """`cpu`'s CIFAR-10 networks with the authors' total weight decay: rate x decay, summed over the steps."""
-    task = _cpu().tasks[0]
-    network = replace(task.network, members=5, recipe=replace(task.network.recipe, weight_decay=9e-5))
-    return Preset((Task(task.split, network, {0.0: 5}),))
-
-
 def _smoke() -> Preset:
     network = Network("small_cnn", Recipe(epochs=1, batch_size=20, mixup=1.0), members=3)
     simclr = Network("small_cnn", replace(_SIMCLR, epochs=1, batch_size=20))
@@ -140,16 +133,16 @@ def _smoke() -> Preset:
     )
 
 
-def mixup_alone(preset: Preset) -> Preset:
-    """The preset's first task, with its main ensemble and one as large without mixup."""
+def mixup_alone(preset: Preset, members: int = 3) -> Preset:
+    """The preset's first task, with so many members with mixup and as many without."""
     task = preset.tasks[0]
-    return replace(preset, tasks=(Task(task.split, task.network, {0.0: task.network.members}),))
+    return replace(preset, tasks=(Task(task.split, replace(task.network, members=members), {0.0: members}),))
 
 
 PRESETS = {
     "paper": _paper(),
-    "paper-mixup": mixup_alone(_paper()),
+    "paper-mixup": mixup_alone(_paper(), members=10),
     "cpu": _cpu(),
-    "mixup": _mixup(),
+    "mixup": mixup_alone(_paper(), members=2),
     "smoke": _smoke(),
 }

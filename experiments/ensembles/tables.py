@@ -1,12 +1,14 @@
 """The numbers behind every table and figure, as rows."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from scipy import stats
 
 import calib_jax as cj
-from experiments.common.results import Row, mean_and_spread, metrics_of
+from experiments.common.results import MAIN_METRICS, Row, mean_and_spread, metrics_of
 from experiments.ensembles.methods import FITS, Ensemble
 
 _DISTANCE_BINS = 10
@@ -102,6 +104,43 @@ def mixup_ratios(by_mixup: dict[float, Ensemble]) -> Iterator[Row]:
     for alpha, arm in arms.items():
         ratios = {name: values / baseline[name] for name, values in arm.scores("D").items()}
         yield {"mixup": f"{alpha:g}", "members": arm.size} | mean_and_spread(ratios)
+
+
+def mixup_gains(by_mixup: dict[float, Ensemble]) -> Iterator[Row]:
+    """What mixup at alpha 1 changes, with 95% intervals. Temperatures are fitted on all held-out images.
+
+    `low` and `high` resample the test images, and take the networks as they are. `members_low` and `members_high` are
+    Welch's interval over single networks, which takes the images as they are and allows for the luck of training.
+    """
+    arms = _equal_sizes({alpha: by_mixup[alpha] for alpha in (0, 1)}).values()
+
+    def calibrated(arm: Ensemble, members: slice) -> jax.Array:
+        held_out = arm.arrays["pool"][members], arm.arrays["pool_labels"]
+        return cj.ensembles.fit_pool_then_calibrate(*held_out)(arm.test[members])
+
+    setups: dict[str, Callable] = {
+        "single": lambda arm: arm.test,
+        "single, calibrated": lambda arm: np.stack([calibrated(arm, slice(k, k + 1)) for k in range(arm.size)]),
+        "ensemble": lambda arm: cj.ensembles.mean_pool(arm.test)[None],
+        "ensemble, pool-then-calibrate": lambda arm: calibrated(arm, slice(None))[None],
+    }
+    any_arm = by_mixup[1]
+
+    def change(without: Any, mixed: Any, labels: Any, *, weights: Any) -> dict[str, Any]:
+        before, after = (metrics_of(x, labels, any_arm.num_bins, weights=weights) for x in (without, mixed))
+        return {name: after[name].mean() - before[name].mean() for name in after}
+
+    for setup, predict in setups.items():
+        logits = [predict(arm) for arm in arms]
+        difference, low, high = cj.uncertainty.bootstrap(change, *logits, any_arm.labels)
+        without, mixed = map(any_arm.scores_of, logits)
+        for name in MAIN_METRICS:
+            row = {"setup": setup, "members": min(arm.size for arm in arms), "metric": name}
+            row |= {"without": without[name].mean(), "with": mixed[name].mean(), "difference": difference[name]}
+            ends = (np.nan, np.nan)
+            if len(mixed[name]) > 1:
+                ends = stats.ttest_ind(mixed[name], without[name], equal_var=False).confidence_interval()
+            yield row | {"low": low[name], "high": high[name], "members_low": ends[0], "members_high": ends[1]}
 
 
 def by_size(ensemble: Ensemble) -> Iterator[Row]:

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import json
 
@@ -53,12 +54,15 @@ def test_a_run_that_is_cut_short_keeps_its_rows_and_claims_no_success(tmp_path):
 
 def test_the_mixup_run_is_the_papers_task_with_and_without_it():
     (task,), paper = sizes.FULL.mixup.tasks, PRESETS["paper"].tasks[0]
-    assert task.split == paper.split and task.arms() == {name: paper.arms()[name] for name in ("mixup1", "mixup0")}
+    expected = {name: dataclasses.replace(paper.arms()[name], members=10) for name in ("mixup1", "mixup0")}
+    assert task.split == paper.split and task.arms() == expected
 
 
 @pytest.mark.release
-def test_the_mixup_run_ends_with_the_ratios(tmp_path, shared):
-    rows = run(tmp_path, "--only", "mixup", "--data", shared)[0]["mixup"]
+def test_the_runs_on_data_end_with_the_ratios_of_mixup(tmp_path, shared):
+    results, _ = run(tmp_path, "--only", "quick", "mixup", "--data", shared)
+    rows, (quick,) = results["mixup"], results["quick"]
+    assert quick["images"] == 40 and 0 <= quick["with_views"] <= 1 and "goal_met" not in quick
     with_mixup, without = (row["nll"] for row in rows[:-1] if "calibrate" in row["setup"])
     assert rows[-1]["nll"] == pytest.approx(with_mixup / without, rel=0.02)
 
