@@ -70,6 +70,7 @@ nav:
   - Methods and evidence:
       - methods.md
       - baselines.md
+      - baselines-study.md
       - ensemble-study.md
       - shift-study.md
       - benchmarks.md

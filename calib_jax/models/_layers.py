@@ -46,12 +46,17 @@ def _patches(x: jax.Array, size: int, stride: int, padding: Padding) -> jax.Arra
     return jnp.concatenate(windows(_pad(x, padding), size, stride), axis=-1)
 
 
+def can_be_cut(batch: jax.Array) -> bool:
+    """Into pieces for a loop: it has a known number of rows, and no explicit sharding."""
+    return isinstance(batch.shape[0], int) and batch.shape[0] > 0 and not any(jax.typeof(batch).sharding.spec)
+
+
 def _on_cpu(x: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
     if len(kernel) > 2 and x.shape[1] * x.shape[2] > _PATCHES_UP_TO * stride**2:
-        return _with_derivative_in_pieces(x, kernel, stride, padding)
+        return (_with_derivative_in_pieces if can_be_cut(x) else _directly)(x, kernel, stride, padding)
     patches = _patches(x, len(kernel), stride, padding)
     products = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-    return products.reshape(*patches.shape[:3], -1)
+    return products.reshape(*patches.shape[:3], kernel.shape[-1])
 
 
 _with_derivative_in_pieces = jax.custom_jvp(_directly, nondiff_argnums=(2, 3))
@@ -60,7 +65,8 @@ _with_derivative_in_pieces = jax.custom_jvp(_directly, nondiff_argnums=(2, 3))
 @functools.partial(_with_derivative_in_pieces.defjvp, symbolic_zeros=True)
 def _derivative(stride: int, padding: Padding, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """XLA's own gradient of a kernel takes the whole batch at once, and two to four times as long."""
-    (x, kernel), output = primals, _directly(*primals, stride, padding)
+    x, kernel = primals
+    output = _directly(x, kernel, stride, padding)
     count = -(-len(x) * math.prod(output.shape[1:3]) // _POSITIONS_A_PIECE)
     count = next((n for n in range(count, 2 * count) if len(x) % n == 0), min(count, len(x)))
 

@@ -1,11 +1,13 @@
 """A network that trains in few epochs, after Jordan, 94% on CIFAR-10 in 3.29 seconds on a single GPU, 2024."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from calib_jax._core.backend import by_backend
-from calib_jax.models._layers import Conv, batch_norm, convolve, max_pool, windows
+from calib_jax.models._layers import Conv, batch_norm, can_be_cut, convolve, max_pool, windows
 
 _LEAST_VARIANCE = 5e-4  # so that whitening does not blow up what the images hardly hold
 _gelu = jax.checkpoint(nn.gelu)  # computing it again for the gradient is quicker than storing its steps
@@ -38,16 +40,11 @@ class _Whitening(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         size = 4 * x.shape[-1]
-        filters = self.variable("batch_stats", "filters", jnp.eye, size, dtype=jnp.float32)
+        filters: Any = self.variable("batch_stats", "filters", jnp.eye, size, dtype=jnp.float32)
         fitted = self.variable("batch_stats", "fitted", jnp.zeros, (), jnp.float32)
         if train and not self.is_initializing():
-            filters.value = by_backend(
-                fitted.value > 0,
-                filters.value,
-                jax.lax.stop_gradient(x),
-                cpu=lambda keep, old, x: jax.lax.cond(keep, lambda: old, lambda: _whitening_filters(x)),
-                accelerator=lambda keep, old, x: jnp.where(keep, old, _whitening_filters(x)),  # a branch would wait
-            )
+            # Computed in every step, which costs less than making an accelerator wait for a branch.
+            filters.value = jnp.where(fitted.value > 0, filters.value, _whitening_filters(jax.lax.stop_gradient(x)))
             fitted.value = jnp.ones_like(fitted.value)
         kernel = jnp.concatenate([filters.value, -filters.value], axis=1).reshape(2, 2, -1, 2 * size)
         bias = self.param("bias", nn.initializers.zeros, (2 * size,), jnp.float32)
@@ -58,13 +55,15 @@ class _Whitening(nn.Module):
         def whitened(x: jax.Array) -> jax.Array:
             return nn.gelu(convolve(x, kernel.astype(x.dtype), 1, ((0, 0), (0, 0))) + bias)
 
-        # These are the network's largest maps, so a CPU keeps their steps in its cache.
-        return by_backend(x, cpu=lambda x: jax.lax.map(lambda image: whitened(image[None])[0], x), accelerator=whitened)
+        def image_by_image(x: jax.Array) -> jax.Array:  # these are the largest maps, and so stay in a CPU's cache
+            return jax.lax.map(lambda image: whitened(image[None])[0], x)
+
+        return by_backend(x, cpu=image_by_image, accelerator=whitened) if can_be_cut(x) else whitened(x)
 
 
 def _whitening_filters(x: jax.Array) -> jax.Array:
     patches = jnp.concatenate(windows(x.astype(jnp.float32), 2, 2), axis=-1).reshape(-1, 4 * x.shape[-1])
-    variances, directions = jnp.linalg.eigh(jnp.matmul(patches.T, patches, precision="highest") / len(patches))
+    variances, directions = jnp.linalg.eigh(jnp.matmul(patches.T, patches, precision="highest") / patches.shape[0])
     # An eigenvector's sign is arbitrary, and would otherwise differ between devices.
     signs = jnp.where(jnp.sqrt(jnp.arange(len(directions), dtype=jnp.float32)) @ directions < 0, -1, 1)
     return directions * signs.reshape(1, -1) * jax.lax.rsqrt(jnp.abs(variances) + _LEAST_VARIANCE).reshape(1, -1)

@@ -137,7 +137,7 @@ class BatchEnsembleConv(nn.Module):
 def _in_our_network(call: Callable, arguments: tuple, keywords: dict, context: Any) -> Any:
     layer = context.module
     if context.method_name == "__call__" and (isinstance(layer, Conv) or layer.name == "head"):
-        return _by_member(layer, call, *arguments, has_bias=False)
+        return _by_member(layer, call, arguments[0], has_bias=False)
     return call(*arguments, **keywords)
 
 

@@ -23,8 +23,8 @@ def quick_optimizer(schedule: optax.Schedule, weight_decay: float) -> optax.Grad
             return _FACTOR_RATE * gradient / PEAK_RATE
         # Jordan divides the logits by the last width. Our head holds the quotient, so its rate falls by the square.
         rate, longest = (_HEAD_RATE / len(x) ** 2, _HEAD_STEP / len(x)) if x.ndim == 2 else (_BIAS_RATE, _BIAS_STEP)
-        rate = jnp.minimum(rate, longest / jnp.sqrt(jnp.mean(gradient**2)))
-        return (rate * gradient + weight_decay * x) / PEAK_RATE
+        capped = jnp.minimum(rate, longest / jnp.sqrt(jnp.mean(gradient**2)))
+        return (capped * gradient + weight_decay * x) / PEAK_RATE
 
     muon = optax.chain(
         optax.contrib.scale_by_muon(ns_steps=3, beta=0.6, weight_dimension_numbers=_kernels_as_matrices),

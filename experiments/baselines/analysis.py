@@ -42,7 +42,8 @@ class Members:
             return self.arrays[name][:views, :members].mean(axis=0)
 
         finish = _finisher(stage, logits("validation"), self.arrays["validation_labels"])
-        names, scores = tuple(dict.fromkeys(_METRICS + self.preset.metrics)), {}
+        names = tuple(dict.fromkeys(_METRICS + self.preset.metrics))
+        scores: Row = {}
         for name, prefix in _PREFIXES.items():
             found = [
                 metrics_of(x, self.arrays[f"{name}_labels"], self.preset.num_bins, names) for x in finish(logits(name))

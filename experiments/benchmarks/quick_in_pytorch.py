@@ -67,8 +67,8 @@ class Optimizer:
             for kernel, momentum in self.momenta.items():
                 assert kernel.grad is not None
                 direction = kernel.grad + 0.6 * momentum.mul_(0.6).add_(kernel.grad)
-                kernel *= len(kernel) ** 0.5 / kernel.norm()
-                kernel -= 0.24 * share_left * _orthogonalised(direction.flatten(1)).view(kernel.shape)
+                kernel.mul_(len(kernel) ** 0.5 / kernel.norm())
+                kernel.sub_(0.24 * share_left * _orthogonalised(direction.flatten(1)).view(kernel.shape))
 
 
 def _orthogonalised(x: torch.Tensor) -> torch.Tensor:

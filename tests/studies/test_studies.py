@@ -225,7 +225,7 @@ def test_the_networks_of_the_paper_presets_train(network, side):
     [
         (ensemble_presets.PRESETS["cpu"], "75cb878762a0"),
         (ensemble_presets.PRESETS["smoke"], "8cfbc5ca61f1"),
-        (ensemble_presets.PRESETS["paper-mixup"], "940fdb9a14ff"),
+        (ensemble_presets.mixup_alone(ensemble_presets.PRESETS["paper"], members=30), "940fdb9a14ff"),
         (shift_presets.PRESETS["paper"], "b465772a5c59"),
         (shift_presets.PRESETS["cpu"], "ce27f37ae0ad"),
         (site_presets.PRESETS["cpu"], "18d9fc4940c7"),

@@ -128,6 +128,25 @@ def test_a_batch_ensemble_of_ours_is_the_plain_network_with_scaled_kernels():
         assert_allclose(members[k], expected, atol=1e-4 * np.abs(expected).max())
 
 
+@pytest.mark.slow
+def test_it_can_be_differentiated_for_any_batch_size_and_in_a_users_shard_map():
+    variables, mesh = jax.eval_shape(MODEL.init, KEY, IMAGES), jax.make_mesh((2,), ("batch",))
+
+    def gradient(variables, x):
+        return jax.grad(lambda own: MODEL.apply(variables | own, x, True, mutable="batch_stats")[0].sum())(
+            {"params": variables["params"]}
+        )["params"]["head"]["kernel"]
+
+    any_batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), 12, 12, 3), np.float32)
+    assert jax.export.export(jax.jit(gradient))(variables, any_batch).out_avals[0].shape == (8, 2)
+    assert jax.eval_shape(MODEL.apply, variables, IMAGES[:0]).shape == (0, 2)
+    with jax.set_mesh(mesh):
+        spread = jax.device_put(IMAGES, jax.P("batch"))
+        assert jax.eval_shape(MODEL.apply, variables, spread).shape == (40, 2)
+        by_device = jax.shard_map(gradient, in_specs=(jax.P(), jax.P("batch")), out_specs=jax.P())
+        assert jax.eval_shape(by_device, variables, spread).shape == (8, 2)
+
+
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="width is for quick_cnn only"):
         cj.models.create("small_cnn", 2, width=64)
