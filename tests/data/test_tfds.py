@@ -64,3 +64,16 @@ def test_a_set_stored_as_tfrecord_says_how_to_convert_it(tmp_path):
     info.write_text(info.read_text().replace("array_record", "tfrecord"))
     with pytest.raises(ValueError, match=r"TFRecord.*--file_format array_record"):
         data.load_tfds("squares", "train", data_dir=tmp_path)
+
+
+class SquaresCorrupted(Squares):
+    BUILDER_CONFIGS = tuple(tfds.core.BuilderConfig(name=name) for name in ("elastic_1", "frosted_glass_blur_1"))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("elastic_transform", "elastic"), ("glass_blur", "frosted_glass_blur")])
+def test_a_corruption_answers_to_both_its_names(tmp_path, ours, theirs):
+    np.save(tmp_path / f"{ours}.npy", IMAGES[:5])
+    np.save(tmp_path / "labels.npy", np.arange(5))
+    for name in (ours, theirs):
+        assert len(data.load_tfds(f"squares_corrupted/{name}_1", "train", data_dir=tmp_path)) == 6
+        assert_array_equal(data.load_corrupted(tmp_path, name, 2).images, IMAGES[1:2])
