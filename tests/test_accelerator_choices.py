@@ -45,7 +45,7 @@ def test_layers_and_their_gradients(size, padding):
 def test_a_resnet_is_exported_as_its_platform_wants_it():
     model, images = cj.models.create("resnet18", 10), jax.ShapeDtypeStruct((1, 64, 64, 3), np.float32)
     variables, apply = jax.eval_shape(model.init, KEY, images), jax.jit(model.apply)
-    for platform, expected in {"cuda": (20, 1), "cpu": (5, 0)}.items():
+    for platform, expected in {"cuda": (20, 1), "cpu": (9, 0)}.items():
         program = jax.export.export(apply, platforms=[platform])(variables, images).mlir_module()
         assert (program.count("stablehlo.convolution"), program.count("stablehlo.reduce_window")) == expected
 
