@@ -149,15 +149,13 @@ def _by_member(layer: Any, shared: Callable, x: Array, has_bias: bool) -> Array:
     current.layers += 1
 
     def own(name: str, width: int, spread: float) -> Array:
-        values = layer.param(name, nn.initializers.normal(spread), (current.members, width)).astype(
-            jnp.result_type(x, 1.0)
-        )
+        values = layer.param(name, nn.initializers.normal(spread), (current.members, width))
+        values = values.astype(jnp.result_type(x, 1.0))
         return values[np.arange(len(x)) % current.members].reshape(len(x), *(1,) * (x.ndim - 2), width)
 
     # A factor is stored less 1, so that weight decay draws the members to the shared kernel, and not to 0.
-    y = shared(x * (1 + own("before", x.shape[-1], current.spread))) * (
-        1 + own("after", layer.features, current.spread)
-    )
+    y = shared(x * (1 + own("before", x.shape[-1], current.spread)))
+    y *= 1 + own("after", layer.features, current.spread)
     return y + own("bias", layer.features, 0.0) if has_bias else y
 
 

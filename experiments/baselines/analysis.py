@@ -43,13 +43,14 @@ class Members:
 
         finish = _finisher(stage, logits("validation"), self.arrays["validation_labels"])
         names = tuple(dict.fromkeys(_METRICS + self.preset.metrics))
+        predictions = {name: finish(logits(name)) for name in (*_PREFIXES, "unfamiliar")}
         scores: Row = {}
         for name, prefix in _PREFIXES.items():
             found = [
-                metrics_of(x, self.arrays[f"{name}_labels"], self.preset.num_bins, names) for x in finish(logits(name))
+                metrics_of(x, self.arrays[f"{name}_labels"], self.preset.num_bins, names) for x in predictions[name]
             ]
             scores |= {prefix + metric: np.mean([each[metric] for each in jax.device_get(found)]) for metric in names}
-        pairs = zip(finish(logits("clean")), finish(logits("unfamiliar")), strict=True)
+        pairs = zip(predictions["clean"], predictions["unfamiliar"], strict=True)
         return scores | {"detection_auroc": np.mean([_detection(*pair) for pair in pairs])}
 
 
@@ -84,7 +85,7 @@ def _rows(task: Task, preset: Preset, logits: TaskLogits) -> Iterator[tuple[str,
         about = {"dataset": task.data.dataset, "method": NAMES[method]}
 
         def row(stage: str, used: int, views: int, method: str = method, about: Row = about) -> Row:
-            runs = used if method == "ensemble" else task.training_runs(method)
+            runs = task.training_runs(method, used)
             passes = views * min(used, task.passes(method))
             return about | {"stage": stage, "members": used, "views": views, "training_runs": runs, "passes": passes}
 

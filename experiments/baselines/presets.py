@@ -53,8 +53,8 @@ class Task:
                 return with_recipe(epochs=max(one.recipe.epochs // 2, 1))
         return self.network if method == "ensemble" else one
 
-    def training_runs(self, method: str) -> int:
-        return {"ensemble": self.network.members, "student": self.network.members + 1}.get(method, 1)
+    def training_runs(self, method: str, members_used: int) -> int:
+        return {"ensemble": members_used, "student": self.network.members + 1}.get(method, 1)
 
     def passes(self, method: str) -> int:
         """Through the network, for one view of an image."""
