@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import calib_jax as cj
+from experiments.benchmarks.quick_in_pytorch import shifted_and_flipped
 
 Work = Callable[[], Any]
 
@@ -87,7 +88,8 @@ class PyTorch:
             optimizer = torch.optim.SGD(network.parameters(), recipe.learning_rate, **options)  # type: ignore[arg-type]
             for _ in range(recipe.epochs):
                 for rows in torch.randperm(len(pixels), device=self.device).split(recipe.batch_size):
-                    x, y = _mixed(_as_floats(_cropped_and_flipped(pixels[rows])), targets[rows])
+                    flips = torch.rand(len(rows), device=self.device) < 0.5
+                    x, y = _mixed(_as_floats(shifted_and_flipped(pixels[rows], 4, flips)), targets[rows])
                     optimizer.zero_grad()
                     loss = functional.cross_entropy(network(x), y)
                     loss.backward()
@@ -155,14 +157,6 @@ def _viewed(images: torch.Tensor, view: cj.augment.FixedView) -> torch.Tensor:
     reach = max(abs(down), abs(right))
     padded = functional.pad(images.flip(3) if view.flip else images, (reach,) * 4, "reflect")
     return padded.narrow(2, reach - down, side).narrow(3, reach - right, side)
-
-
-def _cropped_and_flipped(pixels: torch.Tensor, pad: int = 4) -> torch.Tensor:
-    (count, side, _, _), device = pixels.shape, pixels.device
-    shifts = torch.randint(-pad, pad + 1, (2, count, 1), device=device)
-    rows, columns = (torch.arange(side, device=device) + shifts).clamp(0, side - 1)
-    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
-    return pixels[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None]]
 
 
 def _mixed(images: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

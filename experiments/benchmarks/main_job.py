@@ -11,10 +11,19 @@ import jax
 import numpy as np
 
 import calib_jax as cj
-from experiments.benchmarks import small_ensemble
 
 _KEY, _BATCH = jax.random.key(0), 100
-_TEST_IMAGES, _TIMED_IMAGES = 4000, 1000
+_TRAIN_IMAGES, _VALIDATION_IMAGES, _TEST_IMAGES, _TIMED_IMAGES = 950, 500, 4000, 1000
+
+
+def _trained(train: cj.data.ImageSet, out: Path, members: int) -> Callable:
+    """The ensemble, as `predict`. It resumes from the checkpoints under `out`."""
+    model, key = cj.models.create("small_cnn", len(train.class_names)), jax.random.split(_KEY, 3)[0]
+    recipe = cj.training.Recipe(mixup=1.0, epochs=80, augment=cj.augment.RahamanPolicy(pad=4, cutout=8))
+    variables = cj.training.train_ensemble(
+        key, model, train.images, train.labels, recipe, num_members=members, checkpoint_dir=out / "checkpoints"
+    )
+    return cj.parallel.ensemble_predictor(model.apply, variables)
 
 
 def _change(before: Any, after: Any, labels: Any, *, weights: Any) -> Any:
@@ -75,8 +84,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="for checkpoints; resumes")
     parser.add_argument("--only-time", action="store_true", help="measure the time alone")
     flags = parser.parse_args()
-    train, validation, test = small_ensemble.sides(flags.data)
-    trained = functools.partial(small_ensemble.trained, train, flags.out)
+    chosen = cj.data.balanced_subset(cj.data.load_npz(flags.data / "train.npz"), _TRAIN_IMAGES + _VALIDATION_IMAGES)
+    train, validation = cj.data.split(chosen, (_TRAIN_IMAGES, _VALIDATION_IMAGES))
+    test, trained = cj.data.load_npz(flags.data / "test.npz"), functools.partial(_trained, train, flags.out)
     parts, first = (validation, test.take(slice(_TEST_IMAGES))), trained(members=1)
     if not flags.only_time:
         print("| Views | NLL with TS alone | Change, with its paired 95% interval | Relative |")

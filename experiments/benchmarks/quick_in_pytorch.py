@@ -86,14 +86,15 @@ def train(images: torch.Tensor, labels: torch.Tensor, epochs: int, batch_size: i
     optimizer, starts, steps = Optimizer(network), torch.randint(2, (len(images),)), len(images) // batch_size
     for epoch in range(epochs):
         for step, rows in enumerate(torch.randperm(len(images)).split(batch_size)[:steps], epoch * steps):
-            batch = _shifted_and_flipped(images[rows], (starts[rows] + epoch) % 2 == 1)
+            batch = shifted_and_flipped(images[rows], 2, (starts[rows] + epoch) % 2 == 1)
             optimizer.step(batch.permute(0, 3, 1, 2), labels[rows], 1 - step / (epochs * steps))
     torch.optim.swa_utils.update_bn(images[:2000].permute(0, 3, 1, 2).split(batch_size), network)
     return network.eval()
 
 
-def _shifted_and_flipped(images: torch.Tensor, flips: torch.Tensor) -> torch.Tensor:
-    count, side, _, _ = images.shape
-    rows, columns = (torch.arange(side) + torch.randint(-2, 3, (2, count, 1))).clamp(0, side - 1)
+def shifted_and_flipped(images: torch.Tensor, reach: int, flips: torch.Tensor) -> torch.Tensor:
+    (count, side, _, _), device = images.shape, images.device
+    shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=device)
+    rows, columns = (torch.arange(side, device=device) + shifts).clamp(0, side - 1)
     columns = torch.where(flips[:, None], columns.flip(1), columns)
-    return images[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]]
+    return images[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None]]
