@@ -118,10 +118,8 @@ def items_at_once(count: int, entries: int) -> int:
     return min(count, max(BUDGET // max(entries, 1), 1))
 
 
-def keeps_on_device(size: int, *inputs: Any) -> bool:
-    """Whether a data set of `size` bytes should stay on the accelerator that works on `inputs`, beside a network."""
-    if runs_on_cpu(*inputs):
-        return False
+def fits_on_device(size: int) -> bool:
+    """Whether a data set of `size` bytes can stay on a device, beside a network."""
     memory = jax.local_devices()[0].memory_stats() or {}
     return size <= memory.get("bytes_limit", _ROOM_IF_UNKNOWN) // 4
 

@@ -80,7 +80,12 @@ def _derivative(stride: int, padding: Padding, primals: Any, tangents: Any) -> t
         pieces = jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * 3).reshape(count, -1, *x.shape[1:])
         return jax.lax.map(piece, pieces).reshape(-1, *output.shape[1:])[: len(x)]
 
-    by_input = in_pieces if stride > 1 else functools.partial(_directly, stride=stride, padding=padding)
+    def at_once(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """The gradient swaps the kernel's axes back. In a loop, XLA takes ten times as long with any other order."""
+        layout = ("NHWC", "HWOI", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel.swapaxes(2, 3), (1, 1), padding, dimension_numbers=layout)
+
+    by_input = in_pieces if stride > 1 else at_once
     terms = [] if isinstance(tangents[0], SymbolicZero) else [by_input(tangents[0], kernel)]
     terms += [] if isinstance(tangents[1], SymbolicZero) else [in_pieces(x, tangents[1])]
     return output, functools.reduce(jnp.add, terms)

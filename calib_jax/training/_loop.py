@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from calib_jax._core.atomic import PathLike
-from calib_jax._core.backend import keeps_on_device, on_accelerator, runs_on_cpu
+from calib_jax._core.backend import fits_on_device, on_accelerator, runs_on_cpu
 from calib_jax._core.batches import one_behind, read_ahead
 from calib_jax._core.calling import has_four_axes
 from calib_jax._core.identity import digest, hidden_digest
@@ -37,7 +37,7 @@ from calib_jax.training._recipe import Recipe
 
 OnEpoch = Callable[[int, int, Any], object]
 _ROWS_FOR_STATISTICS = 2000
-_STEPS_A_DISPATCH = 100  # on an accelerator, rounded up to whole epochs
+_STEPS_A_DISPATCH, _STEPS_A_DISPATCH_ON_CPU = 100, 10  # with the data on the device; rounded up to whole epochs
 # This runs once a member, and optimising the random initialisers takes ten times as long as the rest.
 _start = jax.jit(Member.start, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 
@@ -62,7 +62,6 @@ def train(
 ) -> Any:
     """The stacked variables of members trained to minimise `loss`, or of their snapshots or draws."""
     mesh = resolve_mesh(mesh)
-    rows, on_device = _placed(rows, labels, mesh)
     recipe = dataclasses.replace(recipe, batch_size=min(recipe.batch_size, len(labels)))
     full_batches, left_over = divmod(len(labels), recipe.batch_size)
     steps_an_epoch = full_batches + (recipe.keep_last_batch and left_over > 1)
@@ -71,6 +70,9 @@ def train(
     lanes = 1 if mesh is None else mesh.shape[MEMBERS]
     at_once = count_at_once(strategy, members_at_once, num_members, on_cpu=runs_on_cpu(mesh))
     group = Group(member, round_up(min(at_once, num_members), lanes), mesh)
+    # A CPU maps a program's scratch memory anew in each call, which slows quick_cnn. Other networks may hold
+    # convolutions whose gradients are ten times slower in a loop, or have epochs too long to wait for.
+    rows, on_device = _placed(rows, labels, mesh, even_on_cpu=recipe.optimizer == "quick" and group.lone)
 
     def checkpoints_in(folder: PathLike) -> Checkpoints:
         return Checkpoints(folder, *_settings(key, member, rows, labels, initial))
@@ -107,13 +109,14 @@ def _num_samples(recipe: Recipe, epochs_done: int) -> int:
     return recipe.swag_draws if epochs_done == recipe.epochs else 0
 
 
-def _placed(rows: Any, labels: np.ndarray, mesh: Mesh | None) -> tuple[Any, Data | None]:
+def _placed(rows: Any, labels: np.ndarray, mesh: Mesh | None, even_on_cpu: bool) -> tuple[Any, Data | None]:
     """Rows that can be indexed, and all data on each device if they are to stay there. A stream stays a stream."""
     if mesh is None and all(on_accelerator(x) and is_on_one_device(x) for x in jax.tree.leaves(rows)):
         return rows, (rows, jax.device_put(labels))
     rows = jax.tree.map(lambda x: to_host(x) if isinstance(x, jax.Array) else x, rows)
     parts = jax.tree.leaves(rows)
-    stays = all(isinstance(x, np.ndarray) for x in parts) and keeps_on_device(sum(x.nbytes for x in parts), mesh)
+    stays = (even_on_cpu or not runs_on_cpu(mesh)) and all(isinstance(x, np.ndarray) for x in parts)
+    stays = stays and fits_on_device(sum(x.nbytes for x in parts))
     return rows, place((rows, labels), mesh) if stays else None
 
 
@@ -265,7 +268,8 @@ class _Run:
                 if self.keeper.is_due():
                     return
 
-        for losses, part in one_behind(dispatched(-(-_STEPS_A_DISPATCH // self._steps_an_epoch))):
+        steps = _STEPS_A_DISPATCH_ON_CPU if runs_on_cpu(self.on_device) else _STEPS_A_DISPATCH
+        for losses, part in one_behind(dispatched(-(-steps // self._steps_an_epoch))):
             for epoch, loss in zip(part, np.asarray(losses), strict=False):
                 self._check(loss, epoch)
             self.bar.update(len(self.indices) * len(part) * self._steps_an_epoch)

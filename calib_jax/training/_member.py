@@ -174,7 +174,7 @@ class Group:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec(*axes)))
 
-    # A CPU calls each step from Python, because its convolution gradients are ten times slower inside `scan`.
+    # A CPU calls most steps from Python, because the gradients of Flax's convolutions are ten times slower in a loop.
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def step(self, state: State, rows: Any, labels: jax.Array, number: int) -> tuple[State, jax.Array]:
         rows = self._shard(rows, MEMBERS, BATCH)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +90,15 @@ def test_a_convolution_and_both_its_derivatives_are_xlas(shape, size, stride, ev
 
     found, expected = (jax.jit(functools.partial(derivatives, function))(*inputs) for function in (ours, xlas))
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), found, expected)
+
+
+def test_a_convolutions_gradient_in_a_loop_has_the_layout_that_a_cpu_runs_quickly():
+    def descend(_, x):
+        return x - jax.grad(lambda x: (Conv(4).apply({"params": {"kernel": jnp.ones((3, 3, 3, 4))}}, x) ** 2).sum())(x)
+
+    program = jax.jit(lambda x, steps: jax.lax.fori_loop(0, steps, descend, x)).trace(np.ones((2, 8, 8, 3), "f"), 2)
+    text = program.lower(lowering_platforms=("cpu",)).as_text(dialect="hlo")
+    assert re.findall(r"dim_labels=([\w>-]+)", text) == ["b01f_01io->b01f"] * 2
 
 
 @pytest.mark.release

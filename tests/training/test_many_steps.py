@@ -1,9 +1,11 @@
 """Training as on an accelerator: the data stay on the device, and one dispatch takes many steps."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 import tiny
@@ -37,6 +39,16 @@ def test_it_gives_the_cpus_weights_without_reading_the_images_back(dispatches, m
         found = tiny.train(jax.device_put(tiny.IMAGES), recipe)
     assert dispatches == [(0, 3), (3, 2)] and max(reads) < tiny.IMAGES[:2].size
     check_equal(found, tiny.train(recipe=recipe))
+
+
+def test_a_cpu_takes_many_steps_of_quick_cnn_at_once_to_the_same_weights(dispatches, monkeypatch):
+    model, recipe = cj.models.create("quick_cnn", 2, width=4), cj.training.quick_recipe(epochs=2, batch_size=20)
+    images, labels = np.random.default_rng(0).random((40, 12, 12, 3), np.float32), np.arange(40) % 2
+    train = functools.partial(cj.training.train_ensemble, jax.random.key(0), model, images, labels, recipe)
+    found = train(progress=False)
+    monkeypatch.setattr(backend, "_ROOM_IF_UNKNOWN", 0)
+    check_equal(found, train(progress=False), atol=1e-3)
+    assert dispatches == [(0, 2)]
 
 
 @pytest.mark.release
