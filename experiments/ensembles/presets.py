@@ -143,6 +143,6 @@ PRESETS = {
     "paper": _paper(),
     "paper-mixup": mixup_alone(_paper(), members=10),
     "cpu": _cpu(),
-    "mixup": mixup_alone(_paper(), members=2),
+    "mixup": mixup_alone(_paper(), members=1),
     "smoke": _smoke(),
 }
