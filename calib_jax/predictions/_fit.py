@@ -130,8 +130,8 @@ def _referral_beside(
     trust = np.asarray(on_logits(top_log_odds, log_probs))
     if not (trust > least).any():
         raise ValueError(
-            "The triage rules out none of these cases, so no referral beside it could accept one as negative. "
-            f"Label more positive cases, or leave out {option('max_risk')}."
+            "The triage rules out none of these cases by its confidence alone, so no referral beside it could accept "
+            f"one as negative. Label more positive cases, or leave out {option('max_risk')}."
         )
     found = referral(log_probs, labels, groups=groups, weights=trust > least)
     cut = np.maximum(found.log_odds, least)

@@ -13,23 +13,28 @@ from tqdm import tqdm
 
 import calib_jax as cj
 
-# Apart, because a referral is refused beside a triage that rules out nothing, as after a coarse calibrator.
-GOALS: list[dict[str, Any]] = [{"min_sensitivity": 0.9, "min_specificity": 0.9}, {"max_risk": 0.05, "coverage": 0.9}]
+GOALS: dict[str, Any] = {"min_sensitivity": 0.9, "min_specificity": 0.9, "max_risk": 0.05, "coverage": 0.9}
 
 
-def measure(predictions: cj.predictions.Predictions, method: str, goals: dict[str, Any]) -> dict[str, float]:
+def measure(predictions: cj.predictions.Predictions, method: str) -> dict[str, float]:
     """On the rows that the model was fitted on, which include those that lie on its thresholds."""
-    model: Any = cj.predictions.fit(predictions, method=method, positive=predictions.class_names[1], **goals)[0]
+    try:
+        model: Any = cj.predictions.fit(predictions, method=method, positive=predictions.class_names[1], **GOALS)[0]
+    except ValueError as error:  # some methods leave no case confident enough for these goals
+        tqdm.write(f"{method} was refused: {error}")
+        return {}
     with tempfile.TemporaryDirectory() as folder:
         cj.export_onnx(path := Path(folder) / "model.onnx", model)
-        probs, *decided = onnxruntime.InferenceSession(path).run(None, {"logits": predictions.logits})
+        probs, triage, accepted, sets = onnxruntime.InferenceSession(path).run(None, {"logits": predictions.logits})
     log_probs = np.asarray(model(predictions.logits))
     # Each is positive where the graph is bolder than the library, and negative where it is more cautious.
-    if model.triage is not None:
-        changes = 1 * (decided[0] != 1) - (np.asarray(model.triage.decide(log_probs)) != 1)
-    else:
-        accepted = 1 * decided[0] - np.asarray(model.certificate.accepts(log_probs))
-        changes = np.concatenate([accepted, (1 * np.asarray(model.sets(log_probs)) - decided[1]).sum(axis=1)])
+    changes = np.concatenate(
+        [
+            1 * (triage != 1) - (np.asarray(model.triage.decide(log_probs)) != 1),
+            1 * accepted - np.asarray(model.certificate.accepts(log_probs)),
+            (1 * np.asarray(model.sets(log_probs)) - sets).sum(axis=1),
+        ]
+    )
     gap = np.abs(probs - np.exp(log_probs)).max()
     return {
         "largest gap": gap,
@@ -47,7 +52,7 @@ def main() -> None:
         predictions = cj.predictions.read(path)
         with warnings.catch_warnings(action="ignore", category=cj.CalibrationWarning):
             methods = tqdm(cj.calibrators.METHODS, path.name, disable=None)
-            records += [{"method": each} | measure(predictions, each, goals) for each in methods for goals in GOALS]
+            records += [{"method": method} | measure(predictions, method) for method in methods]
     totals = {"largest gap": "max", "decisions": "sum", "cautious": "sum", "bolder": "sum"}
     print(pd.DataFrame(records).groupby("method", sort=False).agg(totals).to_string(float_format="{:.1e}".format))
 
