@@ -474,8 +474,11 @@ def _fit(
 def _ends_of_sets(logits: Array, sets: Sets, score: Score, draws: Array, strata: Array | None) -> Array:
     """[N, 2]: whether each set has its most and its least probable class. With one threshold, the rest lie between."""
     limits = with_rounding(sets.thresholds[0] if strata is None else sets.thresholds[strata, 0])
-    top, bottom = top_class(logits), top_class(-finite(logits))
-    has_top, has_bottom = (in_row_blocks(score.at_labels, logits, x, draws) <= limits for x in (top, bottom))
+
+    def scores_at_ends(rows: Array, draws: Array) -> list[Array]:
+        return [score.at_labels(rows, top_class(x), draws) for x in (rows, -finite(rows))]
+
+    has_top, has_bottom = (scores <= limits for scores in in_row_blocks(scores_at_ends, logits, draws))
     return jnp.stack([has_top | sets.keep_top_class, has_bottom], axis=1)
 
 
