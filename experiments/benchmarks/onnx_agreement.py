@@ -22,7 +22,7 @@ def measure(predictions: cj.predictions.Predictions, method: str) -> dict[str, f
         model: Any = cj.predictions.fit(predictions, method=method, positive=predictions.class_names[1], **GOALS)[0]
     except ValueError as error:  # some methods leave no case confident enough for these goals
         tqdm.write(f"{method} was refused: {error}")
-        return {}
+        return {"largest gap": np.nan, "decisions": 0, "cautious": 0, "bolder": 0}
     with tempfile.TemporaryDirectory() as folder:
         cj.export_onnx(path := Path(folder) / "model.onnx", model)
         probs, triage, accepted, sets = onnxruntime.InferenceSession(path).run(None, {"logits": predictions.logits})
